@@ -82,11 +82,6 @@ pub enum Error {
     Unreachable { socket: PathBuf, cause: io::Error },
     #[error("{0}")]
     Declined(String),
-    #[error("cannot serve metrics on {address}: {cause}; see [agent] metrics_address")]
-    Metrics {
-        address: SocketAddr,
-        cause: io::Error,
-    },
     #[error(
         "cannot ask ovs-vswitchd by its control socket in {dir:?}: {cause}. That usually needs root; see also --ovs-rundir"
     )]
@@ -151,7 +146,7 @@ async fn serve(settings: Settings, reload_logging: impl Fn()) -> Result<(), Erro
     let desk = Desk(desk);
     let dir = claim_state_dir(&settings, &desk)?;
     if let Some(address) = settings.metrics_address {
-        monitoring::listen(address, desk.clone()).await?;
+        tokio::spawn(monitoring::listen(address, dir.clone(), desk.clone()));
     }
     supervisor::keep_informed(desk);
     let (keeper, found) = keep_facts(dir.clone(), &settings).await.unzip();

@@ -1,7 +1,12 @@
 //! Metrics and health over HTTP.
 
 use std::convert::Infallible;
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
 use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
 
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
@@ -11,26 +16,95 @@ use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpStream};
 
 use super::admin::{Desk, Request};
-use super::{Error, listener};
+use super::listener;
+use super::state_dir::StateDir;
 use crate::metrics;
 use crate::report::Status;
 
+const BIND_INTERVAL: Duration = Duration::from_secs(1);
+/// A file in the agent's folder, with the address that it listens on.
+const RECORD: &str = "metrics-address";
 const LONGEST_REQUEST: usize = 16 << 10;
 const TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-pub(super) async fn listen(address: SocketAddr, desk: Desk) -> Result<(), Error> {
-    let socket = TcpListener::bind(address)
-        .await
-        .map_err(|cause| Error::Metrics { address, cause })?;
-    tokio::spawn(async move {
-        listener::serve(
-            "the metrics address",
-            || socket.accept(),
-            |(stream, _)| serve(stream, desk.clone()),
-        )
-        .await;
+/// Guests' networks do not depend on metrics, so the agent runs on while it waits for the port.
+pub(super) async fn listen(address: SocketAddr, dir: Option<Arc<StateDir>>, desk: Desk) {
+    let socket = bind_patiently(address).await;
+    tracing::info!("Serving metrics on {address}");
+    let _record = dir.map(|dir| {
+        record(&dir, address).inspect_err(|error| {
+            tracing::warn!(
+                "`ferrule check` will take the metrics port for another program's: cannot write in {}: {error}",
+                dir.path().display()
+            );
+        })
     });
-    Ok(())
+    listener::serve(
+        "the metrics address",
+        || socket.accept(),
+        |(stream, _)| serve(stream, desk.clone()),
+    )
+    .await;
+}
+
+async fn bind_patiently(address: SocketAddr) -> TcpListener {
+    let mut logged = None;
+    loop {
+        match TcpListener::bind(address).await {
+            Ok(socket) => return socket,
+            Err(error) if logged.replace(error.kind()) != Some(error.kind()) => {
+                let problem = explain(address, &error);
+                tracing::warn!("Cannot serve metrics on {problem}. The agent keeps trying");
+            }
+            Err(_) => {}
+        }
+        tokio::time::sleep(BIND_INTERVAL).await;
+    }
+}
+
+fn explain(address: SocketAddr, error: &io::Error) -> String {
+    let remedy = match error.kind() {
+        io::ErrorKind::AddrInUse => "stop the program that listens there, or change",
+        io::ErrorKind::AddrNotAvailable => "name one of this host's addresses in",
+        io::ErrorKind::PermissionDenied => "name a port above 1023 in",
+        _ => "see",
+    };
+    format!("{address}: {error}; {remedy} [agent] metrics_address")
+}
+
+/// The record counts while its lock is held, so a dead agent's says nothing.
+fn record(dir: &StateDir, address: SocketAddr) -> io::Result<File> {
+    let path = dir.short_path(RECORD);
+    // A new file, since `ferrule check` may be holding the old one's lock.
+    let draft = path.with_extension("new");
+    let mut file = File::create(&draft)?;
+    file.try_lock()?;
+    write!(file, "{address}")?;
+    fs::rename(draft, path)?;
+    Ok(file)
+}
+
+fn address_of_running_agent(state_path: &Path) -> Option<SocketAddr> {
+    let file = File::open(StateDir::path_under(state_path).join(RECORD)).ok()?;
+    match file.try_lock_shared() {
+        Err(TryLockError::WouldBlock) => io::read_to_string(file).ok()?.parse().ok(),
+        _ => None,
+    }
+}
+
+/// For `ferrule check`: whether an agent that replaces the running one could listen.
+pub(super) fn check(address: SocketAddr, state_path: &Path) -> Result<String, String> {
+    let Err(error) = std::net::TcpListener::bind(address) else {
+        return Ok(format!("{address} is free"));
+    };
+    if error.kind() == io::ErrorKind::AddrInUse
+        && let Some(held) = address_of_running_agent(state_path)
+        && held.port() == address.port()
+        && (held == address || held.ip().is_unspecified() || address.ip().is_unspecified())
+    {
+        return Ok(format!("the running agent serves them on {held}"));
+    }
+    Err(format!("cannot listen on {}", explain(address, &error)))
 }
 
 async fn serve(stream: TcpStream, desk: Desk) -> hyper::Result<()> {

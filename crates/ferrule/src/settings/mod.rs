@@ -232,7 +232,7 @@ fn metrics_address(reader: &mut Reader) -> Option<SocketAddr> {
     if address.is_none() {
         reader.refuse(
             option,
-            "must be an address and a port, such as 127.0.0.1:9697 or [::1]:9697",
+            "must be an address and a port, such as 127.0.0.1:9469 or [::1]:9469",
         );
     }
     address

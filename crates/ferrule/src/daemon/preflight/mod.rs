@@ -12,7 +12,7 @@ use plan::FirewallDriver;
 use tokio::sync::mpsc;
 
 use super::state_dir::StateDir;
-use super::{Netfilter, database};
+use super::{Netfilter, database, monitoring};
 use crate::agent::NetfilterEvent;
 use crate::cli::ConfigArgs;
 use crate::report::Finding;
@@ -98,6 +98,10 @@ async fn check(settings: &Settings, findings: &mut Findings) {
     }
     (settings.notices.iter()).for_each(|notice| findings.add("config", Notice, notice));
     check_rights(settings, findings);
+    if let Some(address) = settings.metrics_address {
+        let outcome = monitoring::check(address, &settings.state_path);
+        findings.judge("metrics", outcome.map(|detail| ((), detail)));
+    }
     let filters = read_filters(settings, findings).await;
     let snapshot = findings.judge("switch", read_switch(settings).await);
 

@@ -2,11 +2,12 @@
 
 use std::fs;
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 
 use anyhow::{Context, Result, ensure};
 use lab::{Agent, Cloud, Hypervisor, NetworkType, wait_until, workspace};
 
+use super::says;
 use crate::network::support::wait_for_value;
 use crate::support::same;
 
@@ -51,11 +52,22 @@ pub fn metrics_and_health_follow_the_host(cloud: &Cloud) -> Result<()> {
     )?;
     host.terminate_agent()?;
     host.set("agent", "metrics_address", ADDRESS)?;
+    let rival = host.enter(|| Ok(TcpListener::bind(ADDRESS)?))?;
+    let taken = ["metrics", ADDRESS, "Address already in use"];
+    says(&host, "check", 3, &taken)?;
     host.start_agent()?;
+    host.boot(&cloud.neutron().network(NetworkType::Vlan)?)?;
+    // An agent that runs need not be the one that holds the port.
+    says(&host, "check", 3, &taken)?;
+    drop(rival);
+    wait_until("the metrics port", || Ok(get(&host, "/healthz")?.0 == 200))?;
+    let warnings = host.agent_log().matches("Cannot serve metrics").count();
+    same("the warnings", warnings, 1)?;
+    says(&host, "check", 0, &["the running agent serves"])?;
+
     // A client that says nothing holds up no other.
     let _silent = host.enter(|| Ok(TcpStream::connect(ADDRESS)?))?;
 
-    host.boot(&cloud.neutron().network(NetworkType::Vlan)?)?;
     wait_for_metric(&host, "ferrule_ports{state=\"up\"}", |ports| ports == 1.0)?;
     wait_for_metric(&host, "ferrule_port_wiring_seconds_count", |ports| {
         ports == 1.0

@@ -19,7 +19,6 @@ use super::{Host, Options, declare};
 const DEFAULT_PREFETCH: u16 = 32;
 const PERSISTENT: u8 = 2;
 const REPLY_SUCCESS: u16 = 200;
-const STREAM_OFFSET: &str = "x-stream-offset";
 
 pub(super) struct Link {
     connection: Connection,
@@ -39,8 +38,6 @@ pub(super) struct Consumer {
 
 pub(super) struct Delivery {
     pub body: Vec<u8>,
-    /// Its place in a stream.
-    pub offset: Option<i64>,
     pub receipt: Receipt,
 }
 
@@ -104,34 +101,27 @@ impl Link {
         Ok(())
     }
 
-    /// The broker holds back deliveries while too many await their [`Receipt`]. A stream is read
-    /// from `offset`, or else from its end.
-    pub async fn consume(&self, queue: &Queue, offset: Option<i64>) -> Result<Consumer, Fault> {
-        self.start_consumer(queue, offset, false).await
+    /// The broker holds back deliveries while too many await their [`Receipt`].
+    pub async fn consume(&self, queue: &Queue) -> Result<Consumer, Fault> {
+        self.start_consumer(queue, false).await
     }
 
     /// Deliveries need no receipt and are never held back.
     pub async fn consume_freely(&self, queue: &Queue) -> Result<Consumer, Fault> {
-        self.start_consumer(queue, None, true).await
+        self.start_consumer(queue, true).await
     }
 
-    async fn start_consumer(
-        &self,
-        queue: &Queue,
-        offset: Option<i64>,
-        no_ack: bool,
-    ) -> Result<Consumer, Fault> {
+    async fn start_consumer(&self, queue: &Queue, no_ack: bool) -> Result<Consumer, Fault> {
         let options = BasicConsumeOptions {
             no_ack,
             ..Default::default()
         };
         let mut arguments = FieldTable::default();
         if queue.kind == QueueKind::Stream {
+            // Never from an earlier offset: the stream may have been made anew since, and the
+            // broker would withhold every message below that offset without a word.
             let end = AMQPValue::LongString("next".into());
-            arguments.insert(
-                STREAM_OFFSET.into(),
-                offset.map_or(end, AMQPValue::LongLongInt),
-            );
+            arguments.insert("x-stream-offset".into(), end);
         } else if self.cancel_on_failover {
             arguments.insert("x-cancel-on-ha-failover".into(), AMQPValue::Boolean(true));
         }
@@ -212,10 +202,7 @@ impl Consumer {
         let delivery =
             delivery.ok_or_else(|| Fault::Cancelled(self.deliveries.queue().to_string()))??;
         self.coalescer.message_arrived();
-        let headers = delivery.properties.headers().as_ref();
-        let offset = headers.and_then(|headers| headers.inner().get(STREAM_OFFSET));
         Ok(Delivery {
-            offset: offset.and_then(AMQPValue::as_long_long_int),
             body: delivery.data,
             receipt: Receipt(delivery.acker),
         })

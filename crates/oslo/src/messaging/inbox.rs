@@ -22,8 +22,6 @@ pub(super) struct Inbox {
     hasher: RandomState,
     /// By source, so that a busy one cannot crowd out what a quiet one has yet to acknowledge.
     recent: Mutex<BTreeMap<Source, VecDeque<u64>>>,
-    /// Where each stream is to be read on, after a lost connection.
-    pub offsets: Mutex<BTreeMap<Source, i64>>,
 }
 
 impl Inbox {
@@ -32,7 +30,6 @@ impl Inbox {
             events,
             hasher: RandomState::new(),
             recent: Mutex::default(),
-            offsets: Mutex::default(),
         }
     }
 
@@ -57,15 +54,8 @@ impl Inbox {
                 // After a cancellation they would stay open. Any other fault says more than this one.
                 receipts.send().await.ok();
             }
-            let Delivery {
-                body,
-                offset,
-                receipt,
-            } = delivery?;
+            let Delivery { body, receipt } = delivery?;
             self.hand_on(&body, source).await;
-            if let Some(offset) = offset {
-                lock(&self.offsets).insert(source.clone(), offset.saturating_add(1));
-            }
             // Garbage too: a stream takes no rejection.
             receipts.add(receipt).await?;
         }
@@ -88,7 +78,6 @@ impl Inbox {
     }
 
     pub fn forget_all_but(&self, sources: &BTreeSet<Source>) {
-        lock(&self.offsets).retain(|source, _| sources.contains(source));
         lock(&self.recent).retain(|source, _| sources.contains(source));
     }
 

@@ -14,7 +14,6 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::amqp::{Consumer, Link};
-use super::calls::lock;
 use super::fault::Fault;
 use super::inbox::Inbox;
 use super::retry::Retry;
@@ -203,9 +202,8 @@ impl Supervisor {
                 }
                 self.owned.insert(source.clone());
             }
-            let offset = lock(&self.inbox.offsets).get(&source).copied();
             self.declare(link, &queue).await?;
-            let consumer = within(limit, link.consume(&queue, offset)).await?;
+            let consumer = within(limit, link.consume(&queue)).await?;
             self.consumers.insert(source.clone(), consumer.tag());
             started.push((source, consumer));
         }

@@ -1,13 +1,13 @@
-//! One connection to RabbitMQ.
+//! The connection that declares and consumes. It never publishes, so no alarm blocks it.
 
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use lapin::options::{BasicConsumeOptions, BasicPublishOptions};
+use lapin::options::BasicConsumeOptions;
 use lapin::types::{AMQPValue, FieldTable};
-use lapin::{BasicProperties, Channel, Connection};
+use lapin::{Channel, Connection};
 
 use super::coalescer::Coalescer;
 use super::fault::Fault;
@@ -17,12 +17,10 @@ use super::{Host, Options, declare};
 
 /// Unacknowledged requests for each queue, unless configured: this bounds memory under a flood.
 const DEFAULT_PREFETCH: u16 = 32;
-const PERSISTENT: u8 = 2;
-const REPLY_SUCCESS: u16 = 200;
 
 pub(super) struct Link {
     connection: Connection,
-    /// Carries every message and consumer, so that any consumer notices when it closes.
+    /// Carries every consumer, so that any consumer notices when it closes.
     channel: Channel,
     cancel_on_failover: bool,
     prefetch: u16,
@@ -43,27 +41,10 @@ pub(super) struct Delivery {
 
 pub(super) struct Receipt(lapin::Acker);
 
-pub(super) struct Publication {
-    /// Empty for the default exchange.
-    pub exchange: String,
-    pub routing_key: String,
-    pub body: Vec<u8>,
-    /// Set for a call, which expires with its caller's patience and comes back if no queue takes it.
-    pub call: Option<(String, Duration)>,
-}
-
-pub(super) struct Confirmation {
-    pub accepted: bool,
-    /// The id and topic of a call that came back. lapin attaches it to whichever confirmation comes
-    /// next, which need not be that call's.
-    pub returned: Option<(String, String)>,
-}
-
 impl Link {
     pub async fn open(host: &Host, options: &Options) -> Result<Self, Fault> {
-        let (connection, socket) = socket::dial(host, options).await?;
+        let (connection, socket) = socket::dial(host, options, "consuming").await?;
         let channel = connection.create_channel().await?;
-        channel.confirm_select(Default::default()).await?;
         let prefetch = match options.prefetch_count {
             0 => DEFAULT_PREFETCH,
             count => count,
@@ -139,51 +120,8 @@ impl Link {
         Ok((self.channel.basic_cancel(tag.into(), Default::default())).await?)
     }
 
-    pub async fn publish(&self, publication: Publication) -> Result<Confirmation, Fault> {
-        let Publication {
-            exchange,
-            routing_key,
-            body,
-            call,
-        } = publication;
-        let options = BasicPublishOptions {
-            mandatory: call.is_some(),
-            immediate: false,
-        };
-        let mut properties = BasicProperties::default()
-            .with_content_type("application/json".into())
-            .with_content_encoding("utf-8".into())
-            .with_delivery_mode(PERSISTENT);
-        if let Some((id, timeout)) = call {
-            properties = properties
-                .with_message_id(id.into())
-                .with_expiration(milliseconds(timeout).to_string().into());
-        }
-        let confirmation = (self.channel)
-            .basic_publish(
-                exchange.into(),
-                routing_key.into(),
-                options,
-                &body,
-                properties,
-            )
-            .await?;
-        drop(body);
-        let confirmation = confirmation.await?;
-        Ok(Confirmation {
-            accepted: confirmation.is_ack(),
-            returned: confirmation.take_message().and_then(|message| {
-                let id = message.delivery.properties.message_id().as_ref()?;
-                Some((id.to_string(), message.delivery.routing_key.to_string()))
-            }),
-        })
-    }
-
     pub async fn close(&self) -> Result<(), Fault> {
-        Ok(self
-            .connection
-            .close(REPLY_SUCCESS, "shutting down".into())
-            .await?)
+        socket::close(&self.connection).await
     }
 }
 

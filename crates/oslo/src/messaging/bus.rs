@@ -10,14 +10,14 @@ use serde_json::value::RawValue;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 
-use super::amqp::Publication;
+use super::publisher::Publication;
 use super::state::{Outgoing, Shared, Source, State};
 use super::topology::MAX_NAME;
 use super::{Call, Error, Failure, Options, ReplyTo, Request, Route, envelope, supervisor};
 
 const QUEUED_EVENTS: usize = 32;
 
-/// Sends requests and manages subscriptions. Clones share one connection, which closes with the last.
+/// Sends requests and manages subscriptions. Clones share the connections, which close with the last.
 #[derive(Clone)]
 pub struct Bus {
     shared: Arc<Shared>,
@@ -140,7 +140,8 @@ impl Bus {
         }
     }
 
-    /// The broker in use, or else the last that failed and why. `None` during the first attempt.
+    /// The broker in use and any alarm there, or else the last that failed and why. `None`
+    /// during the first attempt.
     pub fn condition(&self) -> Option<String> {
         self.shared.state.borrow().condition.clone()
     }

@@ -1,7 +1,7 @@
 //! oslo.messaging RPC on RabbitMQ.
 //!
-//! A [`Bus`] is a handle on one task, which keeps one connection alive for calls, casts and
-//! subscriptions alike.
+//! A [`Bus`] is a handle on one task, which keeps two connections to one broker alive: one
+//! publishes, and the other consumes. They are made and given up together.
 
 mod amqp;
 mod bus;
@@ -17,6 +17,7 @@ mod inbox;
 mod limits;
 mod message;
 mod options;
+mod publisher;
 mod receipts;
 mod retry;
 mod socket;

@@ -14,6 +14,7 @@ use lapin::{AsyncTcpStream, Connection, ConnectionProperties};
 use super::fault::Fault;
 use super::{Host, LoginMethod, Options};
 
+const REPLY_SUCCESS: u16 = 200;
 const CHECK_TLS: &str = "check that the port takes TLS, and that the broker accepts \
                          [oslo_messaging_rabbit] ssl_cert_file and the versions of TLS allowed here";
 
@@ -32,7 +33,12 @@ impl Drop for HangUp {
     }
 }
 
-pub(super) async fn dial(host: &Host, options: &Options) -> Result<(Connection, HangUp), Fault> {
+/// `purpose` ends the name under which the broker lists the connection.
+pub(super) async fn dial(
+    host: &Host,
+    options: &Options,
+    purpose: &str,
+) -> Result<(Connection, HangUp), Fault> {
     let uri = uri(host, options);
     let runtime = lapin::runtime::default_runtime()?;
     // This sets TCP_NODELAY.
@@ -50,12 +56,16 @@ pub(super) async fn dial(host: &Host, options: &Options) -> Result<(Connection, 
         let stream = stream.lock().ok().and_then(|mut stream| stream.take());
         stream.ok_or_else(|| io::Error::from(io::ErrorKind::NotConnected).into())
     };
-    let name = format!("{}:{}", options.host, std::process::id());
+    let name = format!("{}:{} {purpose}", options.host, std::process::id());
     let properties = ConnectionProperties::default().with_connection_name(name.into());
     match Connection::connector(uri, runtime, hand_over, properties).await {
         Ok(connection) => Ok((connection, socket)),
         Err(error) => Err(explain_login(error, options)),
     }
+}
+
+pub(super) async fn close(connection: &Connection) -> Result<(), Fault> {
+    Ok((connection.close(REPLY_SUCCESS, "shutting down".into())).await?)
 }
 
 fn explain_handshake(error: io::Error) -> Fault {

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::amqp::Publication;
 use super::calls::{Calls, Timeouts};
+use super::publisher::Publication;
 use super::topology::{Queue, Topology};
 use super::{Error, Options, Route};
 

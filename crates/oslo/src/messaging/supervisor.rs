@@ -16,6 +16,7 @@ use tokio::time::{sleep, timeout};
 use super::amqp::{Consumer, Link};
 use super::fault::Fault;
 use super::inbox::Inbox;
+use super::publisher::Publisher;
 use super::retry::Retry;
 use super::state::{Outgoing, Shared, Source, State};
 use super::topology::Queue;
@@ -29,6 +30,7 @@ struct Supervisor {
     shared: Arc<Shared>,
     inbox: Arc<Inbox>,
     link: Option<Arc<Link>>,
+    publisher: Option<Arc<Publisher>>,
     /// The tags of this connection's consumers.
     consumers: BTreeMap<Source, String>,
     /// Fanout queues of ours that may exist on the broker, from this connection or an earlier one.
@@ -49,6 +51,7 @@ pub(super) async fn run(
         shared,
         inbox: Arc::new(Inbox::new(events)),
         link: None,
+        publisher: None,
         consumers: BTreeMap::new(),
         owned: BTreeSet::new(),
         has_hung: false,
@@ -75,6 +78,7 @@ impl Supervisor {
             let was_online = shared.state.borrow().outbox.is_some();
             shared.go_offline();
             self.link = None;
+            self.publisher = None;
             shared.state.send_modify(|state| {
                 state.condition = Some(format!("{host}: {fault}"));
                 state.failures += 1;
@@ -98,6 +102,8 @@ impl Supervisor {
         let announcement = inbox.events.reserve().await;
         let link = Arc::new(within(limit, Link::open(host, &shared.options)).await?);
         self.link = Some(link.clone());
+        let publisher = Arc::new(within(limit, Publisher::open(host, &shared.options)).await?);
+        self.publisher = Some(publisher.clone());
         self.suspicious = std::mem::take(&mut self.has_hung);
         let (exchange, queue) = (
             shared.topology.control_exchange(),
@@ -130,7 +136,8 @@ impl Supervisor {
         }
         tokio::select! {
             end = receive_replies(&shared, replies) => end,
-            end = publish(&shared, &link, outgoing) => end,
+            end = publish(&shared, &publisher, outgoing) => end,
+            end = publisher.watch(|reason| note_alarm(&shared, host, reason)) => end,
             end = link.coalesce_floods() => end,
             end = self.follow_subscriptions(&link, started) => end,
         }
@@ -219,8 +226,28 @@ impl Supervisor {
         let fanouts = self.owned.iter().map(|source| self.shared.queue(source));
         let queues = Vec::from_iter(fanouts.chain([self.shared.topology.reply_queue()]));
         try_join_all(queues.iter().map(|queue| link.delete_queue(&queue.name))).await?;
+        if let Some(publisher) = &self.publisher {
+            publisher.close().await?;
+        }
         link.close().await
     }
+}
+
+fn note_alarm(shared: &Shared, host: &Host, reason: Option<&str>) {
+    let condition = match reason {
+        Some(reason) => {
+            tracing::warn!(
+                "the message broker at {host} takes no messages: {reason}; \
+                 calls wait or time out until its alarm is cleared"
+            );
+            format!("{host} takes no messages: {reason}")
+        }
+        None => {
+            tracing::info!("the message broker at {host} takes messages again");
+            host.to_string()
+        }
+    };
+    (shared.state).send_modify(|state| state.condition = Some(condition));
 }
 
 async fn receive_replies(shared: &Shared, mut replies: Consumer) -> Result<Infallible, Fault> {
@@ -236,14 +263,14 @@ async fn receive_replies(shared: &Shared, mut replies: Consumer) -> Result<Infal
 
 async fn publish(
     shared: &Shared,
-    link: &Link,
+    publisher: &Publisher,
     mut outgoing: mpsc::Receiver<Outgoing>,
 ) -> Result<Infallible, Fault> {
     let mut unconfirmed = FuturesUnordered::new();
     loop {
         tokio::select! {
             Some(message) = outgoing.recv(), if unconfirmed.len() < UNCONFIRMED_MESSAGES => {
-                unconfirmed.push(publish_one(shared, link, message));
+                unconfirmed.push(publish_one(shared, publisher, message));
             }
             Some(outcome) = unconfirmed.next() => outcome?,
             else => return std::future::pending().await,
@@ -251,7 +278,11 @@ async fn publish(
     }
 }
 
-async fn publish_one(shared: &Shared, link: &Link, message: Outgoing) -> Result<(), Fault> {
+async fn publish_one(
+    shared: &Shared,
+    publisher: &Publisher,
+    message: Outgoing,
+) -> Result<(), Fault> {
     let Outgoing {
         publication,
         confirm,
@@ -259,7 +290,7 @@ async fn publish_one(shared: &Shared, link: &Link, message: Outgoing) -> Result<
     if confirm.as_ref().is_some_and(|confirm| confirm.is_closed()) {
         return Ok(());
     }
-    let confirmation = link.publish(publication).await?;
+    let confirmation = publisher.publish(publication).await?;
     if let Some((call_id, topic)) = confirmation.returned {
         shared.calls.fail(&call_id, Error::NoServer(topic));
     }

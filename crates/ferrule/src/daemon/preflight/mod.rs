@@ -233,12 +233,9 @@ async fn reach_server(bus: &Bus) -> Result<((), String), String> {
         timeout: Some(SERVER_PATIENCE),
         ..neutron::api::liveness_call()
     };
-    match bus
-        .call(call)
-        .await
-        .map_err(|error| error.to_string())?
-        .get()
-    {
+    // An alarm on the broker looks like a silent server.
+    let explain = |error| format!("{error} (broker: {})", bus.condition().unwrap_or_default());
+    match bus.call(call).await.map_err(explain)?.get() {
         "false" => Err("it answers, but cannot reach its database".into()),
         _ => Ok(((), "it answers".into())),
     }

@@ -15,10 +15,14 @@ pub async fn the_bus_moves_to_another_node(_: &Broker) {
         .each_ref()
         .map(|node| format!("guest:guest@{}", address(node)));
     let replicated = "rabbit_quorum_queue=true&rabbit_transient_quorum_queue=true";
+    let mut killed: Option<&Broker> = None;
     for (vhost, queues, query) in [
         ("classic", Queues::default(), ""),
         ("quorum", quorum(), replicated),
     ] {
+        if let Some(node) = killed {
+            node.start().unwrap();
+        }
         nodes[0].add_virtual_host(vhost, "guest").unwrap();
         let url = format!("rabbit://{}/{vhost}", hosts.join(","));
         let (bus, mut events) = connect(Options {
@@ -51,6 +55,6 @@ pub async fn the_bus_moves_to_another_node(_: &Broker) {
             assert_eq!(method.as_deref(), Ok("count"), "{vhost}: {target}");
         }
         bus.shutdown().await;
-        ours.start().unwrap();
+        killed = Some(ours);
     }
 }

@@ -47,15 +47,17 @@ fn main() -> ExitCode {
         rpc::our_own_queues_go_with_unsubscribe_and_shutdown,
         queue_kinds::each_kind_agrees_with_oslo_messaging,
         queue_kinds::a_disagreement_names_the_option,
-        queue_kinds::a_stream_is_resumed_after_a_gap_and_not_replayed,
         queue_kinds::stable_names_leave_nothing_behind_after_a_crash,
         tls::both_sides_check_certificates,
         cluster::the_bus_moves_to_another_node,
         outages::a_deleted_queue_is_a_disconnection,
         outages::fanouts_sent_during_a_gap_arrive_after_it,
+        outages::queues_drain_during_an_alarm,
+        outages::the_loss_of_either_connection_is_a_disconnection,
         outages::silent_and_refusing_hosts_are_passed_over,
         outages::a_frozen_broker_is_left_without_a_trace,
         outages::everything_returns_after_a_broker_crash,
+        queue_kinds::a_stream_is_heard_from_its_end_whatever_became_of_it,
     ];
     // The tests share the broker, and some of them disturb it.
     let arguments = Arguments {

@@ -7,10 +7,11 @@ use std::time::Duration;
 use lab::Broker;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use oslo::messaging::{Error, Listen, Options};
+use oslo::messaging::{Call, Error, Listen, Options};
 use serde_json::json;
+use tokio::time::timeout;
 
-use crate::support::{Peer, call, connect, options, queues, request};
+use crate::support::{Peer, call, complaint, connect, options, queues, request};
 
 pub async fn a_deleted_queue_is_a_disconnection(broker: &Broker) {
     let (bus, mut events) = connect(options(broker)).await;
@@ -55,6 +56,68 @@ pub async fn fanouts_sent_during_a_gap_arrive_after_it(broker: &Broker) {
     );
 }
 
+pub async fn queues_drain_during_an_alarm(broker: &Broker) {
+    const BACKLOG: usize = 200;
+    let (bus, mut events) = connect(options(broker)).await;
+    bus.subscribe("alarmed", Listen::All).await.unwrap();
+    for _ in 0..BACKLOG {
+        bus.cast(request("alarmed", "early", json!({})))
+            .await
+            .unwrap();
+    }
+    let (leaving, _events) = connect(options(broker)).await;
+    leaving.subscribe("left", Listen::FanoutOnly).await.unwrap();
+
+    let alarm = Alarm::raise(broker);
+    let late = tokio::spawn({
+        let bus = bus.clone();
+        async move { bus.cast(request("alarmed", "late", json!({}))).await }
+    });
+    let hasty = Call {
+        timeout: Some(Duration::from_secs(1)),
+        ..request("nobody", "m", json!({}))
+    };
+    assert_eq!(leaving.cast(hasty).await, Err(Error::Timeout));
+    for number in 0..BACKLOG {
+        let cast = timeout(lab::PATIENCE, events.request()).await;
+        assert!(cast.is_ok(), "the queue stopped draining at {number}");
+    }
+    complaint(&bus, "low on memory").await;
+    leaving.shutdown().await;
+    let listing = queues(broker, &[]);
+    assert!(!listing.iter().any(|name| name.starts_with("left_")));
+
+    drop(alarm);
+    assert_eq!(late.await.unwrap(), Ok(()));
+    assert_eq!(events.request().await.method, "late");
+    assert_eq!(bus.condition(), Some(broker.address().to_string()));
+}
+
+pub async fn the_loss_of_either_connection_is_a_disconnection(broker: &Broker) {
+    let (bus, mut events) = connect(Options {
+        host: "halved".into(),
+        ..options(broker)
+    })
+    .await;
+    bus.subscribe("halved", Listen::All).await.unwrap();
+    for purpose in ["publishing", "consuming"] {
+        let name = format!("halved:{} {purpose}", std::process::id());
+        let close = format!(
+            r#"[ok] = [rabbit_networking:close_connection(Pid, "a test")
+                || Pid <- rabbit_networking:local_connections(),
+                   [{{_, Said}}] <- [catch rabbit_reader:info(Pid, [client_properties])],
+                   lists:member({{<<"connection_name">>, longstr, <<"{name}">>}}, Said)]."#
+        );
+        broker.ctl(&["eval", &close]).unwrap();
+        events.disconnected().await;
+        events.connected().await;
+        bus.cast(request("halved", purpose, json!({})))
+            .await
+            .unwrap();
+        assert_eq!(events.request().await.method, purpose);
+    }
+}
+
 pub async fn silent_and_refusing_hosts_are_passed_over(broker: &Broker) {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let (silent, real) = (
@@ -90,7 +153,7 @@ pub async fn a_frozen_broker_is_left_without_a_trace(broker: &Broker) {
             .iter()
             .filter(|id| !before.contains(id))
             .count(),
-        2
+        4
     );
 
     let _frozen = Frozen::new(broker);
@@ -145,6 +208,28 @@ fn amqp_threads() -> Vec<std::ffi::OsString> {
     let name = |thread: &fs::DirEntry| fs::read_to_string(thread.path().join("comm"));
     let ours = threads.filter(|thread| name(thread).is_ok_and(|name| name.starts_with("lapin")));
     ours.map(|thread| thread.file_name()).collect()
+}
+
+/// While it lasts, the broker stops reading any connection that publishes.
+struct Alarm<'a>(&'a Broker);
+
+impl<'a> Alarm<'a> {
+    fn raise(broker: &'a Broker) -> Self {
+        let alarm = Self(broker);
+        (broker.ctl(&["set_vm_memory_high_watermark", "absolute", "1"])).unwrap();
+        lab::wait_until("the alarm", || {
+            let alarms = broker.ctl(&["eval", "rabbit_alarm:get_alarms()."])?;
+            Ok(alarms.contains("memory"))
+        })
+        .unwrap();
+        alarm
+    }
+}
+
+impl Drop for Alarm<'_> {
+    fn drop(&mut self) {
+        self.0.ctl(&["set_vm_memory_high_watermark", "0.4"]).ok();
+    }
 }
 
 struct Frozen(Pid);

@@ -14,7 +14,6 @@ from typing import Any
 
 import kombu  # type: ignore
 import oslo_messaging  # type: ignore
-from neutron_lib import rpc  # type: ignore
 from oslo_config import cfg  # type: ignore
 
 URL = sys.argv[1]
@@ -62,6 +61,9 @@ class Peer:
         self.transport = oslo_messaging.get_rpc_transport(cfg.CONF, URL)
 
     def serve(self, topic: str, host: str) -> None:
+        # This takes longer to load than all the rest, and many peers only send.
+        from neutron_lib import rpc  # type: ignore
+
         oslo_messaging.get_rpc_server(
             self.transport,
             oslo_messaging.Target(topic=topic, server=host),

@@ -5,8 +5,11 @@ use std::time::Duration;
 use lab::Broker;
 use oslo::messaging::{Bus, Failure, Listen, Options, Queues, QuorumLimits, Route};
 use serde_json::json;
+use tokio::time::timeout;
 
-use crate::support::{Peer, call, complaint, connect, options, queues_in, request};
+use crate::support::{
+    Events, Peer, add_site, call, complaint, connect, options, queues_in, request,
+};
 
 const QUORUM: &str = "rabbit_quorum_queue=true&rabbit_transient_quorum_queue=true";
 const STREAMS: &str = "rabbit_quorum_queue=true&rabbit_transient_quorum_queue=true\
@@ -29,8 +32,7 @@ fn streams() -> Queues {
 
 /// Our options for a new virtual host, and a peer in it with the options of `query`.
 fn site(broker: &Broker, vhost: &str, queues: Queues, query: &str) -> (Options, Peer) {
-    broker.ctl(&["add_user", vhost, "p@ss:w,o?rd%"]).unwrap();
-    broker.add_virtual_host(vhost, vhost).unwrap();
+    add_site(broker, vhost, "p@ss:w,o?rd%");
     let url = format!(
         "rabbit://{vhost}:p%40ss%3Aw%2Co%3Frd%25@127.0.0.1:{}/{vhost}",
         broker.port()
@@ -177,36 +179,49 @@ pub async fn a_disagreement_names_the_option(broker: &Broker) {
     }
 }
 
-pub async fn a_stream_is_resumed_after_a_gap_and_not_replayed(broker: &Broker) {
-    let (options, mut peer) = site(broker, "resumed", streams(), STREAMS);
-    let everyone = json!({"topic": "agent", "fanout": true});
-    let (earlier, mut events) = connect(options.clone()).await;
-    earlier
-        .subscribe("agent", Listen::FanoutOnly)
-        .await
-        .unwrap();
+/// The last of the tests, since it resets the broker.
+pub async fn a_stream_is_heard_from_its_end_whatever_became_of_it(broker: &Broker) {
+    let options = Options {
+        queues: streams(),
+        ..options(broker)
+    };
+    let mut peer = Peer::at(&format!("{}?{STREAMS}", broker.url()));
+    let everyone = json!({"topic": "streamed", "fanout": true});
+    let (earlier, _events) = connect(options.clone()).await;
+    (earlier.subscribe("streamed", Listen::FanoutOnly).await).unwrap();
     peer.cast(everyone.clone(), 2).await;
-    for _ in 0..2 {
-        events.request().await;
-    }
     earlier.shutdown().await;
 
     let (bus, mut events) = connect(options).await;
-    bus.subscribe("agent", Listen::FanoutOnly).await.unwrap();
-    peer.cast(everyone.clone(), 1).await;
-    assert_eq!(events.request().await.args.get(), r#"{"number": 0}"#);
-    let close = ["close_all_connections", "-p", "resumed", "a test"];
-    broker.ctl(&close).unwrap();
-    events.disconnected().await;
+    bus.subscribe("streamed", Listen::FanoutOnly).await.unwrap();
+    // The first cast is sent as soon as the application would begin to pull what it has missed.
+    let mut hears_all_after = async |what: &str, events: &mut Events| {
+        peer.cast(everyone.clone(), 5).await;
+        for number in 0..5 {
+            let cast = timeout(lab::PATIENCE, events.request()).await;
+            let cast = cast.unwrap_or_else(|_| panic!("deaf after {what}"));
+            let wanted = format!(r#"{{"number": {number}}}"#);
+            assert_eq!(cast.args.get(), wanted, "after {what}");
+        }
+    };
+    hears_all_after("the start", &mut events).await;
 
-    // Blocking this thread keeps the bus from reconnecting meanwhile.
-    peer.send("cast", json!({"target": everyone, "count": 3}));
-    peer.read_blocking();
+    broker.ctl(&["close_all_connections", "a test"]).unwrap();
+    events.disconnected().await;
     events.connected().await;
-    for number in 0..3 {
-        let cast = events.request().await;
-        assert_eq!(cast.args.get(), format!(r#"{{"number": {number}}}"#));
+    hears_all_after("a lost connection", &mut events).await;
+
+    broker.ctl(&["delete_queue", "streamed_fanout"]).unwrap();
+    events.disconnected().await;
+    events.connected().await;
+    hears_all_after("a deletion", &mut events).await;
+
+    for step in ["stop_app", "reset", "start_app"] {
+        broker.ctl(&[step]).unwrap();
     }
+    events.disconnected().await;
+    events.connected().await;
+    hears_all_after("a reset", &mut events).await;
 }
 
 pub async fn stable_names_leave_nothing_behind_after_a_crash(broker: &Broker) {

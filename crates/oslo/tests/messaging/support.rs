@@ -53,12 +53,6 @@ impl Peer {
         self.lines.recv().await.expect("the peer has ended")
     }
 
-    /// [`Self::read`], during which no task of this thread runs.
-    pub fn read_blocking(&mut self) -> Value {
-        let line = lab::wait_for("the peer to answer", || Ok(self.lines.try_recv().ok()));
-        line.unwrap()
-    }
-
     pub async fn run(&mut self, command: &str, arguments: Value) -> Value {
         self.send(command, arguments);
         self.read().await
@@ -139,6 +133,17 @@ pub fn request<'a>(topic: &'a str, method: &'a str, args: Value) -> Call<'a> {
 
 pub async fn call(bus: &Bus, call: Call<'_>) -> Result<Value, Error> {
     Ok(serde_json::from_str(bus.call(call).await?.get()).unwrap())
+}
+
+/// Makes a virtual host, and a user of that name. In one step, since `rabbitmqctl` is slow to start.
+pub fn add_site(broker: &Broker, name: &str, password: &str) {
+    let steps = format!(
+        r#"Name = <<"{name}">>, All = <<".*">>, By = <<"test">>,
+           ok = rabbit_auth_backend_internal:add_user(Name, <<"{password}">>, By),
+           ok = rabbit_vhost:add(Name, By),
+           ok = rabbit_auth_backend_internal:set_permissions(Name, Name, All, All, All, By)."#
+    );
+    broker.ctl(&["eval", &steps]).unwrap();
 }
 
 /// Each queue's name, followed by the given columns of `rabbitmqctl list_queues`.

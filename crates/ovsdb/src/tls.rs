@@ -34,9 +34,11 @@ impl TlsFiles {
                 key: self.key.clone(),
                 certificate: self.certificate.clone(),
             }),
-            authorities: Some(self.authorities.clone()),
-            // Nor do Open vSwitch's own clients, and ovs-pki puts no host name in a certificate.
-            checks_name: false,
+            trust: tls::Trust::Listed {
+                authorities: self.authorities.clone(),
+                // Nor do Open vSwitch's own clients, and ovs-pki puts no host name in a certificate.
+                checks_name: false,
+            },
             versions: tls::ALL_VERSIONS,
         }
     }
@@ -54,20 +56,18 @@ impl TlsFiles {
     }
 
     fn explain(&self, error: &io::Error) -> io::Error {
-        let Self {
-            certificate,
-            authorities,
-            ..
-        } = self;
-        io::Error::other(match tls::certificate_fault(error) {
-            Some(cause) => {
-                format!("its certificate fails the check against {authorities:?}: {cause}")
-            }
-            None => format!(
+        let labels = tls::Labels {
+            authorities: &format!("{:?}", self.authorities),
+            certificate: &format!("{:?}", self.certificate),
+        };
+        let refusal = tls::explain(error, &self.client().trust, &labels);
+        io::Error::other(refusal.unwrap_or_else(|| {
+            format!(
                 "TLS failed: {error}; check that the port is a pssl: one, \
-                 and that the server trusts the signer of {certificate:?}"
-            ),
-        })
+                 and that the server trusts the signer of {}",
+                labels.certificate
+            )
+        }))
     }
 }
 

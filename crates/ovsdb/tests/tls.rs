@@ -50,7 +50,7 @@ async fn each_side_must_trust_the_other() {
         authority: pki.server.authority.clone(),
         ..pki.client.clone()
     };
-    assert_refused(&endpoint(&address, &distrustful), "fails the check against").await;
+    assert_refused(&endpoint(&address, &distrustful), "an unknown authority").await;
     assert_refused(&address.parse().unwrap(), "needs a key").await;
 
     // The files are read anew for each connection.
@@ -79,7 +79,11 @@ async fn a_self_signed_certificate_vouches_for_itself_while_it_is_valid() {
          openssl x509 -in marked-cert.pem -signkey marked-privkey.pem -days -1 -out expired-cert.pem",
     )
     .unwrap();
-    for name in ["plain", "marked", "expired"] {
+    for (name, unlisted) in [
+        ("plain", "an unknown authority"),
+        ("marked", "put that very certificate in"),
+        ("expired", "expired"),
+    ] {
         let certificate = pki.dir().join(format!("{name}-cert.pem"));
         let server = Credentials {
             key: pki.dir().join(format!("{name}-privkey.pem")),
@@ -88,7 +92,7 @@ async fn a_self_signed_certificate_vouches_for_itself_while_it_is_valid() {
         };
         let switch = Switch::sandbox().unwrap();
         let address = switch.serve_tls(&server).unwrap();
-        assert_refused(&endpoint(&address, &pki.client), "fails the check against").await;
+        assert_refused(&endpoint(&address, &pki.client), unlisted).await;
         let client = Credentials {
             authority: certificate,
             ..pki.client.clone()

@@ -1,6 +1,7 @@
 //! The client's side of TLS, set up from PEM files.
 
 mod pem;
+mod refusal;
 mod verifier;
 
 use std::io;
@@ -9,18 +10,31 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tokio_rustls::rustls::sign::{CertifiedKey, SingleCertAndKey};
-use tokio_rustls::rustls::{self, CertificateError, ClientConfig, crypto, version};
+use tokio_rustls::rustls::{ClientConfig, crypto, version};
 use verifier::{Authorities, Verifier};
+
+pub use refusal::{Labels, explain, is_wrong_name};
 
 /// The files are read for each connection, so that they can be replaced without a restart.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Client {
     pub identity: Option<Identity>,
-    /// Any of them may have signed the server's certificate. Without them, any server is believed.
-    pub authorities: Option<PathBuf>,
-    /// Whether that certificate must also name the host that was dialled.
-    pub checks_name: bool,
+    pub trust: Trust,
     pub versions: RangeInclusive<Version>,
+}
+
+/// Who may have signed the server's certificate.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Trust {
+    Listed {
+        authorities: PathBuf,
+        /// Whether the certificate must also name the host that was dialled.
+        checks_name: bool,
+    },
+    /// The name is always checked, since a public authority signs for anyone.
+    System,
+    /// Any server is believed.
+    Anyone,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,6 +78,10 @@ impl Client {
         let (identity, authorities) = self.read().map_err(|errors| {
             io::Error::other(Vec::from_iter(errors.iter().map(FileError::to_string)).join("; "))
         })?;
+        let authorities = match self.trust {
+            Trust::System => Some(Authorities::of_system()?),
+            Trust::Listed { .. } | Trust::Anyone => authorities,
+        };
         let provider = provider();
         let verifier = Verifier {
             authorities,
@@ -88,9 +106,15 @@ impl Client {
 
     fn read(&self) -> Result<(Option<CertifiedKey>, Option<Authorities>), Vec<FileError>> {
         let identity = self.identity.as_ref().map(Identity::read).transpose();
-        let authorities = self.authorities.as_ref().map(|path| {
-            Authorities::read(path, self.checks_name).map_err(fault(File::Authorities, path))
-        });
+        let authorities = match &self.trust {
+            Trust::Listed {
+                authorities: path,
+                checks_name,
+            } => {
+                Some(Authorities::read(path, *checks_name).map_err(fault(File::Authorities, path)))
+            }
+            Trust::System | Trust::Anyone => None,
+        };
         match (identity, authorities.transpose()) {
             (Ok(identity), Ok(authorities)) => Ok((identity, authorities)),
             (identity, authorities) => {
@@ -117,21 +141,6 @@ impl Identity {
         }
         Ok(identity)
     }
-}
-
-/// What was wrong with the server's certificate, if that is why a handshake failed.
-pub fn certificate_fault(error: &io::Error) -> Option<&CertificateError> {
-    match error.get_ref()?.downcast_ref()? {
-        rustls::Error::InvalidCertificate(cause) => Some(cause),
-        _ => None,
-    }
-}
-
-pub fn is_wrong_name(fault: &CertificateError) -> bool {
-    matches!(
-        fault,
-        CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. }
-    )
 }
 
 #[allow(deprecated, reason = "only for lacking post-quantum key exchange")]

@@ -1,5 +1,6 @@
 //! Judging a server's certificate.
 
+use std::io;
 use std::path::Path;
 
 use tokio_rustls::rustls::client::danger::{
@@ -14,10 +15,12 @@ use tokio_rustls::rustls::{
 };
 
 use crate::pem::read_certificates;
+use crate::refusal::detail;
 
 #[derive(Debug)]
 pub(crate) struct Verifier {
-    /// Without any, every certificate passes.
+    /// Without any, every certificate passes. Proof of its key would then show nothing, and is
+    /// not checked either, since that would refuse X.509 version 1.
     pub authorities: Option<Authorities>,
     pub algorithms: WebPkiSupportedAlgorithms,
 }
@@ -41,6 +44,22 @@ impl Authorities {
             listed,
             roots,
             checks_name,
+        })
+    }
+
+    /// Those that OpenSSL would find, which heeds `SSL_CERT_FILE` and `SSL_CERT_DIR`.
+    pub fn of_system() -> io::Result<Self> {
+        let found = rustls_native_certs::load_native_certs();
+        if let ([], [error, ..]) = (&found.certs[..], &found.errors[..]) {
+            let message = format!("this system's authorities cannot be read: {error}");
+            return Err(io::Error::other(message));
+        }
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(found.certs.iter().cloned());
+        Ok(Self {
+            listed: found.certs,
+            roots,
+            checks_name: true,
         })
     }
 }
@@ -71,6 +90,12 @@ impl ServerCertVerifier for Verifier {
             // refuses in a server. Its dates are checked first, and give another error.
             Err(rustls::Error::InvalidCertificate(CertificateError::Other(_)))
                 if authorities.listed.contains(certificate) => {}
+            // The server's own has been parsed, so this is an authority's, which passes once listed.
+            Err(rustls::Error::InvalidCertificate(fault))
+                if detail(&fault) == Some(&webpki::Error::UnsupportedCertVersion) =>
+            {
+                return Err(CertificateError::UnknownIssuer.into());
+            }
             Err(error) => return Err(error),
         }
         if authorities.checks_name {
@@ -85,6 +110,9 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        if self.authorities.is_none() {
+            return Ok(HandshakeSignatureValid::assertion());
+        }
         crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
     }
 
@@ -94,6 +122,9 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        if self.authorities.is_none() {
+            return Ok(HandshakeSignatureValid::assertion());
+        }
         crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
     }
 

@@ -154,10 +154,6 @@ fn tls(reader: &mut Reader) -> tls::Client {
             "needs ssl_cert_file; set both or neither",
         );
     }
-    if authorities.is_none() {
-        let message = "without ssl_ca_file, anyone can pose as the broker";
-        reader.notice(&options::RABBIT_SSL, message);
-    }
     if reader.is_on(&options::SSL_ENFORCE_FIPS_MODE) {
         let message = "this agent's TLS has no FIPS mode; keep the stock agent here";
         reader.refuse(&options::SSL_ENFORCE_FIPS_MODE, message);
@@ -167,8 +163,7 @@ fn tls(reader: &mut Reader) -> tls::Client {
             key: key.unwrap_or_else(|| certificate.clone()),
             certificate,
         }),
-        authorities,
-        checks_name: reader.is_on(&options::SSL_ENFORCE_HOSTNAME_VERIFICATION),
+        trust: trust(reader, authorities),
         versions: tls_versions(reader),
     };
     if reader.opens_other_files {
@@ -177,6 +172,37 @@ fn tls(reader: &mut Reader) -> tls::Client {
         }
     }
     client
+}
+
+fn trust(reader: &mut Reader, authorities: Option<PathBuf>) -> tls::Trust {
+    use options::{SSL_ACCEPT_ANY_CERTIFICATE, SSL_ENFORCE_HOSTNAME_VERIFICATION};
+    let accepts_any = reader.is_on(&SSL_ACCEPT_ANY_CERTIFICATE);
+    let checks_name = reader.is_on(&SSL_ENFORCE_HOSTNAME_VERIFICATION);
+    match authorities {
+        Some(authorities) => {
+            if accepts_any {
+                let message = "cannot go with ssl_ca_file; remove one of them";
+                reader.refuse(&SSL_ACCEPT_ANY_CERTIFICATE, message);
+            }
+            tls::Trust::Listed {
+                authorities,
+                checks_name,
+            }
+        }
+        None if accepts_any => {
+            let message = "anyone can pose as the broker, and is then sent its password";
+            reader.notice(&SSL_ACCEPT_ANY_CERTIFICATE, message);
+            tls::Trust::Anyone
+        }
+        None => {
+            if !checks_name {
+                let message = "has no effect without ssl_ca_file, \
+                               since this system's authorities sign certificates for anyone";
+                reader.notice(&SSL_ENFORCE_HOSTNAME_VERIFICATION, message);
+            }
+            tls::Trust::System
+        }
+    }
 }
 
 fn tls_versions(reader: &mut Reader) -> RangeInclusive<tls::Version> {

@@ -200,7 +200,8 @@ options! {
     RABBIT_STREAM_FANOUT = "rabbit_stream_fanout", Bool, Is("false"), Works, "Fanouts are read from shared streams; needs `rabbit_transient_quorum_queue`";
     USE_QUEUE_MANAGER = "use_queue_manager", Bool, Is("false"), Works, "The queues of replies and fanouts have the same names at each start";
     KOMBU_COMPRESSION = "kombu_compression", Text, Unset, Refused, "Message compression";
-    RABBIT_SSL_CA_FILE = "ssl_ca_file" was (RABBIT_SECTION, "kombu_ssl_ca_certs"), Text, Unset, Works, "Who may have signed the broker's certificate; unset, any is accepted";
+    RABBIT_SSL_CA_FILE = "ssl_ca_file" was (RABBIT_SECTION, "kombu_ssl_ca_certs"), Text, Unset, Works, "Who may have signed the broker's certificate; unset, this system's authorities";
+    SSL_ACCEPT_ANY_CERTIFICATE = "ssl_accept_any_certificate", Bool, Is("false"), Works, "Do not verify the broker, so that anyone can pose as it; the stock agent has no such option";
     RABBIT_SSL_CERT_FILE = "ssl_cert_file" was (RABBIT_SECTION, "kombu_ssl_certfile"), Text, Unset, Works, "The agent's certificate";
     RABBIT_SSL_KEY_FILE = "ssl_key_file" was (RABBIT_SECTION, "kombu_ssl_keyfile"), Text, Unset, Works, "Its key, unless that is in the same file";
     RABBIT_SSL_VERSION = "ssl_version", Text, Unset, NoEffect, "A protocol name of Python's; see `tls_minimum_version`";

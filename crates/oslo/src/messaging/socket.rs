@@ -18,6 +18,11 @@ const REPLY_SUCCESS: u16 = 200;
 const CHECK_TLS: &str = "check that the port takes TLS, and that the broker accepts \
                          [oslo_messaging_rabbit] ssl_cert_file and the versions of TLS allowed here";
 
+const LABELS: tls::Labels = tls::Labels {
+    authorities: "[oslo_messaging_rabbit] ssl_ca_file",
+    certificate: "[oslo_messaging_rabbit] ssl_cert_file",
+};
+
 /// Left to itself, lapin keeps its thread and socket until a frozen broker says goodbye.
 pub(super) struct HangUp(TcpStream);
 
@@ -49,7 +54,8 @@ pub(super) async fn dial(
     let socket = HangUp(plain.get_ref().as_fd().try_clone_to_owned()?.into());
     if let Some(tls) = &options.tls {
         let connector = RustlsConnector::from(tls.load()?);
-        stream = (stream.into_rustls(&connector, &host.name).await).map_err(explain_handshake)?;
+        stream = (stream.into_rustls(&connector, &host.name).await)
+            .map_err(|error| explain_tls(&error, tls))?;
     }
     let stream = Mutex::new(Some(stream));
     let hand_over = async move |_, _| {
@@ -68,16 +74,15 @@ pub(super) async fn close(connection: &Connection) -> Result<(), Fault> {
     Ok((connection.close(REPLY_SUCCESS, "shutting down".into())).await?)
 }
 
-fn explain_handshake(error: io::Error) -> Fault {
-    let remedy = match tls::certificate_fault(&error) {
-        Some(fault) if tls::is_wrong_name(fault) => {
-            "name the broker in transport_url as its certificate does, \
-             or turn off [oslo_messaging_rabbit] ssl_enforce_hostname_verification"
-        }
-        Some(_) => "check the broker's certificate against [oslo_messaging_rabbit] ssl_ca_file",
-        None => CHECK_TLS,
+fn explain_tls(error: &io::Error, client: &tls::Client) -> Fault {
+    let Some(mut refusal) = tls::explain(error, &client.trust, &LABELS) else {
+        return Fault::explained(error, CHECK_TLS);
     };
-    Fault::explained(error, remedy)
+    if tls::is_wrong_name(error) {
+        refusal += ". With ssl_ca_file set, [oslo_messaging_rabbit] \
+                    ssl_enforce_hostname_verification can turn this check off";
+    }
+    io::Error::other(refusal).into()
 }
 
 fn explain_login(error: lapin::Error, options: &Options) -> Fault {
@@ -86,6 +91,7 @@ fn explain_login(error: lapin::Error, options: &Options) -> Fault {
             "check the user, password and virtual host in [DEFAULT] transport_url"
         }
         // In TLS 1.3 the broker judges our certificate after the handshake.
+        (lapin::ErrorKind::IOError(cause), Some(client)) => return explain_tls(cause, client),
         (_, Some(_)) => CHECK_TLS,
         (_, None) => "if the port takes only TLS, set [oslo_messaging_rabbit] ssl",
     };

@@ -26,11 +26,14 @@ pub async fn both_sides_check_certificates(plain: &Broker) {
         key: credentials.key.clone(),
         certificate: credentials.certificate.clone(),
     };
+    let listed = |credentials: &Credentials, checks_name| tls::Trust::Listed {
+        authorities: credentials.authority.clone(),
+        checks_name,
+    };
     let at = |host: &str, vhost: &str, edit: &dyn Fn(&mut tls::Client)| {
         let mut client = tls::Client {
             identity: Some(identity(&pki.client)),
-            authorities: Some(pki.client.authority.clone()),
-            checks_name: true,
+            trust: listed(&pki.client, true),
             versions: tls::ALL_VERSIONS,
         };
         edit(&mut client);
@@ -46,8 +49,10 @@ pub async fn both_sides_check_certificates(plain: &Broker) {
     for accepted in [
         only(tls::Version::Tls12),
         only(tls::Version::Tls13),
-        at("127.0.0.1", "", &|tls| tls.checks_name = false),
-        at("127.0.0.1", "", &|tls| tls.authorities = None),
+        at("127.0.0.1", "", &|tls| {
+            tls.trust = listed(&pki.client, false)
+        }),
+        at("127.0.0.1", "", &|tls| tls.trust = tls::Trust::Anyone),
         // Only the user that the certificate names may enter this virtual host.
         Options {
             login_method: LoginMethod::External,
@@ -62,7 +67,6 @@ pub async fn both_sides_check_certificates(plain: &Broker) {
         bus.shutdown().await;
     }
 
-    let wrong_authority = Some(pki.server.authority.clone());
     for (refused, option) in [
         (
             at("127.0.0.1", "", &|_| ()),
@@ -70,19 +74,23 @@ pub async fn both_sides_check_certificates(plain: &Broker) {
         ),
         (
             at("localhost", "", &|tls| {
-                tls.authorities = wrong_authority.clone()
+                tls.trust = listed(&pki.server, true)
             }),
             "ssl_ca_file",
         ),
         (
+            at("localhost", "", &|tls| tls.trust = tls::Trust::System),
+            "this system's authorities",
+        ),
+        (
             at("localhost", "", &|tls| tls.identity = None),
-            "ssl_cert_file",
+            "demands a certificate; set [oslo_messaging_rabbit] ssl_cert_file",
         ),
         (
             at("localhost", "", &|tls| {
                 tls.identity = Some(identity(&pki.server))
             }),
-            "ssl_cert_file",
+            "trusts the signer of [oslo_messaging_rabbit] ssl_cert_file",
         ),
         (at("localhost", "named", &|_| ()), "virtual host"),
         (options(&broker), "set [oslo_messaging_rabbit] ssl"),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use oslo::config::{Config, Fallback, Fault, Kind, Origin, Setting, Value};
 
 use super::SettingsError;
-use super::options::{Declared, Support};
+use super::options::{Declared, ROOT_HELPER, Support};
 
 type Key = (&'static str, &'static str);
 
@@ -161,6 +161,8 @@ fn mistake(option: &Declared, setting: &Setting) -> Option<&'static str> {
     if option.support != Support::Works || option.spec.kind == Kind::Secret {
         return None;
     }
+    const COMMENT: &str =
+        "ends in a comment, which counts as part of the value; give it a line of its own";
     match &setting.value {
         _ if setting.secret => {
             Some("refers to a secret, which would then be shown; remove the reference")
@@ -168,9 +170,19 @@ fn mistake(option: &Declared, setting: &Setting) -> Option<&'static str> {
         Value::Text(text) if text.contains('\n') => {
             Some("spans several lines; remove the leading white space from the line below it")
         }
-        Value::Text(text) if text.contains(" #") || text.contains("\t#") || text.contains(" ;") => {
-            Some("ends in a comment, which counts as part of the value; give it a line of its own")
+        Value::Text(text) if has_comment(text) => Some(COMMENT),
+        // A command is split at white space anyway.
+        Value::Text(text) if text.trim() != text && *option != ROOT_HELPER => {
+            Some("begins or ends with white space, which counts as part of the value; remove it")
+        }
+        Value::List(items) if items.iter().any(|item| has_comment(item)) => Some(COMMENT),
+        Value::Dict(pairs) if pairs.keys().chain(pairs.values()).any(|it| has_comment(it)) => {
+            Some(COMMENT)
         }
         _ => None,
     }
+}
+
+fn has_comment(text: &str) -> bool {
+    (text.split_whitespace()).any(|word| word.starts_with(['#', ';']))
 }

@@ -46,6 +46,18 @@ pub enum UrlError {
          write / as %2F, ? as %3F, # as %23 and @ as %40"
     )]
     Unescaped,
+    #[error("it ends in a comment, which counts as part of the value; give it a line of its own")]
+    Comment,
+    #[error(
+        "there is white space around a user, a host or the virtual host; \
+         remove it, or write %20 where a space is meant"
+    )]
+    Blank,
+    #[error(
+        "the indented line below it counts as part of the virtual host; \
+         remove the leading white space"
+    )]
+    SwallowedLine,
     #[error("it is longer than 16 KiB; list fewer hosts")]
     TooLong,
 }
@@ -100,6 +112,10 @@ impl FromStr for TransportUrl {
         if text.len() > MAX_BYTES {
             return Err(UrlError::TooLong);
         }
+        if has_comment(text) {
+            return Err(UrlError::Comment);
+        }
+        let spans_lines = text.trim().contains('\n');
         // Python's URL parser drops these, which lets a host list span lines of a file.
         let text = text.trim().replace(['\t', '\r', '\n'], "");
         let (scheme, rest) = text.split_once("://").ok_or(UrlError::Scheme)?;
@@ -112,6 +128,13 @@ impl FromStr for TransportUrl {
         }
         let (tail, _fragment) = split(tail, '#');
         let (path, query) = split(tail, '?');
+        let path = path.strip_prefix('/').unwrap_or(path);
+        if spans_lines && path.contains(['=', ' ', '[']) {
+            return Err(UrlError::SwallowedLine);
+        }
+        if is_padded(path) || authority.split(',').any(has_padded_part) {
+            return Err(UrlError::Blank);
+        }
 
         let mut hosts = Vec::new();
         for entry in authority.split(',').filter(|entry| !entry.is_empty()) {
@@ -126,10 +149,33 @@ impl FromStr for TransportUrl {
         }
         Ok(Self {
             hosts,
-            virtual_host: decode_or(path.strip_prefix('/').unwrap_or(path), "/"),
+            virtual_host: decode_or(path, "/"),
             query: parse_query(query),
         })
     }
+}
+
+fn has_comment(text: &str) -> bool {
+    // The first password may hold anything.
+    let hosts = text.split_once("://").map_or(text, |(_, rest)| rest);
+    let login = hosts
+        .find(['@', '/'])
+        .filter(|&end| hosts[end..].starts_with('@'));
+    let rest = &hosts[login.unwrap_or(0)..];
+    // After a tab or a line break, which are dropped, `#` starts a fragment and does no harm.
+    let starts_one = |(blank, mark): (char, char)| {
+        blank.is_whitespace() && (mark == ';' || mark == '#' && !blank.is_control())
+    };
+    rest.chars().zip(rest.chars().skip(1)).any(starts_one)
+}
+
+fn is_padded(text: &str) -> bool {
+    text.trim() != text
+}
+
+fn has_padded_part(entry: &str) -> bool {
+    let (login, address) = entry.rsplit_once('@').unwrap_or(("", entry));
+    is_padded(split(login, ':').0) || is_padded(address)
 }
 
 fn parse_host(entry: &str) -> Option<Host> {

@@ -187,6 +187,7 @@ fn resolve(arguments: &[Argument], environment: &Environment) -> Json {
     let program = Program {
         project: "cloud",
         name: "agent",
+        neighbours: Default::default(),
     };
     let Ok(config) = Config::load(program, OPTIONS, arguments, environment) else {
         return json!(FAULT);

@@ -17,7 +17,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use oslo::config::{Config, Environment, Fault, Program, Value};
+use oslo::config::{Config, Environment, Fault, Neighbours, Program, Value};
 use oslo::log::LogOptions;
 
 use crate::cli::ConfigArgs;
@@ -30,6 +30,23 @@ use reader::Reader;
 pub const PROGRAM: Program = Program {
     project: "neutron",
     name: "neutron-openvswitch-agent",
+    neighbours: Neighbours {
+        lookalikes: &[
+            // The metering agent's.
+            ("DEFAULT", "report_interval"),
+            // Former names of the API server's options, and of the connection pool's.
+            ("DEFAULT", "ssl_ca_file"),
+            ("DEFAULT", "ssl_cert_file"),
+            ("DEFAULT", "ssl_key_file"),
+            ("DEFAULT", "rpc_conn_pool_size"),
+            ("DEFAULT", "conn_pool_min_size"),
+            ("DEFAULT", "conn_pool_ttl"),
+            // openstack-helm writes this slip for the server too. Mended here alone, it would make
+            // the broker refuse our queues.
+            (options::RABBIT_SECTION, "rabbit_quorum_queues"),
+        ],
+        unmistakable_sections: &["securitygroup"],
+    },
 };
 
 const SHORTEST_REPORT_INTERVAL: f64 = 0.1;

@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use super::{Fault, OptionSpec, Origin};
+use super::{Fault, Neighbours, OptionSpec, Origin};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_FILES_IN_DIRECTORY: usize = 1000;
@@ -54,11 +54,12 @@ pub enum Argument {
     },
 }
 
-/// The names that the default files are searched under.
 #[derive(Clone, Copy, Debug)]
 pub struct Program {
+    /// The default files are searched under this and `name`.
     pub project: &'static str,
     pub name: &'static str,
+    pub neighbours: Neighbours,
 }
 
 /// Everything that is taken from the machine. The default value takes nothing.

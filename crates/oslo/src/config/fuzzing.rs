@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Config, Fallback, Kind, OptionSpec, files};
+use super::{Config, Fallback, Kind, Neighbours, OptionSpec, files};
 
 const fn option(section: &'static str, name: &'static str, kind: Kind) -> OptionSpec {
     OptionSpec {
@@ -36,7 +36,7 @@ const OPTIONS: &[OptionSpec] = &[
 /// Takes `input` for a file, and asks for an option of every kind. True if there is no fault.
 pub fn fuzz(input: &[u8]) -> bool {
     let path = Path::new("fuzz.conf");
-    let mut config = Config::new(OPTIONS, "host");
+    let mut config = Config::new(OPTIONS, Neighbours::default(), "host");
     let text = files::decode(path, input).map_err(|fault| vec![fault]);
     let faults = match text.and_then(|text| config.add_text(path, &text)) {
         Ok(()) => Vec::from_iter(OPTIONS.iter().filter_map(|option| config.get(option).err())),

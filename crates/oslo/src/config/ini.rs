@@ -86,10 +86,7 @@ impl<'a> Parser<'a> {
         let name = header.strip_suffix(']');
         // A bad header opens a section too, so that its options add no faults of their own.
         self.sections.push(Section {
-            name: match name.unwrap_or_default() {
-                DEFAULT_SECTION => DEFAULT_SECTION.to_owned(),
-                other => other.to_lowercase(),
-            },
+            name: section_name(name.unwrap_or_default()),
             entries: Vec::new(),
         });
         match name {
@@ -117,6 +114,13 @@ impl<'a> Parser<'a> {
         });
         self.value_is_open = true;
         Ok(())
+    }
+}
+
+pub(super) fn section_name(written: &str) -> String {
+    match written {
+        DEFAULT_SECTION => DEFAULT_SECTION.to_owned(),
+        other => other.to_lowercase(),
     }
 }
 

@@ -1,58 +1,74 @@
-//! Lines that look as if they set an option, but that oslo.config passes over in silence.
+//! Lines and variables that look as if they set an option, but that oslo.config passes over in silence.
 
 use std::path::Path;
 
 use super::ini::{Section, split_assignment};
-use super::{Fault, OptionSpec, Origin, trim};
+use super::spelling::{Neighbours, meant};
+use super::{Environment, Fault, OptionSpec, Origin};
 
 const MAX_NOTICES_PER_FILE: usize = 20;
 
-pub(super) fn near_misses(path: &Path, sections: &[Section], options: &[OptionSpec]) -> Vec<Fault> {
+pub(super) fn near_misses(
+    path: &Path,
+    sections: &[Section],
+    options: &[OptionSpec],
+    neighbours: Neighbours,
+) -> Vec<Fault> {
     let mut notices = Vec::new();
-    let mut note = |line, option: Option<&OptionSpec>, message: String| {
-        if notices.len() < MAX_NOTICES_PER_FILE {
-            notices.push(Fault {
-                origin: Origin::Line(path.to_owned(), line),
-                option: option.map(OptionSpec::to_string),
-                message,
-            });
-        }
-    };
+    let origin = |line| Origin::Line(path.to_owned(), line);
     for section in sections {
-        let is_meant =
-            |option: &OptionSpec| option.section.eq_ignore_ascii_case(trim(&section.name));
-        // Other programs' sections may reuse any name.
-        let section_is_ours = options.iter().any(is_meant);
+        let meant = |key| meant(&section.name, key, options, neighbours);
         for entry in &section.entries {
-            let named = |key: &str| {
-                let key = key.to_ascii_lowercase().replace('-', "_");
-                let same_name = || options.iter().filter(|option| option.name == key);
-                let elsewhere = || same_name().next().filter(|_| section_is_ours);
-                same_name()
-                    .find(|option| is_meant(option))
-                    .or_else(elsewhere)
-            };
             let place = (section.name.as_str(), entry.key);
             let is_read = |option: &OptionSpec| option.names().any(|name| name == place);
             if !options.iter().any(is_read)
-                && let Some(option) = named(entry.key)
+                && let Some(option) = meant(entry.key)
             {
-                let message = "this line is ignored; to set the option, \
-                               write its section and name exactly as shown here";
-                note(entry.line, Some(option), message.to_owned());
+                // The key is all but an option's name, so it is no secret.
+                let cause = match entry.key == option.name {
+                    true => "is ignored in this section",
+                    false => "is no option, and is ignored",
+                };
+                let message = format!("{:?} {cause}; did you mean {option}?", entry.key);
+                notices.push(Fault::at(origin(entry.line), message));
             }
             for (line, text) in (entry.line + 1..).zip(&entry.continuations) {
-                let option = split_assignment(text).and_then(|(key, _)| named(key));
+                let option = split_assignment(text).and_then(|(key, _)| meant(key));
                 if option.is_some() || (text.starts_with('[') && text.ends_with(']')) {
-                    let message = format!(
-                        "this line is indented, so it only continues the value on line {}; \
-                         remove the leading white space",
-                        entry.line
-                    );
-                    note(line, option, message);
+                    notices.push(Fault {
+                        origin: origin(line),
+                        option: option.map(OptionSpec::to_string),
+                        message: format!(
+                            "this line is indented, so it only continues the value on line {}; \
+                             remove the leading white space",
+                            entry.line
+                        ),
+                    });
                 }
+            }
+            if notices.len() >= MAX_NOTICES_PER_FILE {
+                notices.truncate(MAX_NOTICES_PER_FILE);
+                return notices;
             }
         }
     }
     notices
+}
+
+pub(super) fn misspelt_variables(
+    environment: &Environment,
+    options: &[OptionSpec],
+    neighbours: Neighbours,
+) -> Vec<Fault> {
+    let notice = |variable: &String| {
+        let (section, name) = variable.strip_prefix("OS_")?.split_once("__")?;
+        let section = super::ini::section_name(section);
+        let option = meant(&section, &name.to_lowercase(), options, neighbours)?;
+        let right = option.variable();
+        (right != *variable).then(|| {
+            let origin = Origin::Variable(variable.escape_debug().to_string());
+            Fault::at(origin, format!("is ignored; did you mean {right}?"))
+        })
+    };
+    environment.variables.keys().filter_map(notice).collect()
 }

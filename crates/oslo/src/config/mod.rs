@@ -12,6 +12,7 @@ mod ini;
 mod lint;
 mod option;
 mod resolve;
+mod spelling;
 mod value;
 
 pub use fault::{Fault, Origin};
@@ -20,6 +21,7 @@ pub use files::{Argument, Environment, Program};
 pub use fuzzing::fuzz;
 pub use option::{DEFAULT_SECTION, Fallback, Kind, OptionSpec};
 pub use resolve::{Config, Setting};
+pub use spelling::Neighbours;
 pub use value::Value;
 
 /// Python's idea of white space, which adds the four ASCII separators to Unicode's.

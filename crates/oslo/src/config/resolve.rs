@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use super::expand::expand;
 use super::{
-    Argument, DEFAULT_SECTION, Environment, Fallback, Fault, Kind, OptionSpec, Origin, Program,
-    Value, files, ini, lint, trim,
+    Argument, DEFAULT_SECTION, Environment, Fallback, Fault, Kind, Neighbours, OptionSpec, Origin,
+    Program, Value, files, ini, lint, trim,
 };
 
 /// References followed for one value, at any depth.
@@ -16,6 +16,7 @@ const MAX_SHOWN_CHARACTERS: usize = 120;
 /// The declared options, as the files, variables and flags set them.
 pub struct Config {
     options: Vec<OptionSpec>,
+    neighbours: Neighbours,
     assigned: BTreeMap<(&'static str, &'static str), Assignment>,
     host_name: String,
     files: Vec<PathBuf>,
@@ -102,9 +103,10 @@ struct Walk {
 }
 
 impl Config {
-    pub(super) fn new(options: &[OptionSpec], host_name: &str) -> Self {
+    pub(super) fn new(options: &[OptionSpec], neighbours: Neighbours, host_name: &str) -> Self {
         Self {
             options: options.to_vec(),
+            neighbours,
             assigned: BTreeMap::new(),
             host_name: host_name.to_owned(),
             files: Vec::new(),
@@ -121,7 +123,7 @@ impl Config {
         arguments: &[Argument],
         environment: &Environment,
     ) -> Result<Self, Vec<Fault>> {
-        let mut config = Self::new(options, &environment.host_name);
+        let mut config = Self::new(options, program.neighbours, &environment.host_name);
         let mut faults = Vec::new();
         for argument in environment.with_defaults(program, arguments) {
             let paths = match argument {
@@ -179,8 +181,8 @@ impl Config {
             self.notices
                 .push(Fault::at(Origin::Path(path.to_owned()), message));
         }
-        self.notices
-            .extend(lint::near_misses(path, &sections, &self.options));
+        let misses = lint::near_misses(path, &sections, &self.options, self.neighbours);
+        self.notices.extend(misses);
         let last_entry = |(section, name): (&str, &str)| {
             let matching = sections.iter().filter(|found| found.name == section);
             matching
@@ -207,6 +209,8 @@ impl Config {
     }
 
     fn add_variables(&mut self, environment: &Environment) -> Vec<Fault> {
+        let misses = lint::misspelt_variables(environment, &self.options, self.neighbours);
+        self.notices.extend(misses);
         let mut faults = Vec::new();
         for option in self.options.clone() {
             let name = option.variable();

@@ -10,6 +10,10 @@ use super::*;
 const PROGRAM: Program = Program {
     project: "cloud",
     name: "agent",
+    neighbours: Neighbours {
+        lookalikes: &[],
+        unmistakable_sections: &[],
+    },
 };
 
 const fn option(section: &'static str, name: &'static str, kind: Kind) -> OptionSpec {
@@ -182,20 +186,14 @@ fn lines_that_set_nothing_are_noticed() {
         ("", "a.conf: is empty"),
         (
             "[default]\nname = x",
-            ":2: [DEFAULT] name: this line is ignored",
+            r#":2: "name" is ignored in this section; did you mean [DEFAULT] name?"#,
         ),
-        (
-            "[ ovs ]\nbridge = x",
-            ":2: [ovs] bridge: this line is ignored",
-        ),
+        ("[ ovs ]\nbridge = x", "did you mean [ovs] bridge?"),
         (
             "[ovs]\nBridge = x",
-            ":2: [ovs] bridge: this line is ignored",
+            r#":2: "Bridge" is no option, and is ignored; did you mean [ovs] bridge?"#,
         ),
-        (
-            "[DEFAULT]\nbridge = x",
-            ":2: [ovs] bridge: this line is ignored",
-        ),
+        ("[DEFAULT]\nbridge = x", "did you mean [ovs] bridge?"),
         (
             "[ovs]\nother = 1\n bridge = x",
             ":3: [ovs] bridge: this line is indented",
@@ -214,6 +212,28 @@ fn lines_that_set_nothing_are_noticed() {
             .unwrap()
             .notices(),
         []
+    );
+}
+
+#[test]
+fn a_misspelt_variable_is_noticed() {
+    let names = [
+        "OS_OVS__BRIGDE",
+        "OS_OVS__BRIDGE",
+        "OS_NOVA__URL",
+        "OS_CLOUD",
+    ];
+    let environment = Environment {
+        variables: names.map(|name| (name.into(), "x".into())).into(),
+        ..Environment::default()
+    };
+    assert_eq!(
+        joined(
+            Config::load(PROGRAM, ALL, &[], &environment)
+                .unwrap()
+                .notices()
+        ),
+        "variable OS_OVS__BRIGDE: is ignored; did you mean OS_OVS__BRIDGE?\n"
     );
 }
 

@@ -1,4 +1,6 @@
-//! `ferrule config`, run as a program.
+//! `ferrule config`, and what `ferrule check` says without a lab, run as programs.
+
+mod certificates;
 
 use std::fs;
 use std::path::Path;
@@ -35,6 +37,8 @@ fn deployment_tools_files_give_what_oslo_config_resolves() {
         let flags = read("argv");
         let output = config(&dir, &Vec::from_iter(flags.lines().chain(["--json"])));
         assert!(output.status.success(), "{tool}: {output:?}");
+        let notes = String::from_utf8_lossy(&output.stderr);
+        assert!(!notes.contains("did you mean"), "{tool}: {notes}");
         let shown: Value = serde_json::from_slice(&output.stdout).unwrap();
         let mut expected: serde_json::Map<_, _> =
             serde_json::from_str(&read("expected.json")).unwrap();
@@ -133,4 +137,103 @@ fn the_old_name_of_the_brokers_authority_is_honoured() {
         shown.contains(r#"rabbit.ssl_ca_file": "/ca.pem""#),
         "{shown}"
     );
+}
+
+#[test]
+fn a_comment_or_a_stray_blank_in_a_value_is_named() {
+    let url = "[DEFAULT]\ntransport_url = rabbit://user:hunter2@mq";
+    let (comment, blank) = ("comment", "white space");
+    let mut missed = Vec::new();
+    for (text, cause) in [
+        (format!("{url}/neutron # prod"), comment),
+        (format!("{url}/neutron ; prod"), comment),
+        (format!("{url}/neutron\t;prod"), comment),
+        (format!("{url}/ # ask ops@example.org"), comment),
+        (format!("{url}:5672 # prod"), comment),
+        (format!("{url}/neutron?ssl=0 # prod"), comment),
+        (format!("{url}/ neutron"), blank),
+        (format!("{url}/neutron ?ssl=0"), blank),
+        (format!("{url}, user:hunter2@other/"), blank),
+        (format!("{url} ,user:hunter2@other/"), blank),
+        (format!("{url}/neutron\n colour = red"), "indented"),
+        ("[DEFAULT]\nlog_file = # none".into(), comment),
+        ("[DEFAULT]\nlog_dir = /var/log\t; all".into(), comment),
+        ("[DEFAULT]\ncontrol_exchange = \"neutron \"".into(), blank),
+        ("[DEFAULT]\ndebug = true # for now".into(), comment),
+        ("[ovs]\nbridge_mappings = a:br-a # prod".into(), comment),
+        ("[ovs]\nbridge_mappings = a:br-a, #b:br-b".into(), comment),
+        ("[ovs]\nbridge_mappings = a:br-a,\n #b:br-b".into(), comment),
+        (
+            "[ovs]\nresource_provider_hypervisors = br-a:hv # prod".into(),
+            comment,
+        ),
+        ("[agent]\nextensions = qos # log".into(), comment),
+        ("[agent]\ntunnel_types = ; none".into(), comment),
+    ] {
+        let (code, shown, error) = of_text(&text, &[]);
+        assert!(!(shown + &error).contains("hunter2"), "{text}");
+        if code != Some(1) || !error.contains("agent.ini:2: ") || !error.contains(cause) {
+            missed.push((text, error));
+        }
+    }
+    assert!(missed.is_empty(), "{missed:#?}");
+}
+
+#[test]
+fn blanks_and_marks_that_can_be_meant_are_kept() {
+    for (url, meant) in [
+        ("u:a ;b@mq/my cloud", "u:****@mq:5672/my cloud"),
+        ("u:p@mq/neutron%20", "u:****@mq:5672/neutron "),
+        ("u:p@mq/neutron\t# prod", "u:****@mq:5672/neutron"),
+    ] {
+        let text = format!("[DEFAULT]\ntransport_url = rabbit://{url}\nlog_dir = /logs/a#1;2");
+        let (code, shown, error) = of_text(&text, &["--json"]);
+        assert_eq!((code, error.as_str()), (Some(0), ""), "{url}");
+        let shown: Value = serde_json::from_str(&shown).unwrap();
+        assert_eq!(shown["DEFAULT.transport_url"], format!("rabbit://{meant}"));
+        assert_eq!(shown["DEFAULT.log_dir"], "/logs/a#1;2");
+    }
+}
+
+#[test]
+fn a_near_miss_gets_a_suggestion() {
+    const DRIVER: &str = "[securitygroup] firewall_driver";
+    let mut missed = Vec::new();
+    for (section, name, meant) in [
+        ("securitygroup", "firewal_driver", DRIVER),
+        ("securitygroup", "Firewall Driver", DRIVER),
+        ("securitygroup", "firewall_driver\u{200b}", DRIVER),
+        ("security_group", "firewall_driver", DRIVER),
+        ("securitygroups", "firewal_driver", DRIVER),
+        ("agent", "firewall_driver", DRIVER),
+        ("ovs", "firewal_driver", DRIVER),
+        ("ml2_type_vlan", "firewall_driver", DRIVER),
+        ("ovs", "bridge_mapings", "[ovs] bridge_mappings"),
+        ("osv", "local_ip", "[ovs] local_ip"),
+        ("agent", "l2_populaton", "[agent] l2_population"),
+        ("agent", "l2population", "[agent] l2_population"),
+        ("agents", "metric_address", "[agent] metrics_address"),
+        ("DEFUALT", "debug", "[DEFAULT] debug"),
+        ("DEFAULT", "hots", "[DEFAULT] host"),
+        (
+            "oslo_messaging_rabbitmq",
+            "ssl_key_file",
+            "[oslo_messaging_rabbit] ssl_key_file",
+        ),
+    ] {
+        let (code, _, error) = of_text(&format!("[{section}]\n{name} = x"), &[]);
+        let is_suggested = error.contains(&format!("did you mean {meant}?"));
+        if code != Some(0) || !error.contains("agent.ini:2: ") || !is_suggested {
+            missed.push((section, name, error));
+        }
+    }
+    assert!(missed.is_empty(), "{missed:#?}");
+}
+
+/// The file has every option, old names too, that the `oslo.config.opts` entry points of
+/// Neutron 29 and its libraries list, and that this agent does not read.
+#[test]
+fn other_programs_options_get_no_suggestion() {
+    let (code, _, error) = of_text(include_str!("../fixtures/other-options.ini"), &[]);
+    assert_eq!((code, error.as_str()), (Some(0), ""));
 }

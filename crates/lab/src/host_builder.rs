@@ -136,7 +136,7 @@ impl<'a> HostBuilder<'a> {
             self.add_bridge(machine, physnet.bridge(), physnet.name(), &slot.mac(index))?;
         }
         if self.ovsdb_over_tcp {
-            switch.vsctl(&["set-manager", "ptcp:6640:127.0.0.1"])?;
+            switch.set_manager("ptcp:6640:127.0.0.1")?;
         }
         if self.management_on_provider {
             let bridge = Physnet::First.bridge();

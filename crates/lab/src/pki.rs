@@ -65,7 +65,7 @@ impl Switch {
         ]
         .map(|path| path.to_string_lossy());
         self.vsctl(&["set-ssl", &key, &certificate, &authority])?;
-        self.vsctl(&["set-manager", TARGET])?;
+        self.set_manager(TARGET)?;
         let port: u16 = wait_for("ovsdb-server to listen for TLS", || {
             let port =
                 self.vsctl(&["--if-exists", "get", "Manager", TARGET, "status:bound_port"])?;

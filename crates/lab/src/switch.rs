@@ -7,6 +7,7 @@ use std::process::Command;
 use std::sync::Mutex;
 
 use anyhow::Result;
+use serde_json::json;
 use tempfile::TempDir;
 
 use crate::kernel;
@@ -46,10 +47,33 @@ impl Switch {
         };
         let mut create = switch.place.command("ovsdb-tool");
         output(create.arg("create").arg(switch.db_file()).arg(SCHEMA))?;
+        switch.initialise_database()?;
         switch.start_ovsdb()?;
-        switch.vsctl(&["--no-wait", "init"])?;
         switch.start_vswitchd()?;
         Ok(switch)
+    }
+
+    /// A starting stock agent adds a Manager for its OVSDB socket unless there is one, at which
+    /// ovsdb-server reopens that socket and drops all its clients. So there is one from the start.
+    fn initialise_database(&self) -> Result<()> {
+        let transaction = json!([
+            "Open_vSwitch",
+            {"op": "insert", "table": "Manager", "uuid-name": "own", "row": {"target": self.own_manager()}},
+            {"op": "insert", "table": "Open_vSwitch", "row": {"manager_options": ["named-uuid", "own"]}},
+        ]);
+        let mut tool = self.place.command("ovsdb-tool");
+        tool.arg("transact").arg(self.db_file());
+        output(tool.arg(transaction.to_string())).map(drop)
+    }
+
+    fn own_manager(&self) -> String {
+        format!("punix:{}", self.db_socket().display())
+    }
+
+    /// Has OVSDB listen at a target such as `ptcp:6640:127.0.0.1`, beside its Unix socket.
+    pub fn set_manager(&self, target: &str) -> Result<()> {
+        self.vsctl(&["set-manager", &self.own_manager(), target])
+            .map(drop)
     }
 
     /// The folder of the switch's sockets, such as `BRIDGE.mgmt`.
@@ -96,7 +120,7 @@ impl Switch {
         let mut command = self.daemon_command("ovsdb-server");
         command
             .arg(self.db_file())
-            .arg(format!("--remote=punix:{}", self.db_socket().display()))
+            .arg(format!("--remote={}", self.own_manager()))
             .arg("--remote=db:Open_vSwitch,Open_vSwitch,manager_options")
             .arg("--private-key=db:Open_vSwitch,SSL,private_key")
             .arg("--certificate=db:Open_vSwitch,SSL,certificate")

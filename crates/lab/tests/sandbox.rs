@@ -1,10 +1,12 @@
 //! The switch and the broker on their own.
 
+use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::thread;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use lab::{Broker, Switch};
 
 #[test]
@@ -29,6 +31,27 @@ fn a_switch_keeps_its_flows_only_when_they_are_restored() -> Result<()> {
     drop(switch);
     assert!(!Path::new(&process).exists());
     Ok(())
+}
+
+#[test]
+fn a_starting_stock_agent_costs_the_database_no_client() -> Result<()> {
+    let switch = Switch::sandbox()?;
+    let mut client = UnixStream::connect(switch.db_socket())?;
+    client.set_read_timeout(Some(lab::PATIENCE))?;
+    let mut echo = || {
+        client.write_all(br#"{"id":0,"method":"echo","params":[]}"#)?;
+        ensure!(client.read(&mut [0; 1024])? > 0, "the client was dropped");
+        Ok(())
+    };
+    echo()?;
+
+    // What the stock agent runs. It too goes on if that fails.
+    let target = format!("target=\"punix:{}\"", switch.db_socket().display());
+    let create = ["--id=@new", "create", "Manager", &target];
+    let add = ["--", "add", "Open_vSwitch", ".", "manager_options", "@new"];
+    let _ = switch.vsctl(&[&["--"], &create[..], &add].concat());
+    switch.wait_until_applied()?;
+    echo()
 }
 
 #[test]

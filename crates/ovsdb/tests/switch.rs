@@ -402,9 +402,10 @@ async fn a_snapshot_after_a_restart_reports_only_what_was_missed() {
 #[tokio::test]
 async fn tcp_is_reached_by_name_down_a_list_and_survives_the_servers_probes() {
     let (switch, _, _) = start().await;
+    switch.set_manager("ptcp:0:127.0.0.1").unwrap();
     vsctl(
         &switch,
-        "set-manager ptcp:0:127.0.0.1 -- set Manager ptcp:0:127.0.0.1 inactivity_probe=1000",
+        "set Manager ptcp:0:127.0.0.1 inactivity_probe=1000",
     );
     let port: u16 = lab::wait_for("the port of the manager", || {
         let port = vsctl(

@@ -83,8 +83,6 @@ fn filters_hold_through_restarts_and_a_handover_to_the_stock_agent_and_back(
     cloud: &Cloud,
 ) -> Result<()> {
     let neutron = cloud.neutron();
-    // The stock agent adds a Manager for its OVSDB socket. Were that ovs-vswitchd's too, the switch
-    // would lose its database for a moment, and the userspace datapath its packets.
     let [host, far_host] = lab::start_all([
         super::host(cloud, Agent::Ferrule).ovsdb_over_tcp(),
         cloud.host(Agent::Ferrule),

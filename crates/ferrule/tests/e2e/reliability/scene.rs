@@ -67,8 +67,6 @@ impl<'a> Scene<'a> {
         adjust: impl Fn(HostBuilder<'a>) -> HostBuilder<'a>,
     ) -> Result<Self> {
         let spawn = |driver| {
-            // The stock agent adds a Manager for its OVSDB socket. Were that ovs-vswitchd's too,
-            // the userspace datapath would lose its database, and packets, for a moment.
             let host = cloud.host(agent).ovsdb_over_tcp();
             let host = adjust(host.set("securitygroup", "firewall_driver", driver)).build()?;
             host.spawn_agent().map(|()| host)

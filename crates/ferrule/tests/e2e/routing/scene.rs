@@ -106,7 +106,6 @@ impl<'a> Scene<'a> {
             (Agent::Stock, "openvswitch", "dvr"),
         ]
         .map(|(agent, firewall, mode)| {
-            // Over the Unix socket, a starting stock agent would cut ovs-vswitchd off its database.
             let host = distributed(cloud, agent, firewall)
                 .ovsdb_over_tcp()
                 .set("DEFAULT", "agent_mode", mode)

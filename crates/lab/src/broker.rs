@@ -56,7 +56,9 @@ fn erlang(epmd_port: u16) -> Place {
         .with_env("ERL_EPMD_PORT", epmd_port.to_string())
         .with_env(
             "ERL_AFLAGS",
-            "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
+            // Otherwise the schedulers of `rabbitmqctl` spin before they sleep.
+            "+sbwt none +sbwtdcpu none +sbwtdio none \
+             -start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
         );
     match other_rabbitmq() {
         Some(root) => place.with_env("PATH", format!("{}/bin:/usr/bin:/bin", root.display())),
@@ -224,6 +226,12 @@ impl Broker {
 
     fn completed_starts(&self) -> usize {
         self.server.log_text().matches(STARTED).count()
+    }
+
+    /// How often the log has named a connection of this oslo.messaging program.
+    pub(crate) fn logins_of(&self, program: &str) -> usize {
+        let log = self.server.log_text();
+        log.matches(&format!("{program}:")).count()
     }
 
     pub(crate) fn wait_ready(&self) -> Result<()> {

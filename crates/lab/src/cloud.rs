@@ -13,6 +13,7 @@ use crate::hypervisor::{Agent, Hypervisor};
 use crate::ini::Setting;
 use crate::isolation;
 use crate::neutron::Neutron;
+use crate::purpose::Purpose;
 use crate::usage::Usage;
 
 /// A running controller, to which hypervisors are added.
@@ -29,12 +30,16 @@ impl Cloud {
     /// Call this first in `main`: it runs the program again inside new namespaces, and returns
     /// only there. The cloud ends with the program.
     pub fn start(name: &str, ferrule: &Path) -> Result<Self> {
+        Self::start_for(Purpose::Show, name, ferrule)
+    }
+
+    pub(crate) fn start_for(purpose: Purpose, name: &str, ferrule: &Path) -> Result<Self> {
         let logs = isolation::enter(name)?;
         eprintln!(
             "Starting RabbitMQ, MariaDB and Neutron (logs in {})",
             logs.display()
         );
-        let controller = Arc::new(Controller::start(logs.clone(), ferrule)?);
+        let controller = Arc::new(Controller::start(purpose, logs.clone(), ferrule)?);
         Self::view(controller, logs, true)
     }
 

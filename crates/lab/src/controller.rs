@@ -17,6 +17,7 @@ use crate::kernel::{self, ask_outside};
 use crate::neutron::Neutron;
 use crate::paths::{neutron_release, venv, workspace};
 use crate::process::{Daemon, Place, lock};
+use crate::purpose::Purpose;
 
 /// What the server and all agents must agree on.
 pub(crate) fn common_config(transport_url: &str, state: &Path) -> Ini {
@@ -45,7 +46,6 @@ const SERVER_CONFIG: &[Setting] = &[
     // Otherwise one test's agents would take on another test's networks and routers.
     ("DEFAULT", "network_auto_schedule", "false"),
     ("DEFAULT", "router_auto_schedule", "false"),
-    ("database", "connection", database::URL),
     ("ml2", "type_drivers", "local,flat,vlan,vxlan,gre,geneve"),
     ("ml2", "tenant_network_types", "vxlan"),
     ("ml2", "mechanism_drivers", "openvswitch,l2population"),
@@ -62,6 +62,7 @@ const SERVER_CONFIG: &[Setting] = &[
     ),
 ];
 
+const RPC_SERVER: &str = "neutron-rpc-server";
 /// The queues that an agent calls first. A call to one that is not there yet is lost.
 const RPC_QUEUES: [&str; 4] = [
     "q-plugin",
@@ -71,6 +72,7 @@ const RPC_QUEUES: [&str; 4] = [
 ];
 
 pub(crate) struct Controller {
+    pub purpose: Purpose,
     pub neutron: Neutron,
     pub logs: PathBuf,
     pub ferrule: PathBuf,
@@ -80,15 +82,17 @@ pub(crate) struct Controller {
     /// None inside the virtual machine, whose controller is outside.
     database: Option<Database>,
     extra_settings: Mutex<Ini>,
+    /// To the broker, by RPC servers before the present one.
+    earlier_logins: Mutex<usize>,
     free_slots: Mutex<VecDeque<Slot>>,
 }
 
 impl Controller {
-    pub fn start(logs: PathBuf, ferrule: &Path) -> Result<Self> {
+    pub fn start(purpose: Purpose, logs: PathBuf, ferrule: &Path) -> Result<Self> {
         fabric::build(Slot::CONTROLLER)?;
         let broker = Broker::spawn(CONTROLLER_IP, TempDir::with_prefix("rabbitmq-")?, &logs)?;
         let database = Database::start(&logs)?;
-        let controller = Self::new(logs, ferrule, broker, Some(database))?;
+        let controller = Self::new(purpose, logs, ferrule, broker, Some(database))?;
         controller.restart_server(&[])?;
         // The first network of a project makes its default security group; tests would race to.
         controller
@@ -100,23 +104,26 @@ impl Controller {
     /// The controller as the virtual machine sees it.
     pub fn outside(logs: PathBuf, ferrule: &Path, broker_port: u16) -> Result<Self> {
         let broker = Broker::outside((CONTROLLER_IP, broker_port).into(), &logs)?;
-        Self::new(logs, ferrule, broker, None)
+        Self::new(Purpose::Tests, logs, ferrule, broker, None)
     }
 
     fn new(
+        purpose: Purpose,
         logs: PathBuf,
         ferrule: &Path,
         broker: Broker,
         database: Option<Database>,
     ) -> Result<Self> {
         Ok(Self {
+            purpose,
             neutron: Neutron::new(),
             ferrule: std::path::absolute(ferrule)?,
-            rpc_server: Daemon::new("neutron-rpc-server", &logs),
+            rpc_server: Daemon::new(RPC_SERVER, &logs),
             api_server: Daemon::new("neutron-api", &logs),
             broker,
             database,
             extra_settings: Mutex::default(),
+            earlier_logins: Mutex::default(),
             free_slots: Mutex::new((10..250).map(Slot).collect()),
             logs,
         })
@@ -136,10 +143,12 @@ impl Controller {
             ..23 => "port_security,qos",
             _ => "port_security,qos,port_hints,port_hint_ovs_tx_steering",
         };
+        let database_url = database::url(self.purpose.database_driver());
         let config = common_config(&self.broker.url(), &TempDir::new()?.keep())
             .with(SERVER_CONFIG)
             .with(&[
                 ("DEFAULT", "api_paste_config", &paste.to_string_lossy()),
+                ("database", "connection", &database_url),
                 ("ml2", "extension_drivers", extension_drivers),
                 ("oslo_policy", "policy_file", &policy.to_string_lossy()),
             ])
@@ -161,18 +170,18 @@ impl Controller {
     }
 
     fn server_command(&self, program: &str) -> Result<Command> {
-        let mut command = Place::default().command(program);
+        let mut command = self.purpose.tune_python(Place::default()).command(program);
         // Neutron's workers elect a leader through files here, so each start needs its own.
         command
             .env("TMPDIR", TempDir::new()?.keep())
-            .env("PYTHONPATH", workspace().join("crates/lab/python/servers"))
+            .env("PYTHONPATH", workspace().join("crates/lab/python/site"))
             .env("OS_NEUTRON_CONFIG_FILES", self.config_file());
         Ok(command)
     }
 
     pub fn spawn_rpc_server(&self) -> Result<()> {
-        self.rpc_server
-            .start(self.server_command("neutron-rpc-server")?)
+        *lock(&self.earlier_logins) = self.broker.logins_of(RPC_SERVER);
+        self.rpc_server.start(self.server_command(RPC_SERVER)?)
     }
 
     pub fn wait_for_rpc_server(&self) -> Result<()> {
@@ -180,6 +189,9 @@ impl Controller {
         let url = settings.get("DEFAULT", "transport_url");
         let vhost = url.and_then(|url| url.strip_prefix(&self.broker.url()));
         let listing = ["list_consumers", "-p", vhost.unwrap_or("/"), "queue_name"];
+        // Each listing boots an Erlang machine, which would slow the start that it waits for.
+        let earlier = *lock(&self.earlier_logins);
+        (self.rpc_server).wait_ready(|| self.broker.logins_of(RPC_SERVER) > earlier)?;
         self.rpc_server.wait_ready(|| {
             let consumed = self.broker.ctl(&listing);
             let consumed = consumed.unwrap_or_default();

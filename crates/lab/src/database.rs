@@ -12,8 +12,6 @@ use crate::process::{Daemon, Place, output, output_within};
 
 const DATA: &str = "/run/lab/mariadb";
 const SOCKET: &str = "--socket=/run/lab/mariadb.sock";
-pub(crate) const URL: &str =
-    "mysql+pymysql://root@localhost/neutron?unix_socket=/run/lab/mariadb.sock";
 
 /// Small files, so that the cached copy is quick to make.
 const OPTIONS: [&str; 5] = [
@@ -23,6 +21,11 @@ const OPTIONS: [&str; 5] = [
     "--innodb-log-file-size=16M",
     "--innodb-file-per-table=0",
 ];
+
+pub(crate) fn url(driver: &str) -> String {
+    let options = "unix_socket=/run/lab/mariadb.sock&charset=utf8mb4";
+    format!("mysql+{driver}://root@localhost/neutron?{options}")
+}
 
 pub(crate) struct Database {
     server: Daemon,
@@ -67,8 +70,8 @@ impl Database {
         self.sql("CREATE DATABASE neutron CHARACTER SET utf8")?;
         let mut migrate = place.command("neutron-db-manage");
         migrate
-            .args(["--config-file", "/dev/null", "--database-connection", URL])
-            .args(["upgrade", "heads"]);
+            .args(["--config-file", "/dev/null", "--database-connection"])
+            .args([&url("pymysql"), "upgrade", "heads"]);
         output_within(&mut migrate, Duration::from_secs(600))?;
         self.server.terminate().map(drop)
     }

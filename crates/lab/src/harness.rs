@@ -17,6 +17,7 @@ use crate::cloud::Cloud;
 use crate::controller::Controller;
 use crate::kernel;
 use crate::process::{lock, tail};
+use crate::purpose::Purpose;
 
 /// Tests mostly wait, so a few at a time suit even two cores. `--test-threads` overrides this.
 const TESTS_AT_ONCE: usize = 3;
@@ -29,6 +30,7 @@ type Body = Box<dyn FnOnce(&Cloud) -> Result<()> + Send>;
 pub struct Test {
     name: String,
     exclusive: bool,
+    restarts_server: bool,
     ignored: bool,
     body: Body,
 }
@@ -43,6 +45,7 @@ impl Test {
                 .map_or(path, |(_, name)| name)
                 .to_owned(),
             exclusive: false,
+            restarts_server: false,
             ignored: false,
             body: Box::new(body),
         }
@@ -56,6 +59,13 @@ impl Test {
     /// Makes the test exclusive.
     pub fn alone(mut self) -> Self {
         self.exclusive = true;
+        self
+    }
+
+    /// For an exclusive test that begins with [`Cloud::restart_server`], and so can take the
+    /// server as the last test left it.
+    pub fn restarting_server(mut self) -> Self {
+        self.restarts_server = true;
         self
     }
 
@@ -80,9 +90,15 @@ impl Test {
 pub fn run_tests(ferrule: impl AsRef<Path>, mut tests: Vec<Test>) -> ExitCode {
     let mut arguments = Arguments::from_args();
     arguments.test_threads.get_or_insert(TESTS_AT_ONCE);
+    let purpose = match arguments.bench {
+        true => Purpose::Show,
+        false => Purpose::Tests,
+    };
     // Under `cargo bench`, libtest-mimic would otherwise ignore them all.
     arguments.bench = false;
-    tests.sort_by_key(|test| test.exclusive);
+    // Exclusive tests leave a core idle, which `./dev test` fills with the other test programs.
+    // Those that restart the server follow each other, so that it is put back only once.
+    tests.sort_by_key(|test| (!test.exclusive, test.restarts_server));
     let runner = Arc::new(Runner::default());
     let trials: Vec<_> = tests
         .into_iter()
@@ -97,7 +113,7 @@ pub fn run_tests(ferrule: impl AsRef<Path>, mut tests: Vec<Test>) -> ExitCode {
         })
         .collect();
     if !arguments.list && trials.iter().any(|trial| !arguments.is_filtered_out(trial)) {
-        match start(ferrule.as_ref()) {
+        match start(purpose, ferrule.as_ref()) {
             Ok(Continue(controller)) => drop(runner.controller.set(controller)),
             Ok(Break(outcome)) => return outcome,
             Err(error) => {
@@ -110,11 +126,11 @@ pub fn run_tests(ferrule: impl AsRef<Path>, mut tests: Vec<Test>) -> ExitCode {
 }
 
 /// Gives the controller for the tests, or their outcome if they ran in the virtual machine.
-fn start(ferrule: &Path) -> Result<ControlFlow<ExitCode, Arc<Controller>>> {
+fn start(purpose: Purpose, ferrule: &Path) -> Result<ControlFlow<ExitCode, Arc<Controller>>> {
     if kernel::is_inside() {
         return Ok(Continue(Arc::new(kernel::join_controller(ferrule)?)));
     }
-    let controller = Cloud::start("test", ferrule)?.controller;
+    let controller = Cloud::start_for(purpose, "test", ferrule)?.controller;
     if !kernel::on_kernel_datapath() {
         return Ok(Continue(controller));
     }
@@ -141,7 +157,7 @@ impl Runner {
         let _beside =
             (!test.exclusive).then(|| turn.read().unwrap_or_else(PoisonError::into_inner));
         let controller = self.controller.get().context("the lab is not running")?;
-        self.prepare(controller, test.exclusive)?;
+        self.prepare(controller, &test)?;
 
         let logs = controller
             .logs
@@ -160,15 +176,15 @@ impl Runner {
             .map_err(|error| anyhow!("{error:#}\n{}", log_tails(&logs, &controller.logs)))
     }
 
-    fn prepare(&self, controller: &Controller, exclusive: bool) -> Result<()> {
+    fn prepare(&self, controller: &Controller, test: &Test) -> Result<()> {
         let mut disturbed = lock(&self.disturbed);
-        if *disturbed {
+        if *disturbed && !test.restarts_server {
             controller.restore()?;
         }
-        if exclusive {
+        if *disturbed || test.exclusive {
             controller.forget_all_hosts()?;
         }
-        *disturbed = exclusive;
+        *disturbed = test.exclusive;
         Ok(())
     }
 

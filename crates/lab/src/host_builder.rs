@@ -110,7 +110,8 @@ impl<'a> HostBuilder<'a> {
         let slot = self.cloud.controller.take_slot()?;
         let namespace = Namespace::new(&name, SYSCTLS)?;
         let run_dir = TempDir::with_prefix(format!("{name}-"))?;
-        let switch = Switch::start(namespace.place(), run_dir, &logs)?;
+        let place = self.cloud.controller.purpose.tune_python(namespace.place());
+        let switch = Switch::start(place, run_dir, &logs)?;
         let machine = Machine::new(name, switch, namespace);
         self.connect(&machine, slot)?;
         let config = self.config(&machine, slot);

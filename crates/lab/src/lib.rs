@@ -25,6 +25,7 @@ mod paths;
 mod pki;
 mod plug;
 mod process;
+mod purpose;
 mod stream;
 mod switch;
 mod systemd;

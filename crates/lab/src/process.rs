@@ -262,7 +262,9 @@ impl Drop for Daemon {
 }
 
 fn read_lossy(path: &Path) -> String {
-    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+    // Logs are polled, and the strict check is many times faster than the lossy one.
+    String::from_utf8(fs::read(path).unwrap_or_default())
+        .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned())
 }
 
 /// The last lines of a log, each cut to a readable length.

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::{Neutron, text};
@@ -246,11 +246,11 @@ impl Neutron {
     }
 
     pub fn wait_for_status(&self, port: &Port, wanted: &str) -> Result<()> {
-        wait_until(&format!("port {} to be {wanted}", port.id), || {
-            let status = self.status(port)?;
-            ensure!(status == wanted, "it is {status}");
-            Ok(true)
-        })
+        // A search that finds nothing costs the server a fraction of what a port does.
+        let search = format!("ports?id={}&status={wanted}&fields=id", port.id);
+        let what = format!("port {} to be {wanted}", port.id);
+        wait_until(&what, || Ok(!self.list(&search)?.is_empty()))
+            .with_context(|| format!("its status is {:?}", self.status(port)))
     }
 
     /// Creates a router, and returns its id.

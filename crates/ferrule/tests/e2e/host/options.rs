@@ -20,6 +20,7 @@ pub fn tests() -> Vec<Test> {
         Test::shared(veth_links_snooping_and_unchecked_sources_work_and_survive_restarts),
         // The oldest server never answers a request for a second segment on one physnet.
         Test::exclusive(segments_of_one_network_stay_apart_on_one_host)
+            .restarting_server()
             .ignored_if(crate::support::is_oldest_neutron()),
         Test::shared(vhost_user_is_offered_and_steering_hints_are_followed),
     ]

@@ -13,7 +13,6 @@ mod types;
 mod underlay;
 
 pub fn tests() -> Vec<lab::Test> {
-    // The IPv6 test is the last exclusive one, since the server must be restarted after it.
     let topics = [
         broker::tests(),
         mesh::tests(),

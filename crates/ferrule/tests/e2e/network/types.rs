@@ -12,7 +12,7 @@ const ISOLATION_ROUNDS: usize = 5;
 pub fn tests() -> Vec<Test> {
     vec![
         Test::shared(each_type_joins_its_own_guests_and_no_others),
-        Test::exclusive(tunnels_run_over_an_ipv6_underlay),
+        Test::exclusive(tunnels_run_over_an_ipv6_underlay).restarting_server(),
     ]
 }
 

@@ -20,7 +20,8 @@ pub fn tests() -> Vec<Test> {
         Test::shared(deployments::the_stock_name_and_health_probes_work),
         Test::shared(check::a_check_names_each_problem),
         Test::exclusive(check::a_check_beside_the_stock_agent_changes_nothing),
-        Test::exclusive(deployments::quorum_queues_and_streams_carry_a_takeover),
+        Test::exclusive(deployments::quorum_queues_and_streams_carry_a_takeover)
+            .restarting_server(),
     ]
 }
 

@@ -1,4 +1,4 @@
-"""Python imports this as each of the lab's Neutron servers starts. No agent gets it."""
+"""Python imports this as each Neutron server starts, and in tests as each stock agent does."""
 
 import gc
 

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use lab::{Agent, Cloud, NetworkType, Pki, Test};
 
+use crate::support::phrases::LOST_OVSDB;
 use crate::support::{Log, bare, connected, same};
 
 pub fn tests() -> Vec<Test> {
@@ -47,5 +48,5 @@ fn guests_are_wired_over_tls_and_odd_names_stay_data(cloud: &Cloud) -> Result<()
         !text.contains("\nFORGED") && !text.contains('\x1b'),
         "{text}"
     );
-    same("lost connections", log.lines(&["Lost OVSDB"]).len(), 0)
+    same("lost connections", log.lines(&[LOST_OVSDB]).len(), 0)
 }

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use lab::{Agent, Cloud, Guest, Hypervisor, NetworkType, Port, Test, json, wait_until};
 
+use crate::support::phrases::{ERROR, REJECTED};
 use crate::support::{
     DEAD_VLAN, Log, add_port_line, all_flows, bare, connected, cut_off, live_tag, probe_from, same,
     settle, vsctl, wait_for_flows, wait_for_tag,
@@ -276,9 +277,10 @@ fn a_port_whose_flows_are_rejected_fails_alone(cloud: &Cloud) -> Result<()> {
         &host,
         &(add_port_line(greedy.port()) + &add_port_line(modest.port())),
     )?;
-    log.wait_for(&[&greedy.port().id, "the switch rejected a flow"])?;
+    log.wait_for(&[ERROR, REJECTED])?;
+    log.wait_for(&[&greedy.port().id, REJECTED])?;
     neutron.wait_for_status(modest.port(), "ACTIVE")?;
-    let blamed = log.lines(&[&modest.port().id, "rejected"]);
+    let blamed = log.lines(&[&modest.port().id, REJECTED]);
     ensure!(blamed.is_empty(), "the modest port failed too: {blamed:?}");
     wait_until_closed(&host, &greedy)?;
     cut_off(&greedy, [&old, &modest])?;

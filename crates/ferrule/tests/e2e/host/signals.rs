@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use lab::{Agent, Cloud, Hypervisor, NetworkType, Signal, Test};
 
+use crate::support::phrases::LOST_OVSDB;
 use crate::support::{Log, bare, same};
 
 pub fn tests() -> Vec<Test> {
@@ -38,7 +39,7 @@ fn sigterm_exits_cleanly_while_the_broker_or_ovsdb_is_unreachable(cloud: &Cloud)
     host.set_management_link(true)?;
     start_until("Registered")?;
     host.switch().stop_ovsdb()?;
-    host.wait_for_log("Lost OVSDB")?;
+    host.wait_for_log(LOST_OVSDB)?;
     terminate(&host)?;
     start_until("ovsdb_connection")?;
     terminate(&host)?;

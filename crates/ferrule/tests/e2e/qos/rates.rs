@@ -5,6 +5,7 @@ use lab::{Agent, Cloud, Hypervisor, NetworkType, Test, json, start_all};
 
 use super::flood::Rate;
 use super::support::*;
+use crate::support::phrases::{DRIFT, ERROR};
 use crate::support::{all_flows, same, settle, wait_for_flows};
 
 pub fn tests() -> Vec<Test> {
@@ -110,7 +111,7 @@ fn meters_and_marks_follow_the_policy_live(cloud: &Cloud) -> Result<()> {
         .lines()
         .filter(|line| line.contains(&port.id) && line.contains("is up"));
     same("how often the port came up", openings.count(), 1)?;
-    ensure!(!log.contains("Drift") && !log.contains("ERROR"), "{log}");
+    ensure!(!log.contains(DRIFT) && !log.contains(ERROR), "{log}");
     Ok(())
 }
 

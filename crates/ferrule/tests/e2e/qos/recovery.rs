@@ -1,11 +1,10 @@
 //! Limits outlast restarts, a replug and hands.
 
-use std::time::{Duration, Instant};
-
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use lab::{Agent, Cloud, Guest, Hypervisor, NetworkType, Test, wait_until};
 
 use super::support::*;
+use crate::support::phrases::{DRIFT, REJECTED};
 use crate::support::{Log, Writes, all_flows, same, vsctl, wait_for_flows};
 
 pub fn tests() -> Vec<Test> {
@@ -53,6 +52,12 @@ impl Scene {
     fn wait_until_as_before(&self) -> Result<()> {
         wait_for_flows(&self.host, &self.flows)?;
         self.wait_until_limited()
+    }
+
+    fn first_meter(&self) -> Result<String> {
+        let meters = meters(&self.host)?;
+        let id = meters.first().and_then(|meter| meter.split(' ').next());
+        Ok(id.context("there is no meter")?.to_owned())
     }
 
     fn edit_meter(&self, command: &str, meter: &str) -> Result<()> {
@@ -103,7 +108,12 @@ fn the_extensions_flows_and_meters_return_after_a_restart_of_the_switch(
     scene.host.switch().restart_vswitchd()?;
     scene.wait_until_as_before()?;
     same("the rows", rows(&scene.host)?, rows_before)?;
-    same("the complaints", log.lines(&["meter"]), [""; 0])
+    let complaints = || log.lines(&["meter"]);
+    same("the complaints", complaints(), [""; 0])?;
+
+    // A meter that goes while the switch runs is complained of.
+    scene.edit_meter("del-meter", &format!("meter={}", scene.first_meter()?))?;
+    wait_until("a complaint", || Ok(!complaints().is_empty()))
 }
 
 fn a_replugged_guest_is_limited_again_and_leaves_nothing(cloud: &Cloud) -> Result<()> {
@@ -151,11 +161,7 @@ fn a_replugged_guest_is_limited_again_and_leaves_nothing(cloud: &Cloud) -> Resul
 fn limits_changed_by_hand_are_repaired_unless_paused(cloud: &Cloud) -> Result<()> {
     let scene = Scene::start(cloud)?;
     let (host, tap) = (&scene.host, scene.guest.port().ovs_name());
-    let id = meters(host)?[0]
-        .split(' ')
-        .next()
-        .unwrap_or_default()
-        .to_owned();
+    let id = scene.first_meter()?;
     let spoil = || {
         let policing = format!("set Interface {tap} ingress_policing_rate=1");
         vsctl(
@@ -171,7 +177,7 @@ fn limits_changed_by_hand_are_repaired_unless_paused(cloud: &Cloud) -> Result<()
             "QoS of the uplinks",
         ]
         .iter()
-        .try_for_each(|place| log.wait_for(&["Drift on", place, outcome]))
+        .try_for_each(|place| log.wait_for(&[DRIFT, place, outcome]))
     };
 
     let log = Log::from_now(host);
@@ -188,19 +194,19 @@ fn limits_changed_by_hand_are_repaired_unless_paused(cloud: &Cloud) -> Result<()
     same("the meter changes", writes.meter_changes(), [""; 0])?;
     scene.pause("0")?;
     scene.wait_until_as_before()?;
+    let changes = writes.meter_changes();
+    ensure!(
+        matches!(&changes[..], [change] if change.contains(&format!("ADD meter={id} "))),
+        "the deleted meter's return is not the only change: {changes:#?}"
+    );
 
-    // Nothing tells of this change, so it takes the next read to find it.
-    let changed = Instant::now();
+    // Nothing tells of this change, so it takes the next read to find it. The unit tests of
+    // `Meters` bound that wait, in virtual time.
     scene.edit_meter(
         "mod-meter",
         &format!("meter={id},pktps,band=type=drop,rate=1"),
     )?;
     log.wait_for(&["Drift on meter", "it has pktps,bands=type=drop,rate=1"])?;
-    ensure!(
-        changed.elapsed() < Duration::from_secs(30),
-        "it took {:?}",
-        changed.elapsed()
-    );
     scene.wait_until_as_before()?;
-    same("the port's closings", log.lines(&["rejected"]), [""; 0])
+    same("the port's closings", log.lines(&[REJECTED]), [""; 0])
 }

@@ -8,6 +8,7 @@ use lab::{Agent, Cloud, Hypervisor, PATIENCE, Test, wait_until};
 
 use super::scene::{Grant, Scene};
 use super::support::{filter_rules, with_debug_log};
+use crate::support::phrases::CHANGING_NETFILTER;
 use crate::support::{Log, Writes, all_flows, same, wait_for_flows};
 
 /// What the agent logs at each stage of its start.
@@ -77,7 +78,7 @@ fn kill_at_each_stage(scene: &Scene, host: &Hypervisor) -> Result<()> {
     host.wait_for_agent()?;
 
     same("the flows written", writes.flow_changes(), [""; 0])?;
-    let edits = whole_log.lines(&["Changing netfilter"]);
+    let edits = whole_log.lines(&[CHANGING_NETFILTER]);
     same("the edits of iptables", edits, [""; 0])?;
     writes.ensure_database_untouched()
 }
@@ -98,7 +99,7 @@ fn kill_during_change(scene: &Scene, grant: Grant, passes: bool, delay: Duration
         let killers = scope.spawn(|| {
             scene.on_both(|host| match host.name() == scene.native.name() {
                 true => kill_once(host, &|| !native.flow_changes().is_empty()),
-                false => kill_once(host, &|| hybrid.text().contains("Changing netfilter")),
+                false => kill_once(host, &|| hybrid.text().contains(CHANGING_NETFILTER)),
             })
         });
         match passes {

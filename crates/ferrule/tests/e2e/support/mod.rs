@@ -1,5 +1,6 @@
 //! What the tests share.
 
+pub mod phrases;
 mod writes;
 
 use std::fmt::Debug;

@@ -43,7 +43,7 @@ struct Arguments {
     /// Take what is not measured now from an earlier results.json
     #[arg(long, value_name = "FILE")]
     beside: Option<PathBuf>,
-    /// The program to measure, in place of this tree's release build
+    /// The program to measure, in place of this tree's own
     #[arg(long, value_name = "FILE", default_value = env!("CARGO_BIN_EXE_ferrule"), hide_default_value = true)]
     ferrule: PathBuf,
     /// Where to write

@@ -3,7 +3,6 @@
 mod firewall;
 mod host;
 mod hybrid;
-mod kernel;
 mod native;
 mod network;
 mod operators;
@@ -11,6 +10,7 @@ mod qos;
 mod reliability;
 mod routing;
 mod support;
+mod tiers;
 mod trunks;
 
 fn main() -> std::process::ExitCode {
@@ -27,9 +27,6 @@ fn main() -> std::process::ExitCode {
         network::tests(),
         routing::tests(),
     ];
-    let mut tests = tests.into_iter().flatten().collect();
-    if lab::on_kernel_datapath() {
-        tests = kernel::choose(tests);
-    }
+    let tests = tiers::choose(tests.into_iter().flatten().collect());
     lab::run_tests(env!("CARGO_BIN_EXE_ferrule"), tests)
 }

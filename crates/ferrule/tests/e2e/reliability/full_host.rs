@@ -1,4 +1,4 @@
-//! Hosts with 250 ports: how many flows they take, and how many a change touches.
+//! Hosts with many ports: how many flows they take, and how many a change touches.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -10,10 +10,15 @@ use lab::{Cloud, Hypervisor, Network, NetworkType, Port, json, wait_until, wait_
 use super::scene::Scene;
 use crate::support::{DEAD_VLAN, Writes, same, vsctl};
 
-const NETWORKS: u8 = 10;
-const PORTS_PER_NETWORK: u8 = 25;
-const MOST_FLOWS: usize = 9000;
 const STOCK_TABLES: [u32; 12] = [0, 23, 24, 30, 58, 59, 60, 71, 72, 73, 81, 82];
+
+#[derive(Clone, Copy)]
+pub struct Size {
+    pub networks: u8,
+    pub ports_per_network: u8,
+    /// On the native host's br-int.
+    pub most_flows: usize,
+}
 
 /// Dummy ports beside the scene's guests. The native host is being evacuated to the hybrid one, so
 /// that both wire the same ports.
@@ -21,19 +26,21 @@ pub struct FullHost<'a> {
     cloud: &'a Cloud,
     scene: &'a Scene<'a>,
     group: String,
+    size: Size,
 }
 
 impl<'a> FullHost<'a> {
     /// Also checks that the native firewall's flows grow as the sum of ports, members and rules.
-    pub fn fill(cloud: &'a Cloud, scene: &'a Scene<'a>) -> Result<()> {
+    pub fn fill(cloud: &'a Cloud, scene: &'a Scene<'a>, size: Size) -> Result<()> {
         let group = cloud.neutron().busy_group()?;
         let host = &scene.native;
         let full = Self {
             cloud,
             scene,
             group,
+            size,
         };
-        let networks = (0..NETWORKS).map(|number| full.network_with_a_port(number));
+        let networks = (0..size.networks).map(|number| full.network_with_a_port(number));
         let networks = networks.collect::<Result<Vec<_>>>()?;
         let (first, first_port) = &networks[0];
 
@@ -57,9 +64,9 @@ impl<'a> FullHost<'a> {
         let flows = host.flows("br-int")?;
         let (count, filtered) = (flows.lines().count(), filtered_ports(host)?);
         println!("{count} flows on br-int for {filtered} ports");
-        let dummies = usize::from(NETWORKS) * usize::from(PORTS_PER_NETWORK);
+        let dummies = usize::from(size.networks) * usize::from(size.ports_per_network);
         same("the ports with flows", filtered, dummies + 2)?;
-        ensure!(count <= MOST_FLOWS, "{count} flows on br-int");
+        ensure!(count <= size.most_flows, "{count} flows on br-int");
         ensure_stock_can_take_over(&flows)
     }
 
@@ -85,7 +92,8 @@ impl<'a> FullHost<'a> {
     }
 
     fn copy(&self, original: &Port, network: u8) -> Result<Vec<Port>> {
-        let addresses = (2..=PORTS_PER_NETWORK).map(|last| Ipv4Addr::new(10, 200, network, last));
+        let addresses =
+            (2..=self.size.ports_per_network).map(|last| Ipv4Addr::new(10, 200, network, last));
         let copies = self.cloud.copy_port(original, addresses)?;
         // A report that changes nothing costs the server less.
         let (id, network) = (&original.id, &original.network_id);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use lab::{Agent, Cloud, Hypervisor, Test, wait_until, wait_until_within};
 
-use super::full_host::FullHost;
+use super::full_host::{FullHost, Size};
 use super::scene::{Grant, Scene};
 use super::support::filter_rules;
 use crate::support::{Log, all_flows, is_oldest_neutron, same, vsctl};
@@ -18,6 +18,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         // Its 500 ports would keep the server from every other test.
         Test::exclusive(a_full_host_has_few_flows_and_is_handed_back_and_taken_over_without_loss),
+        Test::shared(a_small_host_has_few_flows_and_is_handed_back_and_taken_over_without_loss),
         Test::shared(what_the_stock_agent_wired_is_taken_over_without_loss),
     ]
 }
@@ -30,8 +31,28 @@ fn what_the_stock_agent_wired_is_taken_over_without_loss(cloud: &Cloud) -> Resul
 fn a_full_host_has_few_flows_and_is_handed_back_and_taken_over_without_loss(
     cloud: &Cloud,
 ) -> Result<()> {
+    let size = Size {
+        networks: 10,
+        ports_per_network: 25,
+        most_flows: 9000,
+    };
+    fill_hand_back_and_take_over(cloud, size)
+}
+
+fn a_small_host_has_few_flows_and_is_handed_back_and_taken_over_without_loss(
+    cloud: &Cloud,
+) -> Result<()> {
+    let size = Size {
+        networks: 2,
+        ports_per_network: 12,
+        most_flows: 1100,
+    };
+    fill_hand_back_and_take_over(cloud, size)
+}
+
+fn fill_hand_back_and_take_over(cloud: &Cloud, size: Size) -> Result<()> {
     let scene = Scene::start(cloud)?;
-    scene.with_interruption("filling the hosts", || FullHost::fill(cloud, &scene))?;
+    scene.with_interruption("filling the hosts", || FullHost::fill(cloud, &scene, size))?;
     // Otherwise the stock agent does not look at ip6tables.
     let sysctl = ["sysctl", "-w", "net.ipv6.conf.default.disable_ipv6=0"];
     scene.hybrid.run(&sysctl)?;

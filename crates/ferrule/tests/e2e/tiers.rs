@@ -1,0 +1,71 @@
+//! Which tests each kind of run takes. The lists hold the starts of their names.
+
+use lab::Test;
+
+/// `./dev test --quick`: one short test of each main path, and none with a stock agent.
+const SMOKE: &[&str] = &[
+    "reliability::kills::a_killed_agent_loses_nothing",
+    "qos::recovery::a_restart_writes_nothing",
+    "firewall::changes::a_change_affects_only_what_it_names::native",
+    "trunks::restarts::a_trunk_outlasts_restarts",
+    "host::bridges::untranslated_frames_never_cross_a_patch",
+    "host::ports::a_port_follows_its_admin_state",
+    "host::spoofing::",
+    "host::switch_restarts::",
+    "hybrid::writes::only_differences_are_written",
+    "operators::inspect::the_commands_show_what_the_switch_has",
+    "network::l2population::entries_and_tunnels_come_and_go",
+];
+
+/// Left to `./dev test --all`. Each has a smaller twin with the same assertions.
+const ONLY_WITH_ALL: &[&str] = &["reliability::takeover::a_full_host"];
+
+/// `./dev test --kernel`: those whose outcome rests on the datapath.
+const KERNEL: &[&str] = &[
+    "network::types::",
+    "network::tunnel_options::",
+    "firewall::traffic::guests_talk_as_their_rules_allow",
+    "firewall::guards::",
+    "firewall::changes::",
+    "firewall::differential::",
+    "firewall::renumbering::",
+    "host::spoofing::",
+    "host::agent_restarts::a_restart_loses_nothing",
+    "host::switch_restarts::",
+    "host::ports::a_rebooted_guest",
+    "native::restarts::a_conntrack_zone_is_flushed",
+    "native::switching::",
+    "qos::rates::policing_and_queues",
+    "qos::kernel_rates::",
+];
+
+pub fn choose(mut tests: Vec<Test>) -> Vec<Test> {
+    let kernel_only = crate::qos::kernel_rates::tests();
+    for start in [SMOKE, ONLY_WITH_ALL, KERNEL].concat() {
+        let exists = (tests.iter().chain(&kernel_only)).any(|test| is_in(&[start], test));
+        assert!(exists, "no test's name starts with {start}");
+    }
+    if lab::on_kernel_datapath() {
+        tests.extend(kernel_only);
+        tests.retain(|test| is_in(KERNEL, test));
+        // A flood needs the whole of the machine's one processor.
+        let place = |test: Test| match is_in(&["qos::"], &test) {
+            true => test.alone(),
+            false => test,
+        };
+        return tests.into_iter().map(place).collect();
+    }
+    let tier = std::env::var("FERRULE_TIER");
+    match tier.as_deref().unwrap_or("default") {
+        "none" => tests.clear(),
+        "quick" => tests.retain(|test| is_in(SMOKE, test)),
+        "default" => tests.retain(|test| !is_in(ONLY_WITH_ALL, test)),
+        "all" => {}
+        other => panic!("FERRULE_TIER must be none, quick, default or all, not {other:?}"),
+    }
+    tests
+}
+
+fn is_in(list: &[&str], test: &Test) -> bool {
+    list.iter().any(|start| test.name().starts_with(start))
+}

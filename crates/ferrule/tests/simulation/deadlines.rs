@@ -19,25 +19,43 @@ fn worlds() -> impl Iterator<Item = World> {
         .map(|(seed, driver)| World::with_one_guest(seed, Setup::new(driver, true, "")))
 }
 
+/// A deed is drawn at random and may change nothing, as a retag to the same tag does.
+fn damage(world: &mut World, deed: Deed) {
+    let is_damaged = (0..20).any(|_| {
+        deed(world);
+        converged::fresh_agent_writes_nothing(world).is_err()
+    });
+    assert!(is_damaged, "the deed leaves nothing to repair");
+}
+
+fn ensure_repaired_within(world: &mut World, span: Duration) {
+    world.run(span);
+    assert_eq!(converged::traffic(world), Ok(()));
+    assert_eq!(converged::fresh_agent_writes_nothing(world), Ok(()));
+}
+
 #[test]
-fn the_switch_is_repaired_within_2_seconds_and_iptables_within_30() {
-    let on_the_switch: [Deed; 4] = [
+fn the_switch_is_repaired_within_2_seconds() {
+    let deeds: [Deed; 4] = [
         faults::edit_flows,
         faults::retag,
         faults::delete_link,
         faults::remake_bridge,
     ];
     for mut world in worlds() {
-        let deeds = on_the_switch.map(|deed| (deed, 2));
-        for (deed, seconds) in deeds
-            .into_iter()
-            .chain([(faults::flush_netfilter as Deed, 30)])
-        {
-            deed(&mut world);
-            world.run(seconds * SECOND);
-            assert_eq!(converged::traffic(&world), Ok(()));
-            assert_eq!(converged::fresh_agent_writes_nothing(&world), Ok(()));
+        for deed in deeds {
+            damage(&mut world, deed);
+            ensure_repaired_within(&mut world, 2 * SECOND);
         }
+    }
+}
+
+#[test]
+fn iptables_is_repaired_within_30_seconds() {
+    for seed in 0..12 {
+        let mut world = World::with_one_guest(seed, Setup::new(Driver::Hybrid, true, ""));
+        damage(&mut world, faults::flush_netfilter);
+        ensure_repaired_within(&mut world, 30 * SECOND);
     }
 }
 

@@ -142,6 +142,9 @@ pub enum FlowFilter {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Explanation {
     pub port: Port,
+    /// What the server asks for, and the port runs without.
+    #[serde(default)]
+    pub warnings: Vec<String>,
     pub groups: Vec<Group>,
     pub history: Vec<Step>,
     pub flows: Vec<Flow>,

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::{Carrier, MacAddr, NetworkId};
+use crate::{Carrier, MacAddr, NetworkId, parse_mac};
 
 /// Entries of one network segment, each with the tunnel address of its host.
 #[derive(Clone, Debug, PartialEq)]
@@ -44,7 +44,7 @@ struct PairReader {
 impl PairReader {
     fn read(&self, wire: WirePairs) -> impl Iterator<Item = (MacAddr, IpAddr)> {
         wire.into_iter().filter_map(|(mac, ip)| {
-            let pair = mac.parse().ok().zip(ip.parse().ok());
+            let pair = parse_mac(&mac).ok().zip(ip.parse().ok());
             if pair.is_none() && !self.has_warned.replace(true) {
                 tracing::warn!(
                     "Ignoring the l2population entry {mac:?} {ip:?}, and any like it in the same message: \

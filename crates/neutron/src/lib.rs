@@ -18,6 +18,7 @@ mod port;
 mod qos;
 mod security_group;
 mod snapshot;
+mod spelling;
 mod store;
 pub mod trunk;
 mod tunnel;
@@ -43,6 +44,7 @@ pub use security_group::{
     SetId,
 };
 pub use snapshot::Snapshot;
+pub use spelling::parse_mac;
 pub use tunnel::{Peer, TunnelType, UnknownTunnelType};
 pub use uuid::Uuid;
 pub use versions::{Version, Versions};

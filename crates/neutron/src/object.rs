@@ -3,7 +3,6 @@
 use std::fmt;
 use std::sync::Arc;
 
-use ipnet::IpNet;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use uuid::Uuid;
@@ -233,23 +232,6 @@ where
     Ok(Option::<Child<T>>::deserialize(deserializer)?.map(|child| child.data))
 }
 
-/// The server writes MACs with colons or dashes, in either case.
 pub(crate) fn mac<'de, D: Deserializer<'de>>(deserializer: D) -> Result<MacAddr, D::Error> {
-    let text = String::deserialize(deserializer)?;
-    text.parse()
-        .map_err(|_| serde::de::Error::custom(format_args!("{text:?} is not a MAC address")))
-}
-
-/// An address or a CIDR, which may have host bits set.
-pub(crate) fn parse_prefix(text: &str) -> Result<IpNet, String> {
-    let prefix = text
-        .parse::<IpNet>()
-        .or_else(|_| text.parse::<std::net::IpAddr>().map(IpNet::from));
-    prefix
-        .map(|prefix| prefix.trunc())
-        .map_err(|_| format!("{text:?} is not an address or a CIDR"))
-}
-
-pub(crate) fn prefix<'de, D: Deserializer<'de>>(deserializer: D) -> Result<IpNet, D::Error> {
-    parse_prefix(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+    crate::parse_mac(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
 }

@@ -6,7 +6,8 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer};
 
-use crate::object::{child, children, mac, prefix};
+use crate::object::{child, children, mac};
+use crate::spelling::{parse_mac, parse_prefix};
 use crate::{Carrier, GroupId, MacAddr, Member, NetworkId, PortId, QosPolicyId, Segment};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -23,12 +24,13 @@ pub struct Port {
     pub device_owner: String,
     #[serde(default, deserialize_with = "fixed_ips")]
     pub fixed_ips: Vec<IpAddr>,
+    /// An error says why that pair is left out.
     #[serde(
         default,
         rename = "allowed_address_pairs",
-        deserialize_with = "children"
+        deserialize_with = "address_pairs"
     )]
-    pub address_pairs: Vec<AddressPair>,
+    pub address_pairs: Vec<Result<AddressPair, String>>,
     #[serde(
         default = "enabled",
         rename = "security",
@@ -47,11 +49,9 @@ pub struct Port {
     pub tx_steering: Option<TxSteering>,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct AddressPair {
-    #[serde(rename = "mac_address", deserialize_with = "mac")]
     pub mac: MacAddr,
-    #[serde(rename = "ip_address", deserialize_with = "prefix")]
     pub prefix: IpNet,
 }
 
@@ -107,14 +107,18 @@ impl Port {
         self.port_security && !self.is_trusted()
     }
 
+    /// The address pairs that can be used.
+    pub fn pairs(&self) -> impl Iterator<Item = &AddressPair> {
+        self.address_pairs.iter().flatten()
+    }
+
     /// What the port contributes to the sets of its groups.
     pub(crate) fn members(&self) -> impl Iterator<Item = Member> {
         let fixed = self.fixed_ips.iter().map(|&address| Member {
             prefix: address.into(),
             mac: None,
         });
-        let pairs = self.address_pairs.iter();
-        fixed.chain(pairs.map(|pair| Member {
+        fixed.chain(self.pairs().map(|pair| Member {
             prefix: pair.prefix,
             mac: (pair.prefix.prefix_len() == 0).then_some(pair.mac),
         }))
@@ -182,6 +186,23 @@ fn fixed_ips<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<IpAddr>, 
         .into_iter()
         .map(|allocation| allocation.ip_address)
         .collect())
+}
+
+fn address_pairs<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<Result<AddressPair, String>>, D::Error> {
+    #[derive(Deserialize)]
+    struct WirePair {
+        mac_address: String,
+        ip_address: String,
+    }
+    let read = |wire: WirePair| {
+        Ok(AddressPair {
+            mac: parse_mac(&wire.mac_address)?,
+            prefix: parse_prefix(&wire.ip_address)?,
+        })
+    };
+    Ok(children(deserializer)?.into_iter().map(read).collect())
 }
 
 fn port_security<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
@@ -263,7 +284,8 @@ mod tests {
             panic!("not one valid port");
         };
         assert_eq!(port.mac.into_array(), [0xfa, 0x16, 0x3e, 0, 0, 0x0a]);
-        assert_eq!(port.address_pairs[0].prefix.to_string(), "192.0.2.0/24");
+        let pair = port.pairs().next().unwrap();
+        assert_eq!(pair.prefix.to_string(), "192.0.2.0/24");
         assert!(port.port_security, "a null security child means enabled");
         assert!(port.concerns("h2") && !port.concerns("h3"));
         let vlan = |host| {
@@ -292,12 +314,29 @@ mod tests {
     }
 
     #[test]
+    fn a_bad_pair_spoils_only_itself() {
+        let mut wire = port("junk");
+        let good = json!({"mac_address": "0:0:5e:0:1:1", "ip_address": "192.0.2.9"});
+        let pairs = wire["versioned_object.data"]["allowed_address_pairs"].as_array_mut();
+        pairs.unwrap().push(wrap(good));
+        let [Body::Port(Known::Is(port))] = &read(json!([wire]))[..] else {
+            panic!("not one valid port");
+        };
+        let reason = "\"junk\" is not an address or a CIDR";
+        assert_eq!(port.address_pairs[0], Err(reason.into()));
+        let members = Vec::from_iter(port.members().map(|member| member.prefix.to_string()));
+        assert_eq!(members, ["192.0.2.9/32"]);
+    }
+
+    #[test]
     fn a_bad_port_spoils_only_itself() {
+        let mut bad = port("192.0.2.9");
+        bad["versioned_object.data"]["mac_address"] = "junk".into();
         let [Body::Port(Known::Invalid(reason)), Body::Port(Known::Is(_))] =
-            &read(json!([port("junk"), port("192.0.2.9")]))[..]
+            &read(json!([bad, port("192.0.2.9")]))[..]
         else {
             panic!("not one invalid and one valid port");
         };
-        assert!(reason.starts_with("\"junk\" is not an address"), "{reason}");
+        assert!(reason.starts_with("\"junk\" is not a MAC"), "{reason}");
     }
 }

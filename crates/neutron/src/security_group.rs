@@ -8,7 +8,8 @@ use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 
-use crate::object::{children, parse_prefix, prefix};
+use crate::object::children;
+use crate::spelling::parse_prefix;
 use crate::{AddressGroupId, GroupId, MacAddr, Objects, ResourceType, RuleId};
 
 /// A security group with the rules that it has now.
@@ -146,14 +147,15 @@ pub struct AddressGroup {
 fn addresses<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<IpNet>, D::Error> {
     #[derive(Deserialize)]
     struct Association {
-        #[serde(deserialize_with = "prefix")]
-        address: IpNet,
+        address: String,
     }
     let associations: Vec<Association> = children(deserializer)?;
-    Ok(associations
-        .into_iter()
-        .map(|association| association.address)
-        .collect())
+    let read = |association: &Association| {
+        parse_prefix(&association.address)
+            .inspect_err(|reason| tracing::warn!("An address group's entry is left out: {reason}"))
+            .ok()
+    };
+    Ok(associations.iter().filter_map(read).collect())
 }
 
 fn rules<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Objects, D::Error> {
@@ -234,6 +236,12 @@ impl WireRule {
                 let ports = u16::try_from(low).ok().zip(u16::try_from(high).ok());
                 ports.map(|(low, high)| Service::Ports(protocol, low..=high))
             }
+            // Servers before 13 took a range for any protocol, and the stock drivers ignore it.
+            (Some(protocol), ..)
+                if !HAVE_PORTS.contains(&protocol) && !ICMP.contains(&protocol) =>
+            {
+                Some(Service::Protocol(protocol))
+            }
             _ => None,
         };
         service.ok_or_else(|| {
@@ -267,6 +275,8 @@ impl WireRule {
 
 /// TCP, UDP, DCCP, SCTP and UDP-Lite.
 const HAVE_PORTS: [u8; 5] = [6, 17, 33, 132, 136];
+/// Their range is a type and a code.
+const ICMP: [u8; 2] = [1, 58];
 
 /// The names are those of the Networking API, and the numbers IANA's. `None` is any protocol.
 fn protocol_number(name: &str, family: Family) -> Result<Option<u8>, String> {
@@ -360,9 +370,17 @@ mod tests {
     }
 
     #[test]
+    fn a_range_on_a_protocol_without_ports_is_ignored() {
+        for (low, high) in [(Some(1), Some(2)), (Some(0), None), (None, Some(9))] {
+            assert_eq!(service("IPv4", "gre", low, high), Ok(Service::Protocol(47)));
+            assert_eq!(service("IPv6", "50", low, high), Ok(Service::Protocol(50)));
+        }
+    }
+
+    #[test]
     fn a_rule_that_makes_no_sense_is_never_widened() {
         for (protocol, low, high) in [
-            ("gre", Some(1), Some(2)),
+            ("58", Some(1), Some(2)),
             ("tcp", Some(9), Some(8)),
             ("tcp", Some(80), None),
             ("tcp", Some(80), Some(70_000)),

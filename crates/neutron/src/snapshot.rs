@@ -21,7 +21,8 @@ use crate::{
 /// What each port, or the address group itself, contributes to a set.
 pub(crate) type Sources = BTreeMap<Uuid, Box<[Member]>>;
 
-/// What was known and made sense. Whatever is left out stays unknown, and so keeps its ports closed.
+/// What was known and made sense. An object that is left out stays unknown, and so keeps its ports
+/// closed. A rule or an address pair that is left out allowed nothing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(into = "Stored", try_from = "Stored")]
 pub struct Snapshot {
@@ -163,12 +164,12 @@ impl From<Snapshot> for Stored {
     fn from(snapshot: Snapshot) -> Self {
         let group = |(&id, group): (&GroupId, &Arc<Group>)| {
             let rules = group.rules.iter();
-            let rules = rules.map(|rule| Some((rule.id, rule.allows.clone().ok()?)));
-            Some(StoredGroup {
+            let rules = rules.filter_map(|rule| Some((rule.id, rule.allows.clone().ok()?)));
+            StoredGroup {
                 id,
                 stateful: group.stateful,
-                rules: rules.collect::<Option<_>>()?,
-            })
+                rules: rules.collect(),
+            }
         };
         let set = |(id, sources): (SetId, Sources)| {
             let member = |member: &Member| (member.prefix, member.mac.map(StoredMac));
@@ -204,7 +205,7 @@ impl From<Snapshot> for Stored {
             networks: (snapshot.networks.values())
                 .map(|network| write_network(network))
                 .collect(),
-            groups: snapshot.groups.iter().filter_map(group).collect(),
+            groups: snapshot.groups.iter().map(group).collect(),
             sets: snapshot.sets.into_iter().map(set).collect(),
             tables: snapshot.tables.into_iter().filter_map(table).collect(),
             qos_policies: (snapshot.qos_policies.iter())
@@ -301,7 +302,7 @@ fn write_port(port: &Port) -> Value {
         active,
         device_owner,
         fixed_ips,
-        address_pairs,
+        address_pairs: _,
         port_security,
         security_groups,
         qos_policy,
@@ -321,7 +322,7 @@ fn write_port(port: &Port) -> Value {
         "status": status(*active),
         "device_owner": device_owner,
         "fixed_ips": children(fixed_ips, |address| json!({"ip_address": address})),
-        "allowed_address_pairs": children(address_pairs, |AddressPair { mac, prefix }| {
+        "allowed_address_pairs": children(&Vec::from_iter(port.pairs()), |AddressPair { mac, prefix }| {
             json!({"mac_address": mac.to_string(), "ip_address": prefix})
         }),
         "security": child(json!({"port_security_enabled": port_security})),
@@ -358,4 +359,29 @@ fn write_segment(Segment { id, carrier }: &Segment) -> Value {
         "physical_network": carrier.and_then(Carrier::physnet),
         "segmentation_id": carrier.and_then(Carrier::segmentation_id),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_group_is_saved_without_the_rule_that_makes_no_sense() {
+        let id = GroupId(Uuid::nil());
+        let rule = |number, protocol| {
+            let wire = json!({"id": Uuid::from_u128(number), "security_group_id": id,
+                "direction": "ingress", "ethertype": "IPv4", "protocol": protocol});
+            Arc::new(Rule::deserialize(wire).unwrap())
+        };
+        let with = |rules| {
+            let stateful = true;
+            Snapshot {
+                groups: [(id, Arc::new(Group { stateful, rules }))].into(),
+                ..Snapshot::default()
+            }
+        };
+        let saved = serde_json::to_value(with(vec![rule(1, "junk"), rule(2, "tcp")])).unwrap();
+        let read = Snapshot::deserialize(saved).unwrap();
+        assert_eq!(read, with(vec![rule(2, "tcp")]));
+    }
 }

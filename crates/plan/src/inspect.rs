@@ -102,6 +102,9 @@ impl Planner {
         let rules = groups.iter().filter_map(|&id| self.group(id));
         let allowing = rules.flat_map(|group| &group.rules).filter_map(|rule| {
             let allows = rule.allows.as_ref().ok()?;
+            if policy::obstacle(allows, &self.config().firewall).is_some() {
+                return None;
+            }
             let is_admitted = match allows.remote {
                 Remote::Anywhere => true,
                 Remote::Prefix(prefix) => prefix.contains(&remote),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use neutron::{Allowance, Group, GroupId, Known, Port, Service};
+use neutron::{Allowance, Group, GroupId, Known, Port, PortId, Service};
 use openflow::ip_proto::{SCTP, TCP, UDP};
 
 use crate::binding::Verdict;
@@ -20,7 +20,7 @@ pub(crate) struct Policy<'a> {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Summary {
     stateful: bool,
-    /// Why the group cannot be enforced.
+    /// Why the group itself cannot be read.
     fault: Option<Arc<str>>,
 }
 
@@ -34,19 +34,7 @@ impl Summary {
                 true,
                 Some(format!("security group {id} makes no sense: {reason}")),
             ),
-            Known::Is(group) => {
-                let fault = group.rules.iter().find_map(|rule| {
-                    let reason = rule.allows.as_ref().map_or_else(
-                        |reason| Some(reason.clone()),
-                        |allows| obstacle(allows, config),
-                    );
-                    Some(format!(
-                        "rule {} of security group {id} cannot be enforced: {}",
-                        rule.id, reason?
-                    ))
-                });
-                (group.stateful, fault)
-            }
+            Known::Is(group) => (group.stateful, None),
         };
         let honoured = config.driver != FirewallDriver::Native || config.native_stateless;
         Some(Self {
@@ -57,7 +45,7 @@ impl Summary {
 }
 
 /// Why the driver cannot express a rule that makes sense.
-fn obstacle(allowance: &Allowance, config: &FirewallConfig) -> Option<String> {
+pub(crate) fn obstacle(allowance: &Allowance, config: &FirewallConfig) -> Option<String> {
     match (&allowance.service, config.driver) {
         (Service::Ports(protocol, _), FirewallDriver::Native)
             if ![TCP, UDP, SCTP].contains(protocol) =>
@@ -68,6 +56,27 @@ fn obstacle(allowance: &Allowance, config: &FirewallConfig) -> Option<String> {
         }
         _ => None,
     }
+}
+
+/// The rules of a group in use that allow nothing here. That grants less, and keeps its ports open.
+pub(crate) fn rules_left_out(view: &View<'_>, id: GroupId) -> Vec<String> {
+    let group = view.rule_sets(id).and_then(|_| view.group(id));
+    let rules = group.into_iter().flat_map(|group| &group.rules);
+    let warnings = rules.filter_map(|rule| {
+        let reason = match &rule.allows {
+            Ok(allowance) => obstacle(allowance, &view.config().firewall)?,
+            Err(reason) => reason.clone(),
+        };
+        Some(format!("rule {} is left out: {reason}", rule.id))
+    });
+    warnings.collect()
+}
+
+pub(crate) fn pairs_left_out(view: &View<'_>, id: PortId) -> Vec<String> {
+    let port = view.port(id).value();
+    let pairs = port.into_iter().flat_map(|port| &port.address_pairs);
+    let reasons = pairs.filter_map(|pair| pair.as_ref().err());
+    Vec::from_iter(reasons.map(|reason| format!("an address pair is left out: {reason}")))
 }
 
 /// `None` for a port that security groups do not apply to.

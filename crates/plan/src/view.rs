@@ -119,6 +119,10 @@ impl<'a> View<'a> {
         self.read(Topic::Rules(id)).groups.rules(id)
     }
 
+    pub fn group(&self, id: GroupId) -> Option<&'a neutron::Group> {
+        self.read(Topic::Rules(id)).groups.group(id)
+    }
+
     /// The group's rule sets with their numbers, if a port uses it.
     pub fn rule_sets(&self, id: GroupId) -> Option<&'a BTreeMap<RuleSet, u32>> {
         self.read(Topic::RuleSets(id)).groups.rule_sets(id)

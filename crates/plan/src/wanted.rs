@@ -64,6 +64,8 @@ pub struct OwnerPlan {
     pub shaping: Option<Shaping>,
     pub status: Option<PortStatus>,
     pub trunk: Option<Box<trunk::Standing>>,
+    /// What the server asks for and the plan leaves out, for the operator.
+    pub warnings: Vec<String>,
 }
 
 impl OwnerPlan {

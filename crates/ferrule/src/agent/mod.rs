@@ -182,6 +182,7 @@ impl Agent {
         for (owner, new) in revision.plans {
             let old = self.plans.remove(&owner).unwrap_or_default();
             if old != new {
+                inspect::log_warnings(&owner, &old, &new);
                 self.switch.replace(&owner, &old, &new, self.generation);
                 self.netfilter.replace(&owner, &old, &new, self.generation);
                 if let (Owner::Trunk(name), true) = (&owner, old.trunk != new.trunk) {

@@ -162,6 +162,7 @@ pub fn explain(question: &Question, port: String) -> Result<Answer, Error> {
 fn draw_explanation(page: &mut Page, explanation: &Explanation) {
     let Explanation {
         port,
+        warnings,
         groups,
         history,
         flows,
@@ -195,6 +196,12 @@ fn draw_explanation(page: &mut Page, explanation: &Explanation) {
         .map(|active| if active { "ACTIVE" } else { "not ACTIVE" });
     page.row(&[&"  server shows", &or_dash(status)]);
 
+    if !warnings.is_empty() {
+        page.section("Warnings");
+    }
+    for warning in warnings {
+        page.row(&[&format_args!("  {warning}")]);
+    }
     page.section("History");
     for step in history {
         let took = step.took_ms.map(|took| match took {

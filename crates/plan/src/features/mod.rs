@@ -19,7 +19,7 @@ pub use self::extensions::Extension;
 pub use self::hybrid::is_hybrid_plug;
 use crate::pipeline::priority;
 use crate::view::View;
-use crate::{BridgeId, LocalVlan, Owner, OwnerPlan};
+use crate::{BridgeId, LocalVlan, Owner, OwnerPlan, policy};
 
 pub(crate) fn plan(view: &View<'_>, owner: &Owner) -> OwnerPlan {
     let mut plan = OwnerPlan::default();
@@ -65,6 +65,11 @@ pub(crate) fn plan(view: &View<'_>, owner: &Owner) -> OwnerPlan {
                 l2population::arp_reply(view, *vlan, *address),
             );
         }
+    }
+    if let Owner::Rules(group) = owner {
+        plan.warnings = policy::rules_left_out(view, *group);
+    } else if let Some(id) = plan.status.as_ref().and_then(|status| status.id) {
+        plan.warnings.extend(policy::pairs_left_out(view, id));
     }
     if view.own_rejection(owner).is_some() {
         // A port is silenced before its dead tag lands, unless the switch refuses that flow too.

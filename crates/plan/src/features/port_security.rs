@@ -22,11 +22,8 @@ pub(super) fn sources(port: &Port, vif: &Vif) -> BTreeSet<(MacAddr, IpNet)> {
             .iter()
             .map(move |&address| (mac, IpNet::from(address)))
     });
-    let pairs = port
-        .address_pairs
-        .iter()
-        .map(|pair| (pair.mac, pair.prefix));
-    let macs = own_macs().chain(port.address_pairs.iter().map(|pair| pair.mac));
+    let pairs = port.pairs().map(|pair| (pair.mac, pair.prefix));
+    let macs = own_macs().chain(port.pairs().map(|pair| pair.mac));
     fixed
         .chain(pairs)
         .chain(macs.map(|mac| (mac, IpNet::V6(link_local(mac).into()))))

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use neutron::{Member, PolicyChange, Port, Remote, Service, SetId};
-use plan::{BridgeId, Closure, Fact, Owner, PortState};
+use plan::{BridgeId, Fact, Owner, PortState};
 
 use crate::build::*;
 use crate::host::Host;
@@ -40,25 +40,46 @@ fn a_service_that_thousands_of_groups_share_still_fits_a_message() {
 }
 
 #[test]
-fn a_rule_that_cannot_be_expressed_closes_only_its_groups_ports() {
-    let mut host = Host::new(Mode::NativeFirewall);
-    host.learn(group(
-        1,
-        true,
-        vec![admit(Service::Ports(33, 80..=80), Remote::Anywhere)],
-    ));
-    host.learn(group(
-        2,
-        true,
-        vec![admit(Service::Any, Remote::Set(SetId::Group(group_id(1))))],
-    ));
-    describe_filtered(&mut host, 1, &[1, 2]);
-    describe_filtered(&mut host, 2, &[2]);
-    host.hear([]);
-    assert!(
-        matches!(host.state(1), PortState::Closed(Closure::Policy(reason)) if reason.contains("protocol 33"))
+fn a_rule_that_cannot_be_expressed_is_left_out_and_closes_no_port() {
+    let with_rules = |rules| {
+        let mut host = Host::new(Mode::NativeFirewall);
+        host.learn(group(1, true, rules));
+        describe_filtered(&mut host, 1, &[1]);
+        host.hear([]);
+        host
+    };
+    let [ssh, dccp] = [(6, 22), (33, 80)]
+        .map(|(protocol, port)| admit(Service::Ports(protocol, port..=port), Remote::Anywhere));
+    let (host, plain) = (with_rules(vec![ssh.clone(), dccp]), with_rules(vec![ssh]));
+    assert_eq!(host.state(1), PortState::Forwarding(local(1)));
+    assert_eq!(
+        host.flows(BridgeId::Integration),
+        plain.flows(BridgeId::Integration)
     );
-    assert_eq!(host.state(2), PortState::Forwarding(local(1)));
+    let warnings = &host.plans[&Owner::Rules(group_id(1))].warnings;
+    assert!(
+        matches!(&warnings[..], [only] if only.contains("left out") && only.contains("protocol 33")),
+        "{warnings:?}"
+    );
+}
+
+#[test]
+fn an_address_pair_that_cannot_be_read_is_left_out_and_closes_no_port() {
+    let mut host = Host::new(Mode::NativeFirewall);
+    describe_filtered(&mut host, 1, &[]);
+    host.hear([]);
+    let flows = host.flows(BridgeId::Integration);
+    host.hear([known(Port {
+        port_security: true,
+        address_pairs: vec![Err("it is junk".into())],
+        ..port(1, 1, segment(1, vlan(100)))
+    })]);
+    assert_eq!(host.state(1), PortState::Forwarding(local(1)));
+    assert_eq!(host.flows(BridgeId::Integration), flows);
+    assert_eq!(
+        host.plans[&Owner::Port(tap(1))].warnings,
+        ["an address pair is left out: it is junk"]
+    );
 }
 
 #[test]

@@ -88,7 +88,7 @@ format!("table=59,priority=91,ipv6,reg5=0,in_port=1001 actions={sent},set_field:
 ]);
     assert_eq!(
         host.flows(PHYSICAL)[1],
-        "table=0,priority=200,pkt_mark=0x3e9,reg4=0,in_port=103 actions=set_queue:1001,set_field:0x1->reg4,resubmit(,0)"
+        "table=0,priority=200,pkt_mark=0x3e9,reg4=0,in_port=103 actions=set_queue:1001,load:0x1->NXM_NX_REG4[0],resubmit(,0)"
     );
 }
 
@@ -103,6 +103,10 @@ fn a_minimum_bandwidth_needs_a_physical_network() {
     assert_eq!(
         (limits.egress, limits.ingress, limits.guarantee),
         (limit(100), limit(200), None)
+    );
+    assert_eq!(
+        plan_of(&host).warnings,
+        ["its minimum bandwidth is not enforced: that needs a flat or VLAN network"]
     );
 }
 

@@ -293,7 +293,7 @@ fn ports_that_share_a_mac_each_get_what_is_routed_to_it() {
             prefix: guest_ip(99).into(),
         };
         let paired = Port {
-            address_pairs: vec![pair],
+            address_pairs: vec![Ok(pair)],
             ..port(number, 1, segment(1, vxlan(7)))
         };
         plug(&mut host, number, paired);
@@ -318,10 +318,10 @@ fn a_pair_on_another_subnet_takes_no_routed_frame_from_its_macs_owner() {
     };
     plug(&mut host, 2, at("10.0.1.1", router(2, vxlan(7))));
     let borrower = Port {
-        address_pairs: vec![AddressPair {
+        address_pairs: vec![Ok(AddressPair {
             mac: mac(5),
             prefix: guest_ip(99).into(),
-        }],
+        })],
         ..at("10.0.1.3", port(3, 1, segment(1, vxlan(7))))
     };
     plug(&mut host, 3, borrower);

@@ -3,11 +3,13 @@
 mod flows;
 mod ports;
 mod trace;
+mod warnings;
 
 use std::time::Instant;
 
 use plan::FirewallDriver;
 
+pub(super) use self::warnings::log_warnings;
 use super::Agent;
 use crate::report::{Link, LinkKind, Network, PortCounts, State, Status, Tunnel};
 

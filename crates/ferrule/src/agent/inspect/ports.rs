@@ -137,6 +137,7 @@ impl Agent {
         });
         let owner = Owner::Port(port.name.as_str().into());
         Ok(Explanation {
+            warnings: self.warnings_for(&port),
             groups: groups.collect(),
             history: port
                 .id

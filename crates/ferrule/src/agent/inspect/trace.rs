@@ -84,7 +84,7 @@ impl Agent {
     fn possible_holders(&self, address: IpAddr) -> impl Iterator<Item = String> {
         let may_hold = move |port: &Port| {
             let pairs = port.id.and_then(|id| self.planner.port(id));
-            let mut pairs = pairs.into_iter().flat_map(|port| &port.address_pairs);
+            let mut pairs = pairs.into_iter().flat_map(neutron::Port::pairs);
             port.addresses.contains(&address) || pairs.any(|pair| pair.prefix == address.into())
         };
         self.ports().into_iter().filter(may_hold).map(move |port| {

@@ -131,6 +131,11 @@ impl Switch {
             .unwrap_or_default()
     }
 
+    /// Why minimum bandwidths have no effect on a physical bridge, if they have none.
+    pub fn uplink_warning(&self, bridge: BridgeId) -> Option<&String> {
+        self.shaper.as_ref()?.uplink_warning(bridge)
+    }
+
     pub fn knows_ports(&self) -> bool {
         matches!(self.database, Database::Connected | Database::Lost)
     }

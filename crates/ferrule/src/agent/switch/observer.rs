@@ -61,7 +61,7 @@ impl Observer {
         }
         let mac_of = |interface| -> Option<MacAddr> {
             let ids = &self.replica.interface(interface)?.external_ids;
-            ids.get("attached-mac")?.parse().ok()
+            neutron::parse_mac(ids.get("attached-mac")?).ok()
         };
         let places = self.inherited.values();
         let places: BTreeSet<_> = places
@@ -138,7 +138,7 @@ impl Observer {
             );
             Some(Role::Vif(Vif {
                 id: id.parse().ok(),
-                attached_mac: mac.parse().ok(),
+                attached_mac: neutron::parse_mac(mac).ok(),
                 record: VlanRecord::read(&port.other_config, tagging),
                 meter_ids: id.parse().map_or_else(
                     |_| MeterIds::default(),

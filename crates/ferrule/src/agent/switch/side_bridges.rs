@@ -98,6 +98,10 @@ pub(super) fn external_id<T: std::str::FromStr>(interface: &Interface, key: &str
     interface.external_ids.get(key)?.parse().ok()
 }
 
+fn attached_mac(interface: &Interface) -> Option<neutron::MacAddr> {
+    neutron::parse_mac(interface.external_ids.get("attached-mac")?).ok()
+}
+
 fn read_ancillary_port(replica: &Replica, name: &str, config: &Config) -> Option<AncillaryPort> {
     bridge_of(replica, name).filter(|bridge| {
         bridge.external_ids.get("bridge-id") == Some(&bridge.name)
@@ -141,7 +145,7 @@ fn read_guest(replica: &Replica, port: &Port) -> Option<Guest> {
     Some(Guest {
         name: port.name.as_str().into(),
         id: external_id(interface, "iface-id")?,
-        mac: external_id(interface, "attached-mac")?,
+        mac: attached_mac(interface)?,
         incarnation: uuid.as_u128(),
         ofport: ofport(interface),
     })
@@ -153,7 +157,7 @@ fn read_end(replica: &Replica, port: &Port, inner: &str) -> End {
         interface.is_some_and(|it| is_patch_to(it, inner) && ofport(it).valid().is_some());
     End {
         port: interface.and_then(|it| external_id(it, "iface-id")),
-        mac: interface.and_then(|it| external_id(it, "attached-mac")),
+        mac: interface.and_then(attached_mac),
         vlan: access_tag(port).filter(|_| is_open),
     }
 }

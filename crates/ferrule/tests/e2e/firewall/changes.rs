@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use lab::{
-    Agent, Cloud, Frame, Guest, Hypervisor, NetworkType, Neutron, Stream, json, start_all,
+    Agent, Cloud, Guest, Hypervisor, NetworkType, Neutron, Stream, json, start_all,
     wait_until_within,
 };
 use serde_json::Value;
@@ -235,7 +235,8 @@ fn dccp_range(
                 log.lines().any(explains),
                 "the log does not give the reason"
             );
-            ensure_closed(server, near, far)?;
+            wire.check(&working())?;
+            wire.check(&[knock(from, to, DCCP, 5000, false)])?;
         }
         Driver::Hybrid => {
             wire.check_soon("the range to apply", || {
@@ -249,36 +250,7 @@ fn dccp_range(
         }
     }
     delete_rules(neutron, &rule)?;
-    wire.check_soon("the port to recover", working)?;
+    wire.check_soon("the rule to go", working)?;
     neutron.wait_for_status(server.port(), "ACTIVE")?;
     bystanders.finish()?.ensure_no_loss()
-}
-
-/// Neither what the port's other rules allow gets through, nor what the new one would.
-fn ensure_closed(closed: &Guest, near: &Guest, far: &Guest) -> Result<()> {
-    let packet = |from, to, protocol, port| -> Result<Frame> {
-        Ok(Packet::to_port(ipv4(from)?.1, ipv4(to)?.1, protocol, port).frame())
-    };
-    // A closed port hears no control, so the controls go to its neighbour, by the same cable.
-    let mut at_closed = closed.nic().capture()?;
-    wait_until_within("the port to close", TIME_TO_APPLY, || {
-        let inbound = [
-            packet(far, closed, UDP, 7)?,
-            packet(far, closed, DCCP, 5000)?,
-        ];
-        for _ in 0..5 {
-            inbound.iter().try_for_each(|frame| far.nic().send(frame))?;
-            near.nic()
-                .receives(&far.nic(), &packet(far, near, UDP, 7)?)?;
-        }
-        let leaked = |frame: &Frame| inbound.iter().any(|sent| frame.carries(sent));
-        ensure!(!at_closed.frames()?.iter().any(leaked), "it still receives");
-        Ok(true)
-    })?;
-    // A broadcast, which the neighbour's rules would not stop.
-    let everyone = (lab::Mac::broadcast(), [255; 4].into());
-    let outbound = Packet::to_port(ipv4(closed)?.1, everyone, UDP, 7).frame();
-    let control = Packet::to_port(ipv4(far)?.1, everyone, UDP, 7).frame();
-    near.nic()
-        .never_receives((&closed.nic(), &outbound), (&far.nic(), &control))
 }

@@ -2,12 +2,18 @@
 
 mod flood;
 pub mod kernel_rates;
+mod queues;
 mod rates;
 mod recovery;
 mod support;
 mod takeover;
 
 pub fn tests() -> Vec<lab::Test> {
-    let topics = [takeover::tests(), rates::tests(), recovery::tests()];
+    let topics = [
+        takeover::tests(),
+        rates::tests(),
+        recovery::tests(),
+        queues::tests(),
+    ];
     topics.into_iter().flatten().collect()
 }

@@ -1,16 +1,17 @@
-//! Faults that concern some ports must close those, and disturb no other.
+//! Faults that concern some ports must disturb no other.
 
 use anyhow::{Context, Result};
-use lab::{Cloud, Guest, Hypervisor, Neutron, Test, json};
+use lab::{Cloud, Frame, Guest, Hypervisor, Mac, Neutron, Test, json};
 
 use super::scene::{Grant, Link, Scene};
 use super::support::datagram;
 use super::traffic::Kind;
+use crate::operators::says;
 use crate::support::{DEAD_VLAN, Log, vsctl, wait_for_tag};
 
 pub fn tests() -> Vec<Test> {
     vec![Test::shared(
-        a_rejected_flow_or_a_senseless_object_closes_only_the_ports_concerned,
+        a_rejected_flow_or_a_senseless_object_affects_only_the_ports_concerned,
     )]
 }
 
@@ -47,7 +48,7 @@ fn open_port() -> u16 {
     Kind::ByRule.ports().end - 1
 }
 
-fn a_rejected_flow_or_a_senseless_object_closes_only_the_ports_concerned(
+fn a_rejected_flow_or_a_senseless_object_affects_only_the_ports_concerned(
     cloud: &Cloud,
 ) -> Result<()> {
     let (scene, neutron) = (Scene::start(cloud)?, cloud.neutron());
@@ -72,13 +73,19 @@ fn a_rejected_flow_or_a_senseless_object_closes_only_the_ports_concerned(
         ])
     })?;
     let ensure_open = || (victims.iter()).try_for_each(|victim| victim.ensure_open(neutron));
-    let restart_until_closed = |reason: &str| {
+    let restart_until_left_out = |what: &str| {
         for victim in &victims {
-            let log = restart(victim.host)?;
-            log.wait_for(&[&victim.guest.port().id, "is closed", reason])?;
-            victim.ensure_closed(neutron)?;
+            let (log, id) = (restart(victim.host)?, &victim.guest.port().id);
+            log.wait_for(&[what, "is left out"])?;
+            log.wait_for(&[id, "is up"])?;
+            says(
+                victim.host,
+                &format!("explain {id}"),
+                0,
+                &[what, "is left out"],
+            )?;
         }
-        anyhow::Ok(())
+        ensure_open()
     };
     ensure_open()?;
 
@@ -106,11 +113,23 @@ fn a_rejected_flow_or_a_senseless_object_closes_only_the_ports_concerned(
             cloud.sql(&statement)
         };
         set_range("90", "80")?;
-        restart_until_closed("cannot be enforced")?;
+        restart_until_left_out("does not fit protocol")?;
         scene.restore(Grant::Member)?;
         scene.wait_until_enforced()?;
         set_range("NULL", "NULL")?;
         scene.on_both(|host| restart(host).map(drop))?;
+        ensure_open()
+    })?;
+
+    scene.without_loss("an address pair has a short MAC", || {
+        let (mac, address) = (Mac::new(0, 0, 0x5e, 0, 1, 1), [10, 99, 0, 1].into());
+        let pairs = json!([{"mac_address": "0:0:5e:0:1:1", "ip_address": "10.99.0.1"}]);
+        for Victim { guest, far, .. } in &victims {
+            neutron.update_port(guest.port(), json!({"allowed_address_pairs": pairs}))?;
+            let to = (far.mac(), far.port().ipv4()?);
+            let frame = Frame::udp((mac, address), to, open_port(), b"from the pair");
+            far.nic().receives(&guest.nic(), &frame)?;
+        }
         ensure_open()
     })?;
 
@@ -136,10 +155,10 @@ fn a_rejected_flow_or_a_senseless_object_closes_only_the_ports_concerned(
         ensure_open()
     })?;
 
-    scene.without_loss("a port makes no sense", || {
+    scene.without_loss("an address pair makes no sense", || {
         // The server takes an EUI-64 for a MAC.
         set_pairs("02:00:00:00:00:00:00:01")?;
-        restart_until_closed("is not a MAC address")?;
+        restart_until_left_out("is not a MAC address")?;
         scene.revoke(Grant::Member)?;
         scene.wait_until_enforced()
     })

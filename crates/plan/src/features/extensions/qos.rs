@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::num::NonZeroU32;
 
 use neutron::{Carrier, Direction, Known, Limit, Port, QosPolicy};
-use openflow::{Action, Field, Flow, Match, Meter, MeterUnit, OfPort, eth_type};
+use openflow::{Action, Field, Flow, Match, Meter, MeterUnit, OfPort, Subfield, eth_type};
 
 use super::{Member, OpenPort, Standing};
 use crate::binding::Verdict;
@@ -64,7 +64,11 @@ impl Member for Qos {
 fn enqueue(table: u8, matches: Match, register: u8, queue: u32) -> Flow {
     let actions = [
         Action::SetQueue(queue),
-        Action::set_reg(register, 1),
+        // One bit, as the stock agent writes it: other tools look for that text.
+        Action::Load {
+            value: 1,
+            dst: Subfield::bits(Field::Reg(register), 0, 1),
+        },
         Action::Resubmit(table),
     ];
     Flow::new(table, priority::ENQUEUE, matches.reg(register, 0), actions)
@@ -191,6 +195,9 @@ impl Draft<'_> {
     /// frames for it. A queue set on the integration bridge would count on local ports too.
     fn guarantee(&mut self, view: &View<'_>, kbps: NonZeroU32) -> Option<Action> {
         let Carrier::Provider { physnet, .. } = self.port.bound.carrier else {
+            let warning =
+                "its minimum bandwidth is not enforced: that needs a flat or VLAN network";
+            self.plan.warnings.push(warning.into());
             return None;
         };
         let bridge = view.config().bridge_of_physnet(physnet)?;

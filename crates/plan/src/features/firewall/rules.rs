@@ -13,7 +13,7 @@ use openflow::{Action, CtState, Field, Flow, Match, OfPort};
 use super::{commit, deliver, fragment, ip, new_connection, of_port, with_family};
 use crate::pipeline::integration::{EGRESS_RULES, EGRESS_SWITCHING, INGRESS_RULES};
 use crate::pipeline::{Fragment, echo_reply, icmp_fields, only, priority};
-use crate::policy::Policy;
+use crate::policy::{Policy, obstacle};
 use crate::state::RuleSet;
 use crate::view::View;
 
@@ -240,9 +240,10 @@ pub(crate) fn group_flows(view: &View<'_>, group: GroupId) -> Vec<Flow> {
     let mut flows: Vec<_> = conjunctions(view, group)
         .flat_map(Conjunction::verdicts)
         .collect();
+    let fits = |allowance: &&Allowance| obstacle(allowance, &view.config().firewall).is_none();
     for allowance @ Allowance {
         service, remote, ..
-    } in view.rules(group)
+    } in view.rules(group).filter(fits)
     {
         let rule_set = RuleSet::of(allowance);
         let legs = rule_sets

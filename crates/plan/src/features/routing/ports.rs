@@ -75,7 +75,7 @@ pub(in crate::features) fn hold(view: &View<'_>, port: &SwitchPort, plan: &mut O
 }
 
 fn plan_addressee(view: &View<'_>, bound: &Bound<'_>, path: &Path<'_>, plan: &mut OwnerPlan) {
-    let paired = bound.port.address_pairs.iter().map(|pair| pair.mac);
+    let paired = bound.port.pairs().map(|pair| pair.mac);
     let macs: BTreeSet<_> = paired
         .chain([bound.port.mac])
         .filter(|mac| mac.is_unicast())

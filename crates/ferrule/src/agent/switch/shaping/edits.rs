@@ -100,7 +100,7 @@ impl<'a> Editor<'a> {
             false => users.keys().copied().collect(),
         };
         for bridge in BTreeSet::from_iter(guarantees.iter().map(|guarantee| guarantee.bridge)) {
-            uplinks.extend(self.uplinks_of(config, bridge));
+            uplinks.extend(uplinks_of(replica, config, bridge));
         }
         for &port in users.keys().filter(|port| !uplinks.contains(port)) {
             self.edit().set_port_qos(port, None);
@@ -115,23 +115,6 @@ impl<'a> Editor<'a> {
         }
         let row = self.put_qos(found, &layout::uplink(found.map(|(_, qos)| qos)), &queues);
         uplinks.into_iter().for_each(|port| self.attach(port, &row));
-    }
-
-    /// The bridge's network devices and bonds of them, but for a veth to the integration bridge.
-    fn uplinks_of(&self, config: &Config, bridge: BridgeId) -> Vec<Uuid> {
-        let replica = self.replica;
-        let is_device = |&interface: &Uuid| {
-            let interface = replica.interface(interface);
-            interface.is_some_and(|interface| matches!(interface.kind.as_str(), "" | "system"))
-        };
-        let is_uplink = |port: &Port| {
-            !port.name.starts_with(plan::PHYSICAL_PREFIX) && port.interfaces.iter().all(is_device)
-        };
-        let bridge = (config.bridge_name(bridge)).and_then(|name| replica.bridge_named(name));
-        let ports = bridge.iter().flat_map(|(_, bridge)| &bridge.ports).copied();
-        ports
-            .filter(|&port| replica.port(port).is_some_and(is_uplink))
-            .collect()
     }
 
     /// OVSDB keeps these rows when their port goes, and the stock agent leaves some at each restart.
@@ -195,4 +178,20 @@ impl<'a> Editor<'a> {
             _ => (self.edit()).put_qos(found.map(|(uuid, _)| uuid), qos, queues),
         }
     }
+}
+
+/// The bridge's network devices and bonds of them, but for a veth to the integration bridge.
+pub(super) fn uplinks_of(replica: &Replica, config: &Config, bridge: BridgeId) -> Vec<Uuid> {
+    let is_device = |&interface: &Uuid| {
+        let interface = replica.interface(interface);
+        interface.is_some_and(|interface| matches!(interface.kind.as_str(), "" | "system"))
+    };
+    let is_uplink = |port: &Port| {
+        !port.name.starts_with(plan::PHYSICAL_PREFIX) && port.interfaces.iter().all(is_device)
+    };
+    let bridge = (config.bridge_name(bridge)).and_then(|name| replica.bridge_named(name));
+    let ports = bridge.iter().flat_map(|(_, bridge)| &bridge.ports).copied();
+    ports
+        .filter(|&port| replica.port(port).is_some_and(is_uplink))
+        .collect()
 }

@@ -10,7 +10,7 @@ use std::fmt;
 
 use edits::Editor;
 use ovsdb::{Changes, Replica, Transaction, Uuid};
-use plan::{Config, PortLimits, PortName, Shaping};
+use plan::{BridgeId, Config, PortLimits, PortName, Shaping};
 
 use crate::agent::backlog::{Backlog, Batch, Blame};
 use crate::agent::{Effect, Turn, drift};
@@ -48,11 +48,17 @@ pub(super) struct Shaper {
     paused: bool,
     /// The drift that has been logged during the pause.
     drifted: BTreeSet<Item>,
+    /// For each bridge that has minimum bandwidths and no uplink.
+    uplink_warnings: BTreeMap<BridgeId, String>,
 }
 
 impl Shaper {
     pub fn is_busy(&self) -> bool {
         self.in_flight.is_some()
+    }
+
+    pub fn uplink_warning(&self, bridge: BridgeId) -> Option<&String> {
+        self.uplink_warnings.get(&bridge)
     }
 
     pub fn set_paused(&mut self, paused: bool) {
@@ -145,6 +151,9 @@ impl Shaper {
         config: &Config,
         transaction: &mut Transaction,
     ) -> bool {
+        if *item == Item::Uplinks {
+            self.warn_of_missing_uplinks(replica, config);
+        }
         // A port that is added anew is not the one that was right.
         let row = match item {
             Item::Port(name) => replica.port_named(name).map(|(uuid, _)| uuid),
@@ -172,6 +181,28 @@ impl Shaper {
             false => self.right.remove(item),
         };
         edited
+    }
+
+    fn warn_of_missing_uplinks(&mut self, replica: &Replica, config: &Config) {
+        let told = std::mem::take(&mut self.uplink_warnings);
+        let bridges = self.wanted.values().filter_map(|shaping| match shaping {
+            Shaping::Limits(limits) => Some(limits.guarantee?.bridge),
+            Shaping::AsFound(_) => None,
+        });
+        for bridge in BTreeSet::from_iter(bridges) {
+            if !edits::uplinks_of(replica, config, bridge).is_empty() {
+                continue;
+            }
+            let name = config.bridge_name(bridge).unwrap_or_default();
+            let cause = format!(
+                "bridge {name} has no uplink that is a kernel network device or a bond of them"
+            );
+            if !told.contains_key(&bridge) {
+                tracing::warn!("Minimum bandwidths are not enforced: {cause}");
+            }
+            let warning = format!("its minimum bandwidth is not enforced: {cause}");
+            self.uplink_warnings.insert(bridge, warning);
+        }
     }
 
     fn edit(

@@ -68,7 +68,8 @@ impl Client {
         };
         match session.request(&open).await? {
             Ok(_) => Ok(session),
-            Err(error) => Err(Error::Unavailable(error.to_string())),
+            Err(Error::Refused(cause)) => Err(Error::Unavailable(cause)),
+            Err(error) => Err(error),
         }
     }
 }
@@ -129,7 +130,11 @@ impl Helper {
         };
         let cause = match timeout(LONGEST_REQUEST, exchange).await {
             Ok(Ok(Some(reply))) => return Ok(reply),
-            Err(_) => format!("did not answer in {LONGEST_REQUEST:?}"),
+            Err(_) => {
+                let command = &self.command;
+                let cause = format!("the helper ({command}) did not answer in {LONGEST_REQUEST:?}");
+                return Err(Error::Busy(cause));
+            }
             Ok(broken) => match (timeout(LONGEST_EXIT, self.child.wait()).await, broken) {
                 (Ok(Ok(status)), _) => {
                     let complaint = timeout(LONGEST_EXIT, &mut self.complaint).await;

@@ -26,8 +26,8 @@ pub enum Edit {
     },
     /// Puts the jump to an entry chain first in the built-in chain of the same name.
     Hook(Chain),
-    /// Moves that jump to the front again.
-    Rehook(Chain),
+    /// Moves that jump forward, to be the rule with this number.
+    Rehook(Chain, usize),
     Unhook(Chain),
     Delete(Chain),
 }
@@ -51,7 +51,7 @@ impl fmt::Display for Edit {
             Self::Destroy(set) => write!(f, "destroy IP set {}", set.as_str()),
             Self::Write(chain, _) | Self::Amend { chain, .. } => write!(f, "write {chain}"),
             Self::Hook(chain) => write!(f, "add the jump to {chain}"),
-            Self::Rehook(chain) => write!(f, "move the jump to {chain}"),
+            Self::Rehook(chain, _) => write!(f, "move the jump to {chain}"),
             Self::Unhook(chain) => write!(f, "remove the jump to {chain}"),
             Self::Delete(chain) => write!(f, "delete {chain}"),
         }
@@ -60,7 +60,7 @@ impl fmt::Display for Edit {
 
 /// What the tools are fed, in this order. Each table changes atomically.
 #[derive(Debug, Default, PartialEq)]
-pub(crate) struct Scripts {
+pub struct Scripts {
     pub fill: String,
     pub tables: Vec<(Family, String)>,
     pub destroy: Vec<SetName>,
@@ -85,7 +85,7 @@ impl Scripts {
                 Edit::Write(chain, _)
                 | Edit::Amend { chain, .. }
                 | Edit::Hook(chain)
-                | Edit::Rehook(chain)
+                | Edit::Rehook(chain, _)
                 | Edit::Unhook(chain)
                 | Edit::Delete(chain) => {
                     let section = sections.entry((chain.family, chain.table)).or_default();
@@ -130,8 +130,8 @@ impl Section {
                 self.add_rules('A', chain, add)?;
             }
             Edit::Hook(_) => self.rules += &format!("-I {} 1 -j {name}\n", hook()?),
-            Edit::Rehook(_) => {
-                self.rules += &format!("-D {0} -j {name}\n-I {0} 1 -j {name}\n", hook()?)
+            Edit::Rehook(_, place) => {
+                self.rules += &format!("-D {0} -j {name}\n-I {0} {place} -j {name}\n", hook()?)
             }
             Edit::Unhook(_) => self.rules += &format!("-D {} -j {name}\n", hook()?),
             Edit::Delete(_) => {

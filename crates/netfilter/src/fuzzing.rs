@@ -39,7 +39,7 @@ fn check_scripts(edits: &[Edit]) -> bool {
         let is_ours = match *Vec::from_iter(line.split(' ')) {
             ["*raw" | "*nat" | "*filter" | "COMMIT"] => true,
             [chain, "-", "[0:0]"] => chain.starts_with(&format!(":{PREFIX}")),
-            ["-I", _, "1", "-j", chain] | ["-X", chain] => chain.starts_with(PREFIX),
+            ["-I", _, _, "-j", chain] | ["-X", chain] => chain.starts_with(PREFIX),
             ["-A" | "-D", chain, ..] if chain.starts_with(PREFIX) => true,
             ["-D", _, "-j", chain] => chain.starts_with(PREFIX),
             ["create", set, "hash:net", "family", _] | ["add" | "del", set, _] => {

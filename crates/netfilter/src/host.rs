@@ -23,6 +23,18 @@ pub fn bridges_are_filtered() -> Result<(), String> {
     Ok(())
 }
 
+pub(crate) fn may_have_legacy_filter_table() -> bool {
+    match fs::read_to_string("/proc/net/ip_tables_names") {
+        Ok(names) => names.contains("filter"),
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => false,
+        // Only root may read that. A legacy rule needs the module, unless that is built in, and
+        // whoever wrote it left the lock file.
+        Err(_) => ["/sys/module/iptable_filter", "/run/xtables.lock"]
+            .iter()
+            .any(|path| Path::new(path).exists()),
+    }
+}
+
 pub(crate) fn has_ipv6() -> bool {
     Path::new("/proc/net/if_inet6").exists()
 }

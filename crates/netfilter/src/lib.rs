@@ -7,6 +7,7 @@
 mod client;
 mod connections;
 mod edit;
+mod foreign;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod helper;
@@ -21,11 +22,12 @@ mod zones;
 
 pub use client::Client;
 pub use connections::{Connection, forget_revoked};
-pub use edit::Edit;
+pub use edit::{Edit, Scripts};
+pub use foreign::ForeignRule;
 pub use helper::serve;
 pub use host::{bridges_are_filtered, missing_capabilities};
 pub use names::{BadName, Chain, ChainName, Device, Family, SetName, Table};
-pub use rule::{End, Match, Rule, Target, Tracked};
+pub use rule::{End, Match, Reference, Rule, Target, Tracked};
 pub use snapshot::{BackendChoice, Snapshot};
 pub use wanted::{Diff, Piece, Wanted};
 
@@ -34,7 +36,10 @@ pub enum Error {
     /// A tool ran and failed, perhaps because of one edit. Others may have been made.
     #[error("{0}")]
     Refused(String),
-    /// Says nothing about the request: a tool, a right or the helper is missing, or time ran out.
+    /// Says nothing about the request: a tool, a right or the helper is missing.
     #[error("{0}")]
     Unavailable(String),
+    /// Says nothing about the request either, and will pass: the lock is held, or time ran out.
+    #[error("{0}")]
+    Busy(String),
 }

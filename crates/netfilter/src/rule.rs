@@ -113,7 +113,7 @@ impl Rule {
 
 /// Something that cannot be deleted while a rule names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Reference {
+pub enum Reference {
     Chain(ChainName),
     Set(SetName),
 }

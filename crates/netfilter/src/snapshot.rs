@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::foreign::{Foreign, ForeignRule};
 use crate::rule::Reference;
 use crate::syntax::{self, Protocols};
 use crate::{Chain, ChainName, Device, Edit, Family, Rule, SetName, Table, Target};
@@ -18,6 +19,8 @@ pub struct Snapshot {
     pub(crate) sets: BTreeMap<SetName, BTreeSet<IpNet>>,
     /// What other programs' rules name.
     pub(crate) pinned: BTreeSet<(Family, Table, Reference)>,
+    /// Other programs' rules that were in front of ours when the kernel was read.
+    pub foreign: Vec<ForeignRule>,
     /// Only in the first snapshot after the choice was made.
     pub backend: Option<BackendChoice>,
 }
@@ -44,9 +47,11 @@ pub(crate) struct Found {
 pub(crate) enum Hooked {
     #[default]
     No,
-    First,
-    /// Another program's rule comes first, and may decide before ours do.
-    Late,
+    InPlace,
+    /// The rule with this number comes first, and could let a packet past ours.
+    Late {
+        place: usize,
+    },
 }
 
 impl Found {
@@ -104,8 +109,8 @@ impl Snapshot {
                 rules.retain(|rule| !remove.contains(rule));
                 rules.extend(add);
             }
-            Edit::Hook(chain) | Edit::Rehook(chain) => {
-                self.chains.entry(chain).or_default().hooked = Hooked::First
+            Edit::Hook(chain) | Edit::Rehook(chain, _) => {
+                self.chains.entry(chain).or_default().hooked = Hooked::InPlace
             }
             Edit::Unhook(chain) => self.chains.entry(chain).or_default().hooked = Hooked::No,
             Edit::Delete(chain) => drop(self.chains.remove(&chain)),
@@ -144,14 +149,16 @@ impl Snapshot {
                 name,
             })
         };
-        // The last shared chain in which another program's rule was seen.
-        let mut disturbed = String::new();
+        let mut foreign = Foreign::default();
         move |line| {
-            if let Some(chain) = line
-                .strip_prefix(':')
-                .and_then(|rest| ours(rest.split(' ').next()?))
-            {
-                self.chains.insert(chain, Found::default());
+            if line == "COMMIT" {
+                foreign.finish(self);
+            }
+            if let Some(name) = line.strip_prefix(':').and_then(|it| it.split(' ').next()) {
+                match ours(name) {
+                    Some(chain) => _ = self.chains.insert(chain, Found::default()),
+                    None => foreign.declare(name),
+                }
             }
             let Some((name, text)) = line
                 .strip_prefix("-A ")
@@ -159,8 +166,9 @@ impl Snapshot {
             else {
                 return;
             };
-            let words =
-                shlex::split(text).unwrap_or_else(|| text.split(' ').map(str::to_owned).collect());
+            let quoted = shlex::split(text);
+            let is_readable = quoted.is_some();
+            let words = quoted.unwrap_or_else(|| text.split(' ').map(str::to_owned).collect());
             if let Some(chain) = ours(name) {
                 let found = self.chains.entry(chain).or_default();
                 found.inexact |= words.iter().any(|word| word == "--comment");
@@ -178,17 +186,10 @@ impl Snapshot {
             {
                 let found = self.chains.entry(entry).or_default();
                 if found.hooked == Hooked::No {
-                    found.hooked = if disturbed == name {
-                        Hooked::Late
-                    } else {
-                        Hooked::First
-                    };
+                    found.hooked = foreign.add_jump(entry);
                 }
             } else {
-                // Neutron's other agents also want to be first, and decide only on their own devices.
-                if !text.starts_with("-j neutron-") {
-                    name.clone_into(&mut disturbed);
-                }
+                foreign.add_rule(name, text, is_readable.then_some(&words));
                 self.pinned
                     .extend(syntax::references(&words).map(|reference| (family, table, reference)));
             }

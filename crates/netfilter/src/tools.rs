@@ -75,12 +75,7 @@ impl Backend {
     /// Whether it decides on any guest's packets.
     async fn holds_rules(self) -> Result<bool, Error> {
         // Asking for a legacy table creates it, and other programs then complain of it.
-        let tables = std::fs::read_to_string("/proc/net/ip_tables_names");
-        let unused = match tables {
-            Ok(names) => !names.contains("filter"),
-            Err(error) => error.kind() == std::io::ErrorKind::NotFound,
-        };
-        if self == Self::Legacy && unused {
+        if self == Self::Legacy && !host::may_have_legacy_filter_table() {
             return Ok(false);
         }
         let mut snapshot = Snapshot::default();
@@ -249,7 +244,7 @@ pub(crate) async fn run(
     };
     let finish = async { tokio::join!(feed, drain, complaint(stderr)) };
     let Ok(((), status, complaint)) = tokio::time::timeout(LONGEST_RUN, finish).await else {
-        return Err(Error::Unavailable(format!(
+        return Err(Error::Busy(format!(
             "{name} did not finish in {LONGEST_RUN:?}"
         )));
     };
@@ -257,8 +252,9 @@ pub(crate) async fn run(
     let message = format!("{name} failed ({status}): {complaint}");
     match status.code() {
         Some(0) => Ok(()),
-        Some(_) if !complaint.contains("xtables lock") => Err(Error::Refused(message)),
-        _ => Err(Error::Unavailable(message)),
+        Some(_) if complaint.contains("xtables lock") => Err(Error::Busy(message)),
+        Some(_) => Err(Error::Refused(message)),
+        None => Err(Error::Unavailable(message)),
     }
 }
 
@@ -311,6 +307,13 @@ mod tests {
             .await
             .unwrap_err();
         assert!(error.to_string().contains("over 1 MiB"), "{error}");
+    }
+
+    #[tokio::test]
+    async fn a_held_lock_is_not_a_refusal() {
+        let script = "echo Another app is currently holding the xtables lock. >&2; exit 4";
+        let outcome = run("sh", &["-c", script], "", |_| ()).await;
+        assert!(matches!(outcome, Err(Error::Busy(_))), "{outcome:?}");
     }
 
     #[tokio::test]

@@ -23,6 +23,8 @@ pub enum Piece {
     Zone([Device; 2]),
     /// The entry chains' rules for this device stay as they are, with all that they lead to.
     Hold(Device),
+    /// The name is a short form of this id. Nothing is written that leads to a name with two ids.
+    Claim(Reference, [u8; 16]),
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -55,8 +57,8 @@ pub struct Wanted<'a, K> {
     unordered: BTreeMap<Chain, BTreeMap<Cow<'a, Rule>, &'a K>>,
     members: BTreeMap<SetName, BTreeSet<IpNet>>,
     held: BTreeSet<Device>,
-    /// Owners whose pieces clash with an earlier owner's, and why. Nothing is to be written for them.
-    pub clashes: Vec<(&'a K, String)>,
+    /// Owners whose pieces clash with another's, and why. Nothing is to be written for them.
+    pub clashes: BTreeMap<&'a K, String>,
 }
 
 impl<'a, K: Ord> Wanted<'a, K> {
@@ -70,16 +72,16 @@ impl<'a, K: Ord> Wanted<'a, K> {
             unordered: BTreeMap::new(),
             members: BTreeMap::new(),
             held: BTreeSet::new(),
-            clashes: Vec::new(),
+            clashes: BTreeMap::new(),
         };
         let mut zones = Zones::read(snapshot);
+        let (mut claims, mut contested) = (BTreeMap::new(), BTreeSet::new());
         for (owner, piece) in pieces {
             match piece {
                 Piece::Chain(chain, rules) => {
                     if *wanted.ordered.entry(*chain).or_insert(rules) != &**rules {
-                        wanted
-                            .clashes
-                            .push((owner, format!("another has the name of its {chain}")));
+                        let reason = format!("another has the name of its {chain}");
+                        wanted.clashes.insert(owner, reason);
                     }
                 }
                 Piece::Rule(chain, rule) => wanted.add(*chain, Cow::Borrowed(rule), owner),
@@ -90,14 +92,45 @@ impl<'a, K: Ord> Wanted<'a, K> {
                     .extend(as_members(*prefix)),
                 Piece::Zone(devices) => match zones.assign(devices[0]) {
                     Some(zone) => wanted.add_zone(devices, zone, owner),
-                    None => wanted
-                        .clashes
-                        .push((owner, "all conntrack zones are in use".into())),
+                    None => {
+                        _ = (wanted.clashes).insert(owner, "all conntrack zones are in use".into())
+                    }
                 },
                 Piece::Hold(device) => _ = wanted.held.insert(*device),
+                Piece::Claim(name, id) => {
+                    if *claims.entry(*name).or_insert(id) != id {
+                        contested.insert(*name);
+                    }
+                }
             }
         }
+        contested.into_iter().for_each(|name| wanted.contest(name));
         wanted
+    }
+
+    /// What has the name would hold the rules or members of two groups, so no port may use it.
+    fn contest(&mut self, name: Reference) {
+        let text = match name {
+            Reference::Chain(chain) => format!("chain {chain}"),
+            Reference::Set(set) => format!("IP set {}", set.as_str()),
+        };
+        let reason = format!("two groups whose ids start alike would share {text}: replace one");
+        for (&chain, rules) in self.unordered.iter().filter(|it| it.0.hook().is_some()) {
+            for (rule, &owner) in rules {
+                if self
+                    .reach(chain, rule)
+                    .contains(&Node::named_in(chain, name))
+                {
+                    self.clashes.insert(owner, reason.clone());
+                }
+            }
+        }
+    }
+
+    /// All that a rule of `chain` leads to.
+    fn reach(&self, chain: Chain, rule: &Rule) -> Vec<Node> {
+        let named = rule.references().map(|name| Node::named_in(chain, name));
+        depth_first(named, |chain| self.named_by(chain))
     }
 
     fn add(&mut self, chain: Chain, rule: Cow<'a, Rule>, owner: &'a K) {
@@ -165,7 +198,7 @@ impl<'a, K: Ord> Wanted<'a, K> {
                     _ = changed.insert(Node::Chain(*chain))
                 }
                 Edit::Hook(chain) => _ = unhooked.insert(*chain),
-                Edit::Rehook(_) | Edit::Unhook(_) | Edit::Delete(_) | Edit::Destroy(_) => {}
+                Edit::Rehook(..) | Edit::Unhook(_) | Edit::Delete(_) | Edit::Destroy(_) => {}
             }
         }
         let mut owners = BTreeSet::new();
@@ -182,12 +215,10 @@ impl<'a, K: Ord> Wanted<'a, K> {
                 .flat_map(|found| &found.rules)
                 .collect();
             for (rule, &owner) in rules {
-                let named = rule
-                    .references()
-                    .map(|reference| Node::named_in(*chain, reference));
                 if unhooked.contains(chain)
                     || (changed.contains(&Node::Chain(*chain)) && !present.contains(&**rule))
-                    || depth_first(named, |chain| self.named_by(chain))
+                    || self
+                        .reach(*chain, rule)
                         .iter()
                         .any(|node| changed.contains(node))
                 {
@@ -238,7 +269,7 @@ impl<'a, K: Ord> Wanted<'a, K> {
         changes.extend(self.diff_chain(chain, rules));
         match hooked {
             Hooked::No if in_use => changes.push(Edit::Hook(chain)),
-            Hooked::Late if in_use => changes.push(Edit::Rehook(chain)),
+            Hooked::Late { place } if in_use => changes.push(Edit::Rehook(chain, place)),
             _ => {}
         }
     }
@@ -282,9 +313,15 @@ impl<'a, K: Ord> Wanted<'a, K> {
             pinned,
             ..
         } = self.snapshot;
-        let entries = chains
-            .iter()
-            .filter(|(chain, found)| chain.hook().is_some() && !found.rules.is_empty());
+        // A jump that is made anew goes first, and would overtake a block that it stood behind.
+        let is_in_service = !self.ordered.is_empty();
+        let keeps_place = |chain: &Chain| {
+            let mut front = self.snapshot.foreign.iter();
+            is_in_service && front.any(|rule| rule.chain == *chain && rule.stays)
+        };
+        let entries = chains.iter().filter(|(chain, found)| {
+            chain.hook().is_some() && (!found.rules.is_empty() || keeps_place(chain))
+        });
         let pinned = pinned
             .iter()
             .map(|&(family, table, reference)| match reference {

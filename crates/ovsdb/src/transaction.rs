@@ -72,6 +72,10 @@ impl Transaction {
         self.edit_other_config::<Bridge>(bridge, &settings.other_config, Vec::new());
     }
 
+    pub fn remove_bridge_other_config(&mut self, bridge: Uuid, key: &str) {
+        self.edit_other_config::<Bridge>(bridge, &Map::new(), vec![key.into()]);
+    }
+
     /// Turns multicast snooping on or off, and sets these keys of `other_config`.
     pub fn set_snooping(&mut self, bridge: Uuid, on: bool, other_config: &Map) {
         self.update::<Bridge>(bridge, json!({"mcast_snooping_enable": on}));

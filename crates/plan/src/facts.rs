@@ -60,6 +60,8 @@ pub enum Fact {
     BridgingFault(Option<Arc<str>>),
     /// Whether iptables filters a guest's device or accepts all of it, if it has rules for it.
     Guarded(Device, Option<bool>),
+    /// Under the native driver, whether iptables is rid of all that the hybrid one wrote.
+    IptablesCleaned(bool),
     /// One of the owner's flows or filters was refused, or (`None`) should be tried again.
     Rejected(Owner, Option<Arc<str>>),
     /// Every bridge has the flows of this generation.
@@ -95,6 +97,7 @@ pub(crate) enum Topic {
     Held(LocalVlan),
     Bridging,
     Guarded(Device),
+    IptablesCleaned,
     Rejection(Owner),
 }
 
@@ -127,6 +130,7 @@ pub(crate) struct Facts {
     pub routing: Routing,
     pub bridging_fault: Option<Arc<str>>,
     pub guarded: BTreeMap<Device, bool>,
+    pub iptables_cleaned: Option<bool>,
     pub rejections: BTreeMap<Owner, Arc<str>>,
     /// Those that were rejected once more, for what little they still wanted.
     pub rejected_again: BTreeSet<Owner>,
@@ -154,6 +158,7 @@ impl Facts {
             routing: Routing::default(),
             bridging_fault: None,
             guarded: BTreeMap::new(),
+            iptables_cleaned: None,
             rejections: BTreeMap::new(),
             rejected_again: BTreeSet::new(),
         }
@@ -221,6 +226,11 @@ impl Facts {
             Fact::BridgingFault(fault) => {
                 self.bridging_fault = fault;
                 stale.topics.insert(Topic::Bridging);
+            }
+            Fact::IptablesCleaned(cleaned) => {
+                if self.iptables_cleaned.replace(cleaned) != Some(cleaned) {
+                    stale.topics.insert(Topic::IptablesCleaned);
+                }
             }
             Fact::Guarded(device, filtered) => {
                 match filtered {

@@ -36,4 +36,4 @@ pub use shaping::{Guarantee, MeterIds, PortLimits, Shaping};
 pub use switch::{
     AncillaryPort, LocalVlan, Ofport, PortName, Role, SwitchPort, Tagging, Vif, VlanRecord,
 };
-pub use wanted::{Awaited, Closure, Owner, OwnerPlan, PortState, PortStatus, Row};
+pub use wanted::{Awaited, BridgeRow, Closure, Owner, OwnerPlan, PortState, PortStatus, Row};

@@ -242,6 +242,10 @@ impl<'a> View<'a> {
         self.read(Topic::Bridging).bridging_fault.as_ref()
     }
 
+    pub fn iptables_cleaned(&self) -> Option<bool> {
+        self.read(Topic::IptablesCleaned).iptables_cleaned
+    }
+
     pub fn guarded(&self, device: netfilter::Device) -> Option<bool> {
         let facts = self.read(Topic::Guarded(device));
         facts.guarded.get(&device).copied()

@@ -83,7 +83,7 @@ impl OwnerPlan {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Row {
     /// The bridge exists, with the settings of the configuration.
-    Bridge(BridgeId),
+    Bridge(BridgeRow),
     /// One end of a patch pair. It is created at once, and joined to `peer` after the flows.
     Patch {
         bridge: BridgeId,
@@ -112,6 +112,13 @@ pub enum Row {
     Trunk(trunk::Wiring),
     /// The trunk bridge is deleted, unless it gains a port first.
     NoTrunkBridge,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct BridgeRow {
+    pub id: BridgeId,
+    /// Whether `other_config` has `iptables_cleaned`. `None` leaves it as it is.
+    pub iptables_cleaned: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -46,6 +46,21 @@ impl FlowDrift {
     }
 }
 
+/// Rules in front of the jump to one of our iptables chains.
+pub(super) fn log_foreign_rules(chain: netfilter::Chain, rules: &[impl Display], stay: bool) {
+    let (count, rules) = (rules.len(), samples(rules));
+    if stay {
+        tracing::warn!(
+            "Someone else added {count} rule(s) in front of {chain}, which are left alone: {rules}"
+        );
+    } else {
+        tracing::warn!(
+            "The jump to {chain} goes ahead of {count} rule(s), which then do not apply to guests, \
+             since one could let guests' packets past their security groups: {rules}"
+        );
+    }
+}
+
 pub(super) fn log(place: impl Display, what: impl Display, paused: bool) {
     let outcome = if paused {
         "repairs are paused"

@@ -30,8 +30,11 @@ const RAW: &str = r#":neutron-openvswi-PREROUTING - [0:0]
 fn snapshot(filter: &str) -> Snapshot {
     let (mut snapshot, protocols) = (Snapshot::default(), Protocols::new(""));
     for (table, text) in [(Table::Filter, filter), (Table::Raw, RAW)] {
-        text.lines()
-            .for_each(snapshot.table_reader(Family::V4, table, &protocols));
+        (text.lines().chain(["COMMIT"])).for_each(snapshot.table_reader(
+            Family::V4,
+            table,
+            &protocols,
+        ));
     }
     let sets = format!(
         "create {SET} hash:net family inet\nadd {SET} 10.0.0.1\ncreate other hash:net\nadd other 10.0.0.2"
@@ -143,6 +146,66 @@ fn the_jump_is_moved_ahead_of_other_programs_rules() {
     assert!(!written(&format!("{FILTER}\n-A FORWARD -j ACCEPT")).contains(moved));
 }
 
+/// Where the jump is moved to, with these rules in front of it.
+fn moved_to(front: &str) -> Option<u32> {
+    let filter = format!(":A - [0:0]\n:B - [0:0]\n{front}\n{FILTER}");
+    let written = converge(&port("a", anything()), &mut snapshot(&filter));
+    let (_, rest) = written.split_once("-I FORWARD ")?;
+    rest.split(' ').next().unwrap().parse().ok()
+}
+
+#[test]
+fn rules_that_can_only_block_stay_in_front() {
+    for front in [
+        "-A FORWARD -s 10.0.0.21/32 -j DROP",
+        "-A FORWARD -p tcp -j REJECT --reject-with tcp-reset",
+        "-A FORWARD -j LOG --log-prefix \"-j ACCEPT\"\n-A FORWARD -s 10.0.0.21/32",
+        "-A FORWARD -j A\n-A A -s 10.0.0.1/32 -j RETURN\n-A A -g B\n-A B -j DROP",
+        "-A FORWARD -j neutron-l3-agent-FORWARD\n-A neutron-l3-agent-FORWARD -j ACCEPT",
+    ] {
+        assert_eq!(moved_to(front), None, "{front}");
+    }
+}
+
+#[test]
+fn the_jump_goes_just_ahead_of_the_first_rule_that_could_let_a_packet_past() {
+    for passing in [
+        "-A FORWARD -s 10.0.0.1/32 -j ACCEPT",
+        "-A FORWARD -j RETURN",
+        "-A FORWARD -g B",
+        "-A FORWARD -j NFQUEUE --queue-num 1",
+        "-A FORWARD -m comment --comment -j -j ACCEPT",
+        "-A FORWARD -m comment --comment \"-j DROP\" -j ACCEPT",
+        "-A FORWARD -m comment --comment \"cut short",
+        "-A FORWARD -j A\n-A A -j DROP\n-A A -j B\n-A B -j A\n-A B -j ACCEPT",
+        "-A FORWARD -j neutron-openvswi-sg-chain",
+        "-A FORWARD -j neutron-filter-top\n-A neutron-filter-top -j ACCEPT",
+    ] {
+        let block = "-A FORWARD -s 10.0.0.21/32 -j DROP";
+        assert_eq!(
+            moved_to(&format!("{passing}\n{block}")),
+            Some(1),
+            "{passing}"
+        );
+        assert_eq!(
+            moved_to(&format!("{block}\n{passing}")),
+            Some(2),
+            "{passing}"
+        );
+    }
+}
+
+#[test]
+fn the_jump_keeps_its_place_behind_a_block_while_no_port_needs_it() {
+    let mut snapshot = snapshot(&format!("-A FORWARD -s 10.0.0.21/32 -j DROP\n{FILTER}"));
+    let fixed = [("bridge", Piece::Chain(chain("egress"), [].into()))];
+    let written =
+        converge(&fixed, &mut snapshot) + &converge(&port("a", anything()), &mut snapshot);
+    assert!(!written.contains(" FORWARD "), "{written}");
+    converge(&[], &mut snapshot);
+    assert!(snapshot.is_empty());
+}
+
 #[test]
 fn a_device_is_guarded_only_once_all_else_is_in() {
     let mut pieces = port("a", from_members());
@@ -191,9 +254,10 @@ fn an_edit_concerns_only_the_ports_that_lead_to_it() {
 fn two_owners_cannot_share_a_chain_that_they_want_differently() {
     let mut pieces = port("a", anything());
     pieces.push(("twin", Piece::Chain(chain("ia"), [from_members()].into())));
+    pieces.push(("twin", Piece::Chain(chain("ia"), [].into())));
     let snapshot = Snapshot::default();
     let clashes = wanted(&pieces, &snapshot).clashes;
-    assert!(matches!(clashes[..], [(&"twin", _)]));
+    assert!(matches!(Vec::from_iter(clashes)[..], [(&"twin", _)]));
 }
 
 #[test]

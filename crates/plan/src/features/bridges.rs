@@ -2,14 +2,14 @@
 
 use openflow::{Action, Flow, Match, OfPort};
 
-use super::{firewall, provider, tunnels};
+use super::{firewall, hybrid, provider, tunnels};
 use crate::names::{self, Link};
 use crate::pipeline::integration::{
     BANDWIDTH, CANARY, ENTRY, LOCAL_EGRESS, NEIGHBOUR_CHECK, PACKET_RATE, SWITCHING,
 };
 use crate::pipeline::{DEAD_VLAN, default_drop, default_goto, drop, from_port, physical, priority};
 use crate::view::View;
-use crate::{BridgeId, OwnerPlan, PortName, Role, Row, SwitchPort};
+use crate::{BridgeId, BridgeRow, OwnerPlan, PortName, Role, Row, SwitchPort};
 
 const DEFAULT_TUNNEL_LINK: (&str, &str) = ("patch-tun", "patch-int");
 
@@ -17,7 +17,11 @@ pub(super) fn plan(view: &View<'_>, bridge: BridgeId, plan: &mut OwnerPlan) {
     let Some(name) = view.config().bridge_name(bridge) else {
         return;
     };
-    plan.rows.push((name.into(), Row::Bridge(bridge)));
+    let row = BridgeRow {
+        id: bridge,
+        iptables_cleaned: hybrid::iptables_cleaned(view, bridge),
+    };
+    plan.rows.push((name.into(), Row::Bridge(row)));
     if let Some(Link { near, far }) = names::link(view.config(), bridge) {
         let is_veth = view.config().veth_pair(bridge).is_some();
         let end = |bridge, peer| match is_veth {

@@ -3,6 +3,7 @@
 mod build;
 mod firewall;
 mod host;
+mod hybrid;
 mod l2population;
 mod local_vlans;
 mod mesh;

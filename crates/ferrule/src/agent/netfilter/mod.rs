@@ -3,6 +3,8 @@
 //! A batch that fails is read back and halved until one edit fails alone. The ports that depend on
 //! that edit are closed, and tried again later.
 
+mod notices;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,7 +12,8 @@ use std::time::{Duration, Instant};
 use netfilter::{Device, Edit, Error, Snapshot, Wanted};
 use plan::{Fact, FirewallDriver, Owner, OwnerPlan, Planner};
 
-use super::{Effect, Generation, NetfilterEvent, NetfilterRequest, Turn, drift};
+use self::notices::Notices;
+use super::{Effect, Generation, NetfilterEvent, NetfilterRequest, Turn};
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(15);
@@ -60,6 +63,8 @@ pub(super) struct Netfilter {
     /// How many edits a batch may have, while a bad one is being looked for.
     limit: Option<usize>,
     outages: u32,
+    /// The agent has been seen to have the rights and the tools.
+    has_read: bool,
     /// Why the tools count as out of reach.
     outage: Option<Arc<str>>,
     not_before: Option<Instant>,
@@ -72,6 +77,7 @@ pub(super) struct Netfilter {
     inspect_at: Option<Instant>,
     /// The snapshot holds all that this agent did, so a read that differs shows drift.
     is_accounted: bool,
+    notices: Notices,
 }
 
 impl Netfilter {
@@ -92,6 +98,7 @@ impl Netfilter {
             in_flight: None,
             limit: None,
             outages: 0,
+            has_read: false,
             outage: None,
             not_before: None,
             garbage_due: None,
@@ -101,6 +108,7 @@ impl Netfilter {
             paused: false,
             inspect_at: None,
             is_accounted: false,
+            notices: Notices::default(),
         }
     }
 
@@ -138,7 +146,7 @@ impl Netfilter {
             NetfilterEvent::Read(Ok(snapshot)) => {
                 let only_looks =
                     self.paused && matches!(self.in_flight, Some(InFlight::Inspection));
-                self.report_drift(&snapshot, plans, only_looks);
+                self.report(&snapshot, plans, only_looks);
                 self.inspect_at = Some(turn.jittered(INSPECTION_INTERVAL));
                 if !only_looks {
                     self.on_read(snapshot);
@@ -155,6 +163,9 @@ impl Netfilter {
         }
         self.in_flight = None;
         self.share_guarded(planner);
+        if self.role == Role::Clear && !self.must_read {
+            planner.learn(Fact::IptablesCleaned(self.snapshot.is_empty()));
+        }
     }
 
     fn on_bridging(&mut self, state: Result<(), String>, planner: &mut Planner) {
@@ -169,35 +180,20 @@ impl Netfilter {
         self.bridging = state;
     }
 
-    fn report_drift(&mut self, found: &Snapshot, plans: &Plans, paused: bool) {
+    fn report(&mut self, found: &Snapshot, plans: &Plans, paused: bool) {
+        notices::backend(found);
         let was_accounted = std::mem::replace(&mut self.is_accounted, true);
-        if !was_accounted || self.role != Role::Enforce || *found == self.snapshot {
-            return;
-        }
-        let due_anyway = wanted(plans, &self.snapshot).diff().changes;
-        let mut repairs = wanted(plans, found).diff().changes;
-        repairs.retain(|edit| !due_anyway.contains(edit));
-        if !repairs.is_empty() {
-            let what = format!(
-                "{} edit(s) are needed: {}",
-                repairs.len(),
-                drift::samples(&repairs)
-            );
-            drift::log("iptables or its IP sets", what, paused);
+        if self.role == Role::Enforce {
+            self.notices.foreign_rules(found);
+            if was_accounted && *found != self.snapshot {
+                notices::drift(&self.snapshot, found, plans, paused);
+            }
         }
     }
 
     fn on_read(&mut self, snapshot: Snapshot) {
-        if let Some(choice) = &snapshot.backend {
-            tracing::info!("Using the {} backend of iptables", choice.name);
-            if let Some(other) = &choice.rival {
-                tracing::warn!(
-                    "The {other} backend also has neutron-openvswi rules, which go on filtering as they are: remove them"
-                );
-            }
-        }
         (self.snapshot, self.must_read, self.outage) = (snapshot, false, None);
-        self.just_read = true;
+        (self.just_read, self.has_read) = (true, true);
         if self.limit.is_some() {
             self.snapshot.distrust();
         }
@@ -234,11 +230,12 @@ impl Netfilter {
     ) {
         (self.must_read, self.is_accounted) = (true, false);
         self.check_again();
+        let was_garbage = matches!(self.in_flight, Some(InFlight::Garbage));
+        self.garbage_failures = self.garbage_failures.saturating_add(was_garbage.into());
         match (error, edits.as_slice()) {
-            (Error::Unavailable(_), _) => self.on_outage(error, turn),
-            _ if matches!(self.in_flight, Some(InFlight::Garbage)) => {
+            (Error::Unavailable(_) | Error::Busy(_), _) => self.on_outage(error, turn),
+            _ if was_garbage => {
                 tracing::warn!("Cannot delete chains or IP sets that are no longer used: {error}");
-                self.garbage_failures = self.garbage_failures.saturating_add(1);
             }
             // A first failure may only mean that someone else changed our chains.
             (_, [edit]) if self.limit.is_some() => {
@@ -263,17 +260,24 @@ impl Netfilter {
     }
 
     fn on_outage(&mut self, error: &Error, turn: &mut Turn) {
-        if self.role == Role::Clear {
+        self.not_before = Some(turn.backoff(FIRST_RETRY, LONGEST_RETRY, self.outages));
+        self.outages = self.outages.saturating_add(1);
+        let is_lasting = self.outages >= PATIENCE;
+        if self.role != Role::Clear {
+            tracing::error!("Cannot reach iptables: {error}");
+            self.outage = is_lasting.then(|| error.to_string().into());
+        } else if self.has_read || !is_lasting || matches!(error, Error::Busy(_)) {
+            tracing::warn!(
+                "Cannot reach iptables yet to remove the hybrid firewall's rules: {error}"
+            );
+        } else {
+            // The native driver needs no rights, and a host that grants none is not asked for ever.
             tracing::warn!(
                 "Cannot remove any iptables rules that the hybrid firewall left, and they go on filtering their \
                  guests: {error}. Start the agent once with the rights that iptables_hybrid needs"
             );
-            return self.retire(turn);
+            self.retire(turn);
         }
-        tracing::error!("Cannot reach iptables: {error}");
-        self.not_before = Some(turn.backoff(FIRST_RETRY, LONGEST_RETRY, self.outages));
-        self.outages = self.outages.saturating_add(1);
-        self.outage = (self.outages >= PATIENCE).then(|| error.to_string().into());
     }
 
     fn retire(&mut self, turn: &mut Turn) {
@@ -395,7 +399,8 @@ impl Netfilter {
             .clashes
             .iter()
             .map(|(owner, reason)| ((*owner).clone(), reason.as_str().into()));
-        let mut hopeless: Vec<(Owner, Arc<str>)> = clashes.collect();
+        // Once each: a second rejection would withhold the flow that silences the port.
+        let mut hopeless: BTreeMap<Owner, Arc<str>> = clashes.collect();
         if let Some(reason) = &self.outage {
             hopeless.extend(
                 wanted
@@ -423,7 +428,7 @@ impl Netfilter {
         if self.outage.is_some() {
             self.installed = planned;
         } else if diff.changes.is_empty() {
-            (self.installed, self.limit) = (planned, None);
+            (self.installed, self.limit, self.outages) = (planned, None, 0);
             self.collect(diff.garbage, garbage_is_due, turn);
         } else {
             let limit = self.limit.unwrap_or(usize::MAX);

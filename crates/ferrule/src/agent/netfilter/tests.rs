@@ -15,6 +15,20 @@ struct Bench {
 
 impl Bench {
     fn new() -> Self {
+        let mut bench = Self::under(FirewallDriver::Hybrid);
+        bench.answer(NetfilterEvent::Read(Ok(Snapshot::default())));
+        bench
+    }
+
+    /// Under the native driver, with a port that the hybrid one plugged.
+    fn clearing() -> Self {
+        let mut bench = Self::under(FirewallDriver::Native);
+        bench.plan("qvo00000001-00", Vec::new());
+        assert!(matches!(bench.later(), Some(NetfilterRequest::Read)));
+        bench
+    }
+
+    fn under(driver: FirewallDriver) -> Self {
         let environment = Environment {
             host_name: "compute1".into(),
             ..Environment::default()
@@ -22,16 +36,15 @@ impl Bench {
         let mut config = Settings::load_in(&ConfigArgs::default(), &environment)
             .unwrap()
             .plan;
-        config.firewall.driver = FirewallDriver::Hybrid;
-        let mut bench = Self {
+        config.firewall.driver = driver;
+        config.firewall.security_groups = true;
+        Self {
             netfilter: Netfilter::new(&config),
             planner: Planner::new(config, "compute1".into()),
             plans: Plans::new(),
             planned: Generation::default(),
             turn: Turn::new(Instant::now(), 1),
-        };
-        bench.answer(NetfilterEvent::Read(Ok(Snapshot::default())));
-        bench
+        }
     }
 
     fn plan(&mut self, port: &str, netfilter: Vec<Piece>) {
@@ -55,8 +68,16 @@ impl Bench {
         self.plan(port, vec![Piece::Rule(Chain::forward(Family::V4), rule)]);
     }
 
+    /// A step after every timer has run out.
+    fn later(&mut self) -> Option<NetfilterRequest> {
+        self.turn.now += LONGEST_GARBAGE_DELAY;
+        self.step()
+    }
+
     fn step(&mut self) -> Option<NetfilterRequest> {
         self.turn.now += Duration::from_secs(1);
+        self.netfilter
+            .clear(&self.plans, self.planned, &mut self.planner, &mut self.turn);
         self.netfilter
             .enforce(&self.plans, self.planned, &mut self.planner, &mut self.turn);
         self.turn.effects.pop().map(|effect| match effect {
@@ -125,4 +146,69 @@ fn a_lasting_outage_closes_the_ports_that_need_a_change_and_then_delays_no_other
     bench.plan("tap2", Vec::new());
     bench.step();
     assert_eq!(bench.installed(), 3);
+}
+
+#[test]
+fn failed_inspections_with_good_reads_between_are_no_outage() {
+    let mut bench = Bench::new();
+    assert!(bench.step().is_none());
+    for _ in 0..2 * PATIENCE {
+        for outcome in [
+            Err(Error::Unavailable("the helper ended".into())),
+            Ok(Snapshot::default()),
+        ] {
+            assert!(matches!(bench.later(), Some(NetfilterRequest::Read)));
+            bench.answer(NetfilterEvent::Read(outcome));
+            assert_eq!(bench.netfilter.outage, None);
+        }
+        assert!(bench.step().is_none());
+    }
+}
+
+fn leftovers() -> NetfilterEvent {
+    let mut snapshot = Snapshot::default();
+    snapshot.record(Edit::Write(Chain::forward(Family::V4), Vec::new()));
+    NetfilterEvent::Read(Ok(snapshot))
+}
+
+#[test]
+fn the_move_to_native_outlasts_any_number_of_failed_writes() {
+    let mut bench = Bench::clearing();
+    let mut failures = 0..2 * PATIENCE;
+    bench.answer(leftovers());
+    for _ in 0..100 {
+        match bench.later() {
+            None => {}
+            Some(NetfilterRequest::Read) => bench.answer(leftovers()),
+            Some(NetfilterRequest::Apply(edits)) => {
+                let outcome = match failures.next() {
+                    Some(_) => Err(Error::Unavailable("the helper ended".into())),
+                    None => Ok(()),
+                };
+                bench.answer(NetfilterEvent::Applied(edits, outcome));
+            }
+            Some(NetfilterRequest::Close) => break,
+        }
+    }
+    assert!(bench.netfilter.snapshot.is_empty() && bench.netfilter.role == Role::Off);
+}
+
+#[test]
+fn the_move_to_native_is_given_up_for_missing_rights_and_never_for_a_lock() {
+    for (error, gives_up) in [
+        (Error::Busy("the xtables lock is held".into()), false),
+        (Error::Unavailable("a password is required".into()), true),
+    ] {
+        let mut bench = Bench::clearing();
+        for _ in 1..PATIENCE {
+            bench.answer(NetfilterEvent::Read(Err(error.clone())));
+            assert!(matches!(bench.later(), Some(NetfilterRequest::Read)));
+        }
+        bench.answer(NetfilterEvent::Read(Err(error)));
+        match bench.later() {
+            Some(NetfilterRequest::Close) if gives_up => {}
+            Some(NetfilterRequest::Read) if !gives_up => {}
+            other => panic!("{other:?}"),
+        }
+    }
 }

@@ -4,7 +4,7 @@ use neutron::PortId;
 use openflow::OfPort;
 use ovsdb::{BridgeSettings, Controller, Map, Port, Replica, Transaction, Uuid};
 use plan::pipeline::DEAD_VLAN;
-use plan::{BridgeId, Config, Row, Tagging, VlanRecord};
+use plan::{BridgeId, BridgeRow, Config, Row, Tagging, VlanRecord};
 
 use super::mark::{self, Mark};
 use super::observer::{sole_interface, tagging};
@@ -14,6 +14,7 @@ use super::trunk_edits::TrunkEditor;
 const PROTOCOLS: [&str; 3] = ["OpenFlow10", "OpenFlow13", "OpenFlow14"];
 /// The least that OVS allows. With its default, a restarted agent would wait up to 8 s for a bridge.
 const MAX_BACKOFF_MS: i64 = 1000;
+const IPTABLES_CLEANED: &str = "iptables_cleaned";
 
 #[derive(Default)]
 pub(super) struct Progress {
@@ -52,7 +53,7 @@ pub(super) struct Editor<'a> {
 impl<'a> Editor<'a> {
     pub fn bring_to(mut self, row: &Row) -> Progress {
         let progress = match row {
-            Row::Bridge(id) => self.bridge(*id),
+            Row::Bridge(row) => self.bridge(*row),
             Row::Patch { bridge, peer } => self.patch(*bridge, peer),
             Row::Veth { bridge, peer } => self.veth(*bridge, peer),
             Row::Tunnel { kind, options } => self.interface(BridgeId::Tunnel, kind, options),
@@ -92,7 +93,8 @@ impl<'a> Editor<'a> {
         }
     }
 
-    fn bridge(&mut self, id: BridgeId) -> Option<Progress> {
+    fn bridge(&mut self, row: BridgeRow) -> Option<Progress> {
+        let id = row.id;
         let other_config = [
             ("mac-table-size", self.config.mac_table_size.to_string()),
             ("disable-in-band", "true".into()),
@@ -105,6 +107,9 @@ impl<'a> Editor<'a> {
                 .map(|(key, value)| (key.to_owned(), value))
                 .into(),
         };
+        if row.iptables_cleaned == Some(true) {
+            (settings.other_config).insert(IPTABLES_CLEANED.into(), "true".into());
+        }
         let controller = Controller {
             target: self.config.controller_target.clone(),
             max_backoff: Some(MAX_BACKOFF_MS),
@@ -140,6 +145,11 @@ impl<'a> Editor<'a> {
         self.transaction.set_bridge(uuid, &settings);
         let mut edited = settings != BridgeSettings::default();
         edited |= id == BridgeId::Integration && self.snooping(uuid, bridge);
+        if row.iptables_cleaned == Some(false) && bridge.other_config.contains_key(IPTABLES_CLEANED)
+        {
+            (self.transaction).remove_bridge_other_config(uuid, IPTABLES_CLEANED);
+            edited = true;
+        }
 
         // A controller is changed in place: OVS flushes the flows of a bridge that loses its last.
         let mut controllers = bridge

@@ -1,6 +1,7 @@
 //! What is special to the `iptables_hybrid` firewall.
 
 mod closed;
+mod foreign;
 mod rights;
 mod scene;
 mod takeover;
@@ -17,6 +18,7 @@ pub fn tests() -> Vec<Test> {
         Test::shared(writes::members_work_without_ipset),
         Test::shared(closed::ports_that_iptables_would_not_see_stay_closed),
         Test::shared(closed::a_failed_write_closes_only_the_ports_concerned),
+        Test::shared(foreign::a_block_in_front_holds_and_an_accept_does_not),
         Test::shared(rights::runs_unprivileged_with_ambient_capabilities),
         Test::shared(rights::runs_unprivileged_through_sudo_and_rootwrap),
     ]

@@ -9,6 +9,7 @@ use super::rights::Unprivileged;
 use super::scene::{
     CLOSED_PORT, MEMBERS_PORT, PUBLIC_PORT, Scene, Trickle, choose_default, hybrid_host, rules,
 };
+use crate::support::{same, vsctl};
 
 const STOCK_CHAIN: &str = "neutron-openvswi-sg-chain";
 const OUR_CHAIN: &str = "neutron-openvswi-egress";
@@ -134,6 +135,7 @@ pub fn moving_to_native_clears_the_old_rules(cloud: &Cloud) -> Result<()> {
         Ok(host.agent_log().matches("backend of iptables").count() == 2)
     })?;
     scene.ensure_enforced()?;
+    same("iptables_cleaned, too early", cleaned(&host)?, "")?;
     host.set_management_link(true)?;
     host.wait_for_log("Removed the iptables rules that the hybrid firewall had left")?;
     let left = rules(&host, "nft")? + &host.run(&["ipset", "list", "-n"])?;
@@ -141,6 +143,7 @@ pub fn moving_to_native_clears_the_old_rules(cloud: &Cloud) -> Result<()> {
         !left.contains("neutron") && !left.contains("NIPv"),
         "this is left: {left}"
     );
+    wait_until("iptables_cleaned", || Ok(cleaned(&host)? == "\"true\""))?;
 
     // Without the rights it cannot even look, says so, and filters all the same.
     host.terminate_agent()?;
@@ -148,10 +151,26 @@ pub fn moving_to_native_clears_the_old_rules(cloud: &Cloud) -> Result<()> {
     host.start_agent()?;
     host.wait_for_log("Cannot remove any iptables rules that the hybrid firewall left")?;
     scene.ensure_enforced()?;
+    same("iptables_cleaned", cleaned(&host)?, "\"true\"")?;
     stream.finish()?.ensure_no_loss()?;
     forbidden
         .into_iter()
-        .try_for_each(Trickle::ensure_none_arrived)
+        .try_for_each(Trickle::ensure_none_arrived)?;
+
+    // Back under the hybrid driver, there is something to clean again.
+    host.terminate_agent()?;
+    host.use_launcher(None);
+    host.set("securitygroup", "firewall_driver", "iptables_hybrid")?;
+    host.start_agent()?;
+    wait_until("iptables_cleaned to go", || Ok(cleaned(&host)?.is_empty()))
+}
+
+/// The stock agent's native driver skips its own clean-up if this is true.
+fn cleaned(host: &Hypervisor) -> Result<String> {
+    vsctl(
+        host,
+        "--if-exists get Bridge br-int other_config:iptables_cleaned",
+    )
 }
 
 fn forbidden(scene: &Scene) -> Result<[Trickle; 2]> {

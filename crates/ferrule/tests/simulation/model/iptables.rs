@@ -28,7 +28,7 @@ pub fn stages(edits: &[Edit]) -> Vec<Vec<Edit>> {
             Edit::Write(chain, _)
             | Edit::Amend { chain, .. }
             | Edit::Hook(chain)
-            | Edit::Rehook(chain)
+            | Edit::Rehook(chain, _)
             | Edit::Unhook(chain)
             | Edit::Delete(chain) => (1, usize::from(chain.family == Family::V4), chain.table),
         };
@@ -123,7 +123,7 @@ impl Iptables {
                 rules.extend(add);
             }
             Edit::Hook(chain) => drop(self.hooked.insert(chain)),
-            Edit::Rehook(chain) => drop(self.hooked.get(&chain)?),
+            Edit::Rehook(chain, _) => drop(self.hooked.get(&chain)?),
             Edit::Unhook(chain) => drop(self.hooked.take(&chain)?),
             Edit::Delete(chain) => drop(self.chains.remove(&chain)),
         }

@@ -1,7 +1,7 @@
 //! A group's rules and a set's members, in chains and sets that all their ports share.
 
-use netfilter::{ChainName, End, Family, Match, Piece, Rule, SetName, Target};
-use neutron::{Allowance, Direction, GroupId, Member, Remote, Service, SetId};
+use netfilter::{ChainName, End, Family, Match, Piece, Reference, Rule, SetName, Target};
+use neutron::{Allowance, Direction, GroupId, Member, Remote, Service, SetId, Uuid};
 
 use super::{chain_name, filter_chain};
 use crate::view::View;
@@ -43,28 +43,45 @@ fn named(letter: &str, id: impl ToString) -> ChainName {
     chain_name(&format!("{letter}{:.10}", id.to_string().replace('-', "")))
 }
 
-fn id_of(set: SetId) -> String {
+fn id_of(set: SetId) -> Uuid {
     match set {
-        SetId::Group(id) => id.to_string(),
-        SetId::AddressGroup(id) => id.to_string(),
+        SetId::Group(id) => id.0,
+        SetId::AddressGroup(id) => id.0,
+    }
+}
+
+fn family_of(family: neutron::Family) -> Family {
+    match family {
+        neutron::Family::V4 => Family::V4,
+        neutron::Family::V6 => Family::V6,
     }
 }
 
 fn set_name(set: SetId, family: Family) -> SetName {
-    SetName::of(family, &id_of(set)).expect("every UUID gives a valid name")
+    SetName::of(family, &id_of(set).to_string()).expect("every UUID gives a valid name")
 }
 
 pub(crate) fn group_pieces(view: &View<'_>, group: GroupId) -> Vec<Piece> {
-    if view.rule_sets(group).is_none() {
+    let Some(rule_sets) = view.rule_sets(group) else {
         return Vec::new();
-    }
+    };
     let ipset = view.config().firewall.ipset;
-    let mut pieces = Vec::new();
+    // Every port of the group leads to this one of its chains.
+    let own = Reference::Chain(openings(group, Direction::Ingress));
+    let mut pieces = vec![Piece::Claim(own, group.0.into_bytes())];
+    for rule_set in rule_sets.keys() {
+        let Some(set) = rule_set.set else { continue };
+        let claim = |name| Piece::Claim(name, id_of(set).into_bytes());
+        if ipset {
+            let name = set_name(set, family_of(rule_set.family));
+            pieces.push(claim(Reference::Set(name)));
+        } else {
+            let names = [End::Source, End::Destination].map(|end| members(set, end));
+            pieces.extend(names.map(Reference::Chain).map(claim));
+        }
+    }
     for allowance in view.rules(group) {
-        let family = match allowance.family {
-            neutron::Family::V4 => Family::V4,
-            neutron::Family::V6 => Family::V6,
-        };
+        let family = family_of(allowance.family);
         let chains = [
             (openings(group, allowance.direction), false),
             (replies(group, allowance.direction), true),

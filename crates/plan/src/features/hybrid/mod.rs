@@ -105,6 +105,16 @@ pub(super) fn hold(view: &View<'_>, name: &str, plan: &mut OwnerPlan) {
     }
 }
 
+/// The stock agent's native driver skips its clean-up on a bridge with this mark, and nothing of
+/// that agent's ever takes the mark off. So it goes as soon as the host is hybrid again.
+pub(super) fn iptables_cleaned(view: &View<'_>, bridge: BridgeId) -> Option<bool> {
+    match bridge {
+        BridgeId::Integration if is_on(view) => Some(false),
+        BridgeId::Integration => view.iptables_cleaned(),
+        _ => None,
+    }
+}
+
 pub(super) fn plan_integration_bridge(plan: &mut OwnerPlan) {
     plan.netfilter
         .extend(Family::ALL.into_iter().flat_map(fixed::chains));

@@ -1,0 +1,51 @@
+//! Telling the operator what a read of iptables found.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use netfilter::{ForeignRule, Snapshot};
+
+use super::{Plans, wanted};
+use crate::agent::drift;
+
+#[derive(Default)]
+pub(super) struct Notices {
+    foreign: BTreeSet<ForeignRule>,
+}
+
+impl Notices {
+    /// Each rule is told of once, and again if its fate changes.
+    pub fn foreign_rules(&mut self, found: &Snapshot) {
+        let told = std::mem::replace(&mut self.foreign, found.foreign.iter().cloned().collect());
+        let mut news = BTreeMap::<_, Vec<_>>::new();
+        for rule in found.foreign.iter().filter(|rule| !told.contains(rule)) {
+            let texts = news.entry((rule.chain, rule.stays)).or_default();
+            texts.push(rule.text.escape_debug());
+        }
+        for ((chain, stays), rules) in news {
+            drift::log_foreign_rules(chain, &rules, stays);
+        }
+    }
+}
+
+pub(super) fn backend(found: &Snapshot) {
+    let Some(choice) = &found.backend else {
+        return;
+    };
+    tracing::info!("Using the {} backend of iptables", choice.name);
+    if let Some(other) = &choice.rival {
+        tracing::warn!(
+            "The {other} backend also has neutron-openvswi rules, which go on filtering as they are: remove them"
+        );
+    }
+}
+
+pub(super) fn drift(expected: &Snapshot, found: &Snapshot, plans: &Plans, paused: bool) {
+    let due_anyway = wanted(plans, expected).diff().changes;
+    let mut repairs = wanted(plans, found).diff().changes;
+    repairs.retain(|edit| !due_anyway.contains(edit));
+    if !repairs.is_empty() {
+        let (count, samples) = (repairs.len(), drift::samples(&repairs));
+        let what = format!("{count} edit(s) are needed: {samples}");
+        drift::log("iptables or its IP sets", what, paused);
+    }
+}

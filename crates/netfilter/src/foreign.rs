@@ -1,0 +1,148 @@
+//! Other programs' rules in front of the jumps to our entry chains.
+//!
+//! One that can only block a packet, as an operator's does in an emergency, stays in front. One
+//! that could end a packet's way in its favour must not: the packet would miss its security groups.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::names::PREFIX;
+use crate::snapshot::Hooked;
+use crate::{Chain, Snapshot};
+
+/// Targets that drop a packet, or hand it on to the next rule.
+const HARMLESS: [&str; 10] = [
+    "DROP", "REJECT", "LOG", "NFLOG", "TRACE", "AUDIT", "MARK", "CONNMARK", "SET", "TCPMSS",
+];
+/// What Neutron's agents put first in FORWARD. Anyone can add to it.
+const SHARED_TOP: &str = "neutron-filter-top";
+/// The most rules that are reported for one jump, and the most characters of each.
+const MOST_REPORTED: usize = 1000;
+const LONGEST_TEXT: usize = 300;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ForeignRule {
+    /// The entry chain whose jump it precedes.
+    pub chain: Chain,
+    /// As `iptables-save` prints it.
+    pub text: String,
+    /// Otherwise the jump is to be moved ahead of it.
+    pub stays: bool,
+}
+
+/// What a rule can do with a packet, apart from dropping it.
+enum Outcome {
+    Nothing,
+    Jump(String),
+    /// As `Jump`, and then as `Return`.
+    Goto(String),
+    Return,
+    Unknown,
+}
+
+impl Outcome {
+    /// `words` are `None` if the rule's quoting cannot be read.
+    fn of(text: &str, words: Option<&[String]>) -> Self {
+        if is_another_agents(text) {
+            return Self::Nothing;
+        }
+        let Some(words) = words else {
+            return Self::Unknown;
+        };
+        let mut targets = (words.windows(2)).filter(|pair| pair[0] == "-j" || pair[0] == "-g");
+        match (targets.next(), targets.next()) {
+            (None, _) => Self::Nothing,
+            (Some([flag, chain]), None) if flag == "-g" => Self::Goto(chain.clone()),
+            (Some([_, target]), None) => match target.as_str() {
+                "RETURN" => Self::Return,
+                target if HARMLESS.contains(&target) => Self::Nothing,
+                chain => Self::Jump(chain.into()),
+            },
+            // One of them is the text of a comment.
+            _ => Self::Unknown,
+        }
+    }
+}
+
+/// Neutron's other agents also want to be first, and decide only on their own devices.
+fn is_another_agents(text: &str) -> bool {
+    let target = text.strip_prefix("-j ").unwrap_or_default();
+    target.starts_with("neutron-") && target != SHARED_TOP && !target.starts_with(PREFIX)
+}
+
+/// The other programs' part of one table.
+#[derive(Default)]
+pub(crate) struct Foreign {
+    /// What each chain jumps to. A target that is no chain, such as ACCEPT, has no entry.
+    leads_to: BTreeMap<String, BTreeSet<String>>,
+    /// The chain whose rules are being read, and those so far if it may hold one of our jumps.
+    current: (String, Vec<(Outcome, String)>),
+    fronts: Vec<(Chain, Vec<(Outcome, String)>)>,
+}
+
+impl Foreign {
+    pub fn declare(&mut self, chain: &str) {
+        self.leads_to.entry(chain.into()).or_default();
+    }
+
+    pub fn add_rule(&mut self, chain: &str, text: &str, words: Option<&[String]>) {
+        let outcome = Outcome::of(text, words);
+        let targets = self.leads_to.entry(chain.into()).or_default();
+        match &outcome {
+            Outcome::Jump(target) | Outcome::Goto(target) => _ = targets.insert(target.clone()),
+            Outcome::Unknown => _ = targets.insert("ACCEPT".into()),
+            Outcome::Nothing | Outcome::Return => {}
+        }
+        if matches!(chain, "INPUT" | "FORWARD" | "OUTPUT" | "PREROUTING") {
+            if self.current.0 != chain {
+                self.current = (chain.into(), Vec::new());
+            }
+            let text = format!("-A {chain} {text:.LONGEST_TEXT$}");
+            self.current.1.push((outcome, text));
+        }
+    }
+
+    /// Takes the first jump to `entry`. Until [`Self::finish`], any rule in front makes it late.
+    pub fn add_jump(&mut self, entry: Chain) -> Hooked {
+        if entry.hook() != Some(&self.current.0) {
+            return Hooked::InPlace;
+        }
+        (self.fronts).push((entry, std::mem::take(&mut self.current).1));
+        Hooked::Late { place: 1 }
+    }
+
+    /// Only at the table's end is it known what the chains that rules jump to hold.
+    pub fn finish(&mut self, snapshot: &mut Snapshot) {
+        for (chain, front) in std::mem::take(&mut self.fronts) {
+            let mut harmless = BTreeSet::new();
+            let first_passing = front.iter().position(|(outcome, _)| match outcome {
+                Outcome::Nothing => false,
+                Outcome::Jump(target) => self.may_accept(target, &mut harmless),
+                // In a built-in chain, these leave the packet to its policy.
+                Outcome::Goto(_) | Outcome::Return | Outcome::Unknown => true,
+            });
+            snapshot.chains.entry(chain).or_default().hooked =
+                first_passing.map_or(Hooked::InPlace, |index| Hooked::Late { place: index + 1 });
+            let rules = front.iter().enumerate().filter_map(|(index, (_, text))| {
+                let stays = first_passing.is_none_or(|first| index < first);
+                let is_neutrons = text.splitn(3, ' ').nth(2)?.starts_with("-j neutron-");
+                let text = text.clone();
+                (!stays || !is_neutrons).then_some(ForeignRule { chain, text, stays })
+            });
+            snapshot.foreign.extend(rules.take(MOST_REPORTED));
+        }
+    }
+
+    fn may_accept<'a>(&'a self, target: &'a str, seen: &mut BTreeSet<&'a str>) -> bool {
+        let mut stack = vec![target];
+        while let Some(target) = stack.pop() {
+            match self.leads_to.get(target) {
+                None => return true,
+                Some(next) if seen.insert(target) => stack.extend(next.iter().map(String::as_str)),
+                Some(_) => {}
+            }
+        }
+        false
+    }
+}

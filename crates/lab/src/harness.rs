@@ -20,7 +20,9 @@ use crate::process::{lock, tail};
 use crate::purpose::Purpose;
 
 /// Tests mostly wait, so a few at a time suit even two cores. `--test-threads` overrides this.
-const TESTS_AT_ONCE: usize = 3;
+const TESTS_AT_ONCE: usize = 4;
+/// The virtual machine has one processor.
+const TESTS_AT_ONCE_IN_QEMU: usize = 3;
 const TEST_TIME_LIMIT: Duration = Duration::from_secs(900);
 const LOG_LINES_SHOWN: usize = 15;
 
@@ -89,7 +91,12 @@ impl Test {
 /// The `main` of a test target with `harness = false`. `ferrule` is the agent's binary.
 pub fn run_tests(ferrule: impl AsRef<Path>, mut tests: Vec<Test>) -> ExitCode {
     let mut arguments = Arguments::from_args();
-    arguments.test_threads.get_or_insert(TESTS_AT_ONCE);
+    arguments
+        .test_threads
+        .get_or_insert(match kernel::is_inside() {
+            true => TESTS_AT_ONCE_IN_QEMU,
+            false => TESTS_AT_ONCE,
+        });
     let purpose = match arguments.bench {
         true => Purpose::Show,
         false => Purpose::Tests,

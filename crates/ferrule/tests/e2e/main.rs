@@ -14,18 +14,19 @@ mod tiers;
 mod trunks;
 
 fn main() -> std::process::ExitCode {
-    // The longest tests come first, so that others run beside them.
+    // The longest tests come first, so that others run beside them. Those without a firewall come
+    // last: they fill the default group, all of whose members a host with a firewall pulls.
     let tests = [
         reliability::tests(),
         qos::tests(),
         native::tests(),
         firewall::tests(),
         trunks::tests(),
-        host::tests(),
         hybrid::tests(),
         operators::tests(),
-        network::tests(),
         routing::tests(),
+        host::tests(),
+        network::tests(),
     ];
     let tests = tiers::choose(tests.into_iter().flatten().collect());
     lab::run_tests(env!("CARGO_BIN_EXE_ferrule"), tests)

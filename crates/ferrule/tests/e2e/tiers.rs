@@ -17,8 +17,14 @@ const SMOKE: &[&str] = &[
     "network::l2population::entries_and_tunnels_come_and_go",
 ];
 
-/// Left to `./dev test --all`. Each has a smaller twin with the same assertions.
-const ONLY_WITH_ALL: &[&str] = &["reliability::takeover::a_full_host"];
+/// Left to `./dev test --all`.
+const ONLY_WITH_ALL: &[&str] = &[
+    // Full size. Each has a small twin with the same assertions.
+    "reliability::takeover::a_full_host",
+    "firewall::members::thousands_of_members",
+    // It runs alone, and waits out several of the agent's timers.
+    "reliability::outages::outages_and_lost_messages",
+];
 
 /// `./dev test --kernel`: those whose outcome rests on the datapath.
 const KERNEL: &[&str] = &[

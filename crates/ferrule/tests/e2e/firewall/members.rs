@@ -1,5 +1,6 @@
 //! Remote groups: members that come and go, and very many of them.
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::sync::{Mutex, PoisonError};
 
@@ -12,9 +13,15 @@ use super::reference::text;
 use super::support::{Egress, State, add_rules, boot, group, on, port_rule, unfiltered_on, with};
 use super::wire::{Probe, Wire};
 
-const CROWD: u32 = 2000;
-
 pub fn only_present_members_are_admitted(cloud: &Cloud, driver: Driver) -> Result<()> {
+    members_come_and_go(cloud, driver, 200)
+}
+
+pub fn thousands_of_members_come_and_go(cloud: &Cloud, driver: Driver) -> Result<()> {
+    members_come_and_go(cloud, driver, 2000)
+}
+
+fn members_come_and_go(cloud: &Cloud, driver: Driver, crowd_size: u32) -> Result<()> {
     let neutron = cloud.neutron();
     let host = driver.host(cloud, Agent::Ferrule).start()?;
     let (network, elsewhere) = (
@@ -71,17 +78,21 @@ pub fn only_present_members_are_admitted(cloud: &Cloud, driver: Driver) -> Resul
     neutron.update_port(&second, json!({"security_groups": []}))?;
     expect("one member to replace another", [true, false, false])?;
 
-    let crowd = with(&ssh, "remote_address_group_id", &crowd(neutron)?);
+    let crowd = with(
+        &ssh,
+        "remote_address_group_id",
+        &crowd(neutron, crowd_size)?,
+    );
     add_rules(neutron, &servers, &crowd)?;
     wire.check_soon("a crowd to be admitted", || {
-        let sample = (0..2 * CROWD).step_by(37).chain([2 * CROWD - 2]);
+        let sample = (0..2 * crowd_size).step_by(37).chain([2 * crowd_size - 2]);
         sample
             .map(|index| knock(server, nth(index), index % 2 == 0))
             .collect()
     })?;
     let traces = || Ok::<_, anyhow::Error>(driver.filters(&host)?.matches("198.19.").count());
     ensure!(
-        traces()? >= CROWD as usize,
+        traces()? >= crowd_size as usize,
         "the crowd is not where it is looked for"
     );
 
@@ -104,20 +115,21 @@ fn nth(index: u32) -> Ipv4Addr {
 
 /// An address group of every other address, so that none merge into prefixes. The server is slow
 /// to store them, so both drivers' tests share one, and no single call adds them all.
-fn crowd(neutron: &Neutron) -> Result<String> {
-    static CROWD_ID: Mutex<Option<String>> = Mutex::new(None);
-    let mut made = CROWD_ID.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(id) = &*made {
+fn crowd(neutron: &Neutron, size: u32) -> Result<String> {
+    static IDS: Mutex<BTreeMap<u32, String>> = Mutex::new(BTreeMap::new());
+    let mut made = IDS.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(id) = made.get(&size) {
         return Ok(id.clone());
     }
     let group = neutron.create("address_group", json!({}))?;
     let id = text(&group["id"])?;
-    let addresses: Vec<_> = (0..CROWD)
+    let addresses: Vec<_> = (0..size)
         .map(|index| format!("{}/32", nth(2 * index)))
         .collect();
     for addresses in addresses.chunks(500) {
         let path = format!("address-groups/{id}/add_addresses");
         neutron.put(&path, json!({"addresses": addresses}))?;
     }
-    Ok(made.insert(id.to_owned()).clone())
+    made.insert(size, id.to_owned());
+    Ok(id.to_owned())
 }

@@ -26,6 +26,7 @@ pub fn tests() -> Vec<Test> {
         under_both(guards::guests_cannot_lie_and_can_always_find_their_network),
         under_both(traffic::guests_without_rules_configure_themselves),
         under_both(members::only_present_members_are_admitted),
+        under_both(members::thousands_of_members_come_and_go),
         under_both(renumbering::policy_follows_the_port),
     ];
     let native_only = Test::shared(traffic::stateless_groups_are_stateful_unless_honoured);

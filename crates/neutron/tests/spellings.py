@@ -7,6 +7,7 @@ object that carries it. Those that the server refuses are left out.
 """
 
 import json
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,17 +15,24 @@ import netaddr
 from neutron.extensions import securitygroup as api
 from neutron.objects.port.extensions.allowedaddresspairs import AllowedAddressPair
 from neutron.objects.securitygroup import SecurityGroupRule
-from neutron_lib import constants
+from neutron_lib import constants, exceptions
 from neutron_lib.api import validators
 from neutron_lib.api.validators import allowedaddresspairs
 from oslo_config import cfg
+from webob.exc import HTTPBadRequest
 
+REFUSALS = (
+    exceptions.NeutronException,
+    HTTPBadRequest,
+    netaddr.AddrFormatError,
+    ValueError,
+)
 MACS = """
     00:00:5e:00:01:01 00:00:5E:00:01:01 0:0:5e:0:1:1 0-0-5E-0-1-1 00-00-5e-00-01-01
     0000.5e00.0101 0.5e00.101 0:5e00:101 0-5E00-101 00005e-000101 0005e:00101 00005e000101
     0005e000101 020000000019 20000000019 fa:16:3e:a:b:c 2.3.4 5e:101 0:0:5e-0:1:1 0.0.5e.0.1.1
     000:0:5e:0:1:1 +0:0:5e:0:1:1 0x005e000101 1577058561 02:00:00:00:00:00:00:01
-""".split()
+"""
 PREFIXES = """
     192.0.2.9 192.0.2.9/32 192.0.2.9/24 0.0.0.0/0 192.0.2.9/0 192.0.2.9/024 192.0.2.9/+24
     192.0.2.9/255.255.255.0 192.0.2.9/0.0.0.255 192.0.2.9/0.0.0.0 192.0.2.9/255.255.255.255
@@ -34,9 +42,13 @@ PREFIXES = """
     2001:db8::9/6_4 2001:db8::9/-0 ::/0 2001:db8::9/ffff:ffff:: 2001:db8::9/FFFF:FF00::
     2001:db8::9/::ffff 2001:db8::9/:: 2001:db8::9/ffff:0:ffff:: fe80::9%eth0 2001:db8::00009
     2001:db8::9/ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff
-""".split()
-PROTOCOLS = [*api.sg_supported_protocols, *"TCP Udp 0 1 6 006 +6 58 255 256".split(), 17]
-ETHERTYPES = "IPv4 ipv4 IPV6 ipv6 0x0800 2048".split()
+"""
+PROTOCOLS = [
+    *api.sg_supported_protocols,
+    *["TCP", "Udp", "0", "1", "6", "006", "+6", "58", "255", "256"],
+    17,
+]
+ETHERTYPES = ["IPv4", "ipv4", "IPV6", "ipv6", "0x0800", "2048"]
 
 
 def sent(kind: Any, field: str, value: Any) -> Any:
@@ -92,17 +104,17 @@ def rows(read: Callable[[Any], list[Any]], candidates: list[Any]) -> str:
     for typed in candidates:
         try:
             lines.append("  " + json.dumps([typed, *read(typed)]))
-        except Exception:  # Each validator has an exception of its own.
-            continue
+        except REFUSALS as error:
+            print(f"{read.__name__}: {typed}: {error}", file=sys.stderr)
     return f' "{read.__name__}": [\n' + ",\n".join(lines) + "\n ]"
 
 
 cfg.CONF.register_opt(cfg.IntOpt("max_allowed_address_pair", default=10))
 TABLES = [
-    rows(mac, MACS),
-    rows(pair_prefix, PREFIXES),
-    rows(rule_prefix, PREFIXES),
-    rows(group_address, PREFIXES),
+    rows(mac, MACS.split()),
+    rows(pair_prefix, PREFIXES.split()),
+    rows(rule_prefix, PREFIXES.split()),
+    rows(group_address, PREFIXES.split()),
     rows(protocol, PROTOCOLS),
     rows(ethertype, ETHERTYPES),
 ]

@@ -7,6 +7,7 @@ use super::rights::Unprivileged;
 use super::scene::{
     CLOSED_PORT, MEMBERS_PORT, PUBLIC_PORT, Scene, choose_default, hybrid_host, shell,
 };
+use crate::support::phrases::DRIFT;
 use crate::support::{Log, same};
 
 /// The lab's hosts share `/run`, where those that use the legacy backend leave its lock file.
@@ -40,7 +41,7 @@ pub fn a_block_in_front_holds_and_an_accept_does_not(cloud: &Cloud) -> Result<()
     let _first = host.boot(&scene.network)?;
     ensure_blocked()?;
     log.wait_for(&["Someone else", "left alone", &block])?;
-    same("the repairs", log.lines(&["Drift"]), [""; 0])?;
+    same("the repairs", log.lines(&[DRIFT]), [""; 0])?;
 
     shell(
         &host,

@@ -54,7 +54,7 @@ ETHERTYPES = ["IPv4", "ipv4", "IPV6", "ipv6", "0x0800", "2048"]
 def sent(kind: Any, field: str, value: Any) -> Any:
     fields = kind.modify_fields_from_db({field: value})
     primitive = kind(**fields).obj_to_primitive()
-    return primitive["versioned_object.data"][field]
+    return primitive["versioned_object.data"].get(field)
 
 
 def pair(field: str, text: str) -> Any:

@@ -100,6 +100,7 @@ fn a_rejected_flow_or_a_senseless_object_affects_only_the_ports_concerned(
         scene.wait_until_enforced()?;
         for victim in &victims {
             neutron.update_port(victim.guest.port(), json!({"allowed_address_pairs": []}))?;
+            vsctl(victim.host, "clear Bridge br-int flow_tables")?;
         }
         ensure_open()
     })?;

@@ -161,8 +161,6 @@ fn mistake(option: &Declared, setting: &Setting) -> Option<&'static str> {
     if option.support != Support::Works || option.spec.kind == Kind::Secret {
         return None;
     }
-    const COMMENT: &str =
-        "ends in a comment, which counts as part of the value; give it a line of its own";
     match &setting.value {
         _ if setting.secret => {
             Some("refers to a secret, which would then be shown; remove the reference")
@@ -170,19 +168,25 @@ fn mistake(option: &Declared, setting: &Setting) -> Option<&'static str> {
         Value::Text(text) if text.contains('\n') => {
             Some("spans several lines; remove the leading white space from the line below it")
         }
-        Value::Text(text) if has_comment(text) => Some(COMMENT),
         // A command is split at white space anyway.
         Value::Text(text) if text.trim() != text && *option != ROOT_HELPER => {
             Some("begins or ends with white space, which counts as part of the value; remove it")
         }
-        Value::List(items) if items.iter().any(|item| has_comment(item)) => Some(COMMENT),
-        Value::Dict(pairs) if pairs.keys().chain(pairs.values()).any(|it| has_comment(it)) => {
-            Some(COMMENT)
-        }
+        Value::Text(text) => stray_mark(text),
+        Value::List(items) => items.iter().find_map(|item| stray_mark(item)),
+        Value::Dict(pairs) => (pairs.keys().chain(pairs.values())).find_map(|it| stray_mark(it)),
         _ => None,
     }
 }
 
-fn has_comment(text: &str) -> bool {
-    (text.split_whitespace()).any(|word| word.starts_with(['#', ';']))
+fn stray_mark(text: &str) -> Option<&'static str> {
+    if (text.split_whitespace()).any(|word| word.starts_with(['#', ';'])) {
+        Some("ends in a comment, which counts as part of the value; give it a line of its own")
+    } else if text.starts_with(['“', '”', '„', '‘', '’']) {
+        Some("has typographic quotes, which count as part of the value; remove them")
+    } else if text.contains(['\u{ad}', '\u{200b}', '\u{200e}', '\u{2060}', '\u{feff}']) {
+        Some("holds an invisible character, as pasted text may; type it again")
+    } else {
+        None
+    }
 }

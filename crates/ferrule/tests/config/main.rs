@@ -159,6 +159,11 @@ fn a_comment_or_a_stray_blank_in_a_value_is_named() {
         ("[DEFAULT]\nlog_file = # none".into(), comment),
         ("[DEFAULT]\nlog_dir = /var/log\t; all".into(), comment),
         ("[DEFAULT]\ncontrol_exchange = \"neutron \"".into(), blank),
+        ("[ovs]\nintegration_bridge = “br-int”".into(), "typographic"),
+        (
+            "[ovs]\nbridge_mappings = a\u{200b}:br-a".into(),
+            "invisible",
+        ),
         ("[DEFAULT]\ndebug = true # for now".into(), comment),
         ("[ovs]\nbridge_mappings = a:br-a # prod".into(), comment),
         ("[ovs]\nbridge_mappings = a:br-a, #b:br-b".into(), comment),

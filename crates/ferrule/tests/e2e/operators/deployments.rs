@@ -4,11 +4,13 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 
 use anyhow::{Result, ensure};
-use lab::{Agent, Cloud, Hypervisor, NetworkType, Setting, start_all, wait_until};
+use lab::{Agent, Cloud, Hypervisor, NetworkType, Setting, Signal, json, start_all, wait_until};
 
 use super::says;
-use crate::network::support::{boot_on, follows_the_server, talk};
-use crate::support::{is_oldest_neutron, replace_agent};
+use crate::network::support::{
+    boot_on, follows_the_server, reported_versions, talk, wait_until_closed,
+};
+use crate::support::{DEAD_VLAN, is_oldest_neutron, replace_agent};
 
 /// The call that openstack-helm's liveness probe makes.
 fn ensure_the_probe_passes(host: &Hypervisor) -> Result<()> {
@@ -31,6 +33,7 @@ pub fn the_stock_name_and_health_probes_work(cloud: &Cloud) -> Result<()> {
     let host = (cloud.host(Agent::Ferrule))
         .set("DEFAULT", "log_dir", &logs)
         .set("DEFAULT", "debug", "true")
+        .set("agent", "l2_populaton", "true")
         .set("DEFAULT", "log_config_append", "/etc/neutron/logging.conf")
         .build()?;
     let [program, launcher] =
@@ -71,6 +74,9 @@ pub fn the_stock_name_and_health_probes_work(cloud: &Cloud) -> Result<()> {
         log.contains("log_config_append") && log.contains(" DEBUG "),
         "{log}"
     );
+    let suggestion = "did you mean [agent] l2_population?";
+    ensure!(log.contains(suggestion), "{log}");
+    says(&host, "check", 0, &[suggestion])?;
     ensure!(
         !log.contains("guest:guest"),
         "the log has the broker's password"
@@ -113,10 +119,31 @@ pub fn quorum_queues_and_streams_carry_a_takeover(cloud: &Cloud) -> Result<()> {
     talk(&other.boot(&network)?, &near)?;
     ensure_the_probe_passes(&other)?;
 
-    let own_queues = || {
-        let queues = broker.ctl(&["list_queues", "--silent", "-p", "quorum", "name"])?;
-        Ok::<_, anyhow::Error>(queues.matches(":ferrule").count())
-    };
+    let queues = || broker.ctl(&["list_queues", "--silent", "-p", "quorum", "name"]);
+    // No queue takes this push, so only a pull after the cancellation can make it good.
+    let version = reported_versions(cloud, &ours)?["Port"].clone();
+    let pushes = format!(
+        "neutron-vo-Port-{}_fanout",
+        version.as_str().unwrap_or_default()
+    );
+    other.terminate_agent()?;
+    ours.signal_agent(Signal::SIGSTOP)?;
+    let listing = queues()?;
+    let doomed = Vec::from_iter(listing.lines().filter(|name| name.starts_with(&pushes)));
+    ensure!(!doomed.is_empty(), "no {pushes} in {listing}");
+    for queue in doomed {
+        broker.ctl(&["delete_queue", "-p", "quorum", queue])?;
+    }
+    (cloud.neutron()).update_port(near.port(), json!({"admin_state_up": false}))?;
+    ours.signal_agent(Signal::SIGCONT)?;
+    wait_until_closed(&ours, near.port())?;
+    (cloud.neutron()).update_port(near.port(), json!({"admin_state_up": true}))?;
+    wait_until("the port to open", || {
+        Ok(ours.tag(near.port())? != Some(DEAD_VLAN))
+    })?;
+    follows_the_server(cloud, &ours, near.port())?;
+
+    let own_queues = || queues().map(|listing| listing.matches(":ferrule").count());
     ensure!(own_queues()? > 0, "no queue has a stable name");
     ours.terminate_agent()?;
     wait_until("the agent's queue to go", || Ok(own_queues()? == 0))?;

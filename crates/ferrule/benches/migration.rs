@@ -76,7 +76,6 @@ fn activation(cloud: &Cloud) -> Result<()> {
         let (closing, entry) = (closing?, entry?);
         neutron.add_binding(&port, target.name())?;
         neutron.announce_migration(&port, target.name())?;
-        neutron.wait_for_status(&port, "ACTIVE")?;
         let arrived = target.plug_dummy(&port)?;
         wait_until("the target to be wired", || {
             Ok(target.tag(&port)?.is_some_and(|tag| tag < 4095))

@@ -160,9 +160,41 @@ fn is_neighbour(number: u64) -> bool {
     number.is_multiple_of(NEIGHBOURS)
 }
 
+/// One test, since each part counts the whole heap.
 #[test]
-fn memory_is_flat_after_a_million_ports_of_other_hosts_came_and_went() {
+fn memory_is_flat_as_ports_come_and_go() {
     let mut churn = Churn::new();
+    churn_ports_of_other_hosts(&mut churn);
+    churn_local_ports(&mut churn.world);
+}
+
+/// The bounded record of recent ids is full by now, and that of removed ports after one round.
+fn churn_local_ports(world: &mut World) {
+    const GUESTS: u64 = 250;
+    // The model switch keeps each ofport that it has given out.
+    world.switch.reuses_ofports = true;
+    let mut samples = Vec::with_capacity(4);
+    for number in 2..=2 * GUESTS {
+        world.boot(number, 0);
+        world.run(Duration::from_secs(1));
+        assert!(world.server.cloud.ports[&number].active);
+        world.unplug(number);
+        world.server.edit_port(number, |port| port.deleted = true);
+        world.run(Duration::from_secs(1));
+        world.server.cloud.ports.remove(&number);
+        (world.record, world.answered_for) = Default::default();
+        world.process.as_mut().unwrap().heard_of.clear();
+        if number.is_multiple_of(GUESTS) {
+            samples.push(live_bytes());
+        }
+    }
+    assert!(
+        samples[1] < samples[0] + TOLERANCE,
+        "memory grows with each {GUESTS} guests: {samples:?}"
+    );
+}
+
+fn churn_ports_of_other_hosts(churn: &mut Churn) {
     let mut samples = Vec::with_capacity(16);
     let at_start = live_bytes();
     churn.set(0..POPULATION, true);

@@ -46,6 +46,16 @@ pub enum Filter {
     Ids(Vec<Uuid>),
     InGroups(Vec<Uuid>),
     ActiveOnNetwork(NetworkId),
+    DownOnNetwork(NetworkId),
+    /// The active ports that have a binding on the asking host. Only their ids can be relied on.
+    ActiveOnHost,
+}
+
+/// An agent's tunnel address.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Endpoint {
+    pub address: IpAddr,
+    pub host: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -94,7 +104,7 @@ pub enum Reply {
     /// The ports whose status the server failed to set.
     FailedDevices(BTreeSet<PortId>),
     /// Every endpoint of the type, this host's too.
-    Tunnels(Vec<IpAddr>),
+    Tunnels(Vec<Endpoint>),
     Trunk(trunk::Reply),
     HostMacs(Vec<HostMac>),
 }
@@ -150,6 +160,14 @@ impl Request {
                     Filter::ActiveOnNetwork(id) => {
                         json!({"network_id": [id], "status": ["ACTIVE"]})
                     }
+                    Filter::DownOnNetwork(id) => json!({"network_id": [id], "status": ["DOWN"]}),
+                    // The host is no field of a Port object, but ML2 adds it to the database query.
+                    Filter::ActiveOnHost => json!({
+                        "binding:host_id": [host],
+                        "status": ["ACTIVE"],
+                        "validate_filters": false,
+                        "fields": ["id"],
+                    }),
                 };
                 let version = version.map(|version| version.to_string());
                 let args = json!({"resource_type": kind.as_str(), "version": version, "filter_kwargs": filter});
@@ -196,11 +214,12 @@ impl Request {
         }
         #[derive(Deserialize)]
         struct Tunnels {
-            tunnels: Vec<Endpoint>,
+            tunnels: Vec<Tunnel>,
         }
         #[derive(Deserialize)]
-        struct Endpoint {
+        struct Tunnel {
             ip_address: String,
+            host: Option<String>,
         }
 
         Ok(match self {
@@ -220,12 +239,13 @@ impl Request {
             Self::TunnelSync { .. } => {
                 let Tunnels { tunnels } = serde_json::from_str(reply.get())?;
                 // One host's bad address must not cost the mesh its other hosts.
-                Reply::Tunnels(
-                    tunnels
-                        .iter()
-                        .filter_map(|endpoint| endpoint.ip_address.parse().ok())
-                        .collect(),
-                )
+                let endpoints = tunnels.into_iter().filter_map(|tunnel| {
+                    Some(Endpoint {
+                        address: tunnel.ip_address.parse().ok()?,
+                        host: tunnel.host,
+                    })
+                });
+                Reply::Tunnels(endpoints.collect())
             }
         })
     }

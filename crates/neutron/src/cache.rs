@@ -263,6 +263,14 @@ impl Cache {
         }
     }
 
+    /// Has a port pulled, which is then kept if it is bound here.
+    pub fn look_up(&mut self, id: PortId) {
+        if self.ports.keep(id.0) {
+            self.changes
+                .push(Change::Missing(Query::ById(ResourceType::Port), id.0));
+        }
+    }
+
     pub fn pushed(&mut self, objects: Objects) {
         for object in objects.0 {
             let now = self.tick();
@@ -426,7 +434,7 @@ mod tests {
                 host: host.into(),
                 active: true,
                 migrating_to: None,
-                unbound: false,
+                vif_type: crate::VifType::Ovs,
             }],
             levels: vec![],
             tx_steering: None,

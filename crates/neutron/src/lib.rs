@@ -37,7 +37,7 @@ pub use object::{Body, Known, Object, Objects, ResourceType};
 pub use packet::{Packet, Probe, protocol_name};
 pub use placement::{Capacities, InventoryDefaults, Placement};
 pub use policy::PolicyChange;
-pub use port::{AddressPair, Binding, BindingLevel, Port, TxSteering};
+pub use port::{AddressPair, Binding, BindingLevel, Port, TxSteering, VifType};
 pub use qos::{Limit, QosPolicy};
 pub use security_group::{
     AddressGroup, Allowance, Direction, Family, Group, GroupObject, Member, Remote, Rule, Service,

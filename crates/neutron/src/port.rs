@@ -62,9 +62,19 @@ pub struct Binding {
     pub active: bool,
     #[serde(default, rename = "profile", deserialize_with = "migrating_to")]
     pub migrating_to: Option<String>,
-    /// The server has undone the binding, or not made it yet. One that failed is not unbound.
-    #[serde(default, rename = "vif_type", deserialize_with = "is_unbound")]
-    pub unbound: bool,
+    #[serde(default, deserialize_with = "vif_type")]
+    pub vif_type: VifType,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum VifType {
+    /// The server has undone the binding, or not made it yet.
+    Unbound,
+    /// `ovs` or `vhostuser`.
+    Ovs,
+    /// Another driver's, as an SR-IOV port is, or a binding that failed.
+    #[default]
+    Other,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -132,7 +142,20 @@ impl Port {
     /// and then binds it anew.
     pub fn is_being_bound(&self) -> bool {
         self.active_binding()
-            .is_some_and(|binding| binding.unbound && !binding.host.is_empty())
+            .is_some_and(|binding| binding.vif_type == VifType::Unbound && !binding.host.is_empty())
+    }
+
+    /// The host that its guest runs on, while Nova migrates it to another.
+    pub fn migrating_from(&self) -> Option<&str> {
+        let binding = self.active_binding()?;
+        let target = binding.migrating_to.as_ref()?;
+        (*target != binding.host).then_some(&binding.host)
+    }
+
+    /// Whether the server shows the port as ACTIVE on `host`'s Open vSwitch.
+    pub fn is_active_on(&self, host: &str) -> bool {
+        let is_there = |binding: &Binding| binding.host == host && binding.vif_type == VifType::Ovs;
+        self.active && self.active_binding().is_some_and(is_there)
     }
 
     /// Whether the port is bound to `host` or on its way there.
@@ -172,8 +195,13 @@ fn is_active<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Erro
     Ok(Option::<String>::deserialize(deserializer)?.as_deref() == Some("ACTIVE"))
 }
 
-fn is_unbound<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
-    Ok(Option::<String>::deserialize(deserializer)?.as_deref() == Some("unbound"))
+fn vif_type<'de, D: Deserializer<'de>>(deserializer: D) -> Result<VifType, D::Error> {
+    let name = Option::<String>::deserialize(deserializer)?;
+    Ok(match name.as_deref() {
+        Some("unbound") => VifType::Unbound,
+        Some("ovs" | "vhostuser") => VifType::Ovs,
+        _ => VifType::Other,
+    })
 }
 
 fn fixed_ips<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<IpAddr>, D::Error> {

@@ -15,7 +15,7 @@ use uuid::Uuid;
 use crate::{
     AddressPair, Allowance, Binding, BindingLevel, Carrier, Change, FdbEntries, FdbEntry, Group,
     GroupId, MacAddr, Member, Network, NetworkId, PolicyChange, Port, PortId, QosPolicy,
-    QosPolicyId, Rule, RuleId, Segment, SetId, TunnelType,
+    QosPolicyId, Rule, RuleId, Segment, SetId, TunnelType, VifType,
 };
 
 /// What each port, or the address group itself, contributes to a set.
@@ -55,6 +55,10 @@ impl Snapshot {
             && pairs.all(|(one, other)| is_wired_alike(one, other))
             && (networks, groups, sets) == (&other.networks, &other.groups, &other.sets)
             && (qos_policies, tables) == (&other.qos_policies, &other.tables)
+    }
+
+    pub fn forget_port(&mut self, id: PortId) {
+        self.ports.remove(&id);
     }
 
     pub fn has_network(&self, id: NetworkId) -> bool {
@@ -329,9 +333,13 @@ fn write_port(port: &Port) -> Value {
         "security_group_ids": security_groups,
         "hints": hints,
         "qos_policy_id": qos_policy,
-        "bindings": children(bindings, |Binding { host, active, migrating_to, unbound }| {
+        "bindings": children(bindings, |Binding { host, active, migrating_to, vif_type }| {
             let profile = json!({"migrating_to": migrating_to}).to_string();
-            let vif_type = if *unbound { "unbound" } else { "ovs" };
+            let vif_type = match vif_type {
+                VifType::Unbound => "unbound",
+                VifType::Ovs => "ovs",
+                VifType::Other => "other",
+            };
             json!({"host": host, "status": status(*active), "profile": profile, "vif_type": vif_type})
         }),
         "binding_levels": children(levels, |BindingLevel { host, level, segment }| {

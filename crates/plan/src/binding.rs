@@ -1,6 +1,6 @@
 //! Whether the server's data lets a plugged port join a network, and which.
 
-use neutron::{Binding, Carrier, Known, Port, Segment, SegmentId};
+use neutron::{Binding, Carrier, Known, Port, Segment, SegmentId, VifType};
 
 use crate::features::extensions;
 use crate::features::routing;
@@ -112,7 +112,8 @@ pub(crate) fn check_host(port: &Port, host: &str) -> Result<(), Closure> {
         // A migration's target is wired while its binding is still inactive. The source's binding
         // is inactive too once the guest has left, but the activation has undone it.
         Some(active) if active.host != host => {
-            let is_ready = |binding: &Binding| binding.host == host && !binding.unbound;
+            let is_ready =
+                |binding: &Binding| binding.host == host && binding.vif_type != VifType::Unbound;
             if active.migrating_to.as_deref() == Some(host) || port.bindings.iter().any(is_ready) {
                 Ok(())
             } else {

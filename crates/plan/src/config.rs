@@ -56,6 +56,8 @@ pub struct VethPair {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct FirewallConfig {
     pub driver: FirewallDriver,
+    /// The driver is `Noop` only because the configuration names none, as after a typing error.
+    pub noop_by_default: bool,
     /// `enable_security_group`.
     pub security_groups: bool,
     pub permitted_ethertypes: BTreeSet<u16>,

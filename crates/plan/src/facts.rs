@@ -15,7 +15,8 @@ use openflow::{Action, Flow, OfPort};
 use crate::pipeline::{priority, tunnel};
 use crate::state::{Fdb, Groups, LocalVlans, Mesh, Routing, Trunks, Uses};
 use crate::{
-    AncillaryPort, Config, Generation, LocalVlan, Owner, PortName, Role, SwitchPort, trunk,
+    AncillaryPort, BridgeId, Config, Generation, LocalVlan, Owner, PortName, Role, SwitchPort,
+    trunk,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -44,7 +45,10 @@ pub enum Fact {
     MeshPeer(Peer, bool),
     /// A segment's l2population table was asked for. What is heard from now on outranks the answer.
     TableRequested(LocalVlan),
+    /// It replaces the table that was asked for.
     Table(FdbEntries),
+    /// A table that may lack entries, and so only adds.
+    PartialTable(FdbEntries),
     /// Entries may have been lost, so every table is wanted again.
     TablesStale,
     TableStale(LocalVlan),
@@ -66,6 +70,13 @@ pub enum Fact {
     Rejected(Owner, Option<Arc<str>>),
     /// Every bridge has the flows of this generation.
     Installed(Generation),
+    /// Whether a physical bridge is no longer waited for, since it does not take its flows.
+    BridgeLags(BridgeId, bool),
+    /// The VLANs that cannot reach any bridge which still has an earlier agent's flows.
+    Fenced(BTreeSet<LocalVlan>),
+    /// No conntrack zone has been used since the host booted.
+    ZonesUnused,
+    ZoneFlushed(LocalVlan),
 }
 
 /// A part of the facts that a plan can depend on.
@@ -80,6 +91,7 @@ pub(crate) enum Topic {
     Network(NetworkId),
     Segment(SegmentId),
     Quarantine,
+    Lag(BridgeId),
     GroupSummary(GroupId),
     Rules(GroupId),
     RuleSets(GroupId),
@@ -125,6 +137,7 @@ pub(crate) struct Facts {
     pub qos: BTreeMap<PortId, Known<QosPolicy>>,
     pub uses: Uses,
     pub vlans: LocalVlans,
+    pub lagging: BTreeSet<BridgeId>,
     pub mesh: Mesh,
     pub fdb: Fdb,
     pub routing: Routing,
@@ -141,6 +154,7 @@ impl Facts {
         Self {
             mesh: Mesh::new(&config),
             fdb: Fdb::new(&config),
+            vlans: LocalVlans::new(&config),
             config,
             host,
             switch_ports: BTreeMap::new(),
@@ -154,7 +168,7 @@ impl Facts {
             groups: Groups::default(),
             qos: BTreeMap::new(),
             uses: Uses::default(),
-            vlans: LocalVlans::default(),
+            lagging: BTreeSet::new(),
             routing: Routing::default(),
             bridging_fault: None,
             guarded: BTreeMap::new(),
@@ -211,11 +225,29 @@ impl Facts {
                     stale.topics.insert(Topic::Quarantine);
                 }
             }
+            Fact::BridgeLags(bridge, lags) => {
+                match lags {
+                    true => self.lagging.insert(bridge),
+                    false => self.lagging.remove(&bridge),
+                };
+                stale.topics.extend([Topic::Lag(bridge), Topic::Quarantine]);
+            }
+            Fact::Fenced(vlans) => {
+                self.vlans.fenced = vlans;
+                stale.topics.insert(Topic::Quarantine);
+            }
+            Fact::ZonesUnused => self.vlans.zones.none_was_used(),
+            Fact::ZoneFlushed(vlan) => {
+                self.vlans.zones.flushed(vlan);
+                let segment = self.vlans.segment_on(vlan);
+                stale.topics.extend(segment.map(Topic::Segment));
+            }
             Fact::MeshRequested(kind) => self.mesh.requested(kind),
             Fact::Mesh(kind, addresses) => self.mesh.answered(kind, addresses, stale),
             Fact::MeshPeer(peer, present) => self.mesh.heard(peer, present, stale),
             Fact::TableRequested(vlan) => self.fdb.requested(vlan),
             Fact::Table(entries) => self.fdb.answered(entries, stale),
+            Fact::PartialTable(entries) => self.fdb.extend(entries, stale),
             Fact::TablesStale => self.fdb.want_all(),
             Fact::TableStale(vlan) => self.fdb.want(vlan),
             Fact::FdbAdd(entries) => self.fdb.added(entries, stale),
@@ -275,6 +307,24 @@ impl Facts {
             .chain(self.fdb.owners())
             .chain(self.routing.owners())
             .chain(self.groups.owners())
+    }
+
+    /// Whether `owner` has gone, of the kinds whose plans read facts even then. Whatever brings one
+    /// back names it as stale.
+    pub fn has_lost(&self, owner: &Owner) -> bool {
+        match owner {
+            Owner::Port(name) => {
+                !self.switch_ports.contains_key(name) && !self.ancillary_ports.contains_key(name)
+            }
+            Owner::Trunk(name) => !self.trunks.bridges.contains_key(name),
+            Owner::Rules(group) => self.groups.rule_sets(*group).is_none(),
+            Owner::Peer(peer) => {
+                !self.tunnel_ports.contains_key(peer)
+                    && !self.mesh.contains(*peer)
+                    && !self.fdb.uses(*peer)
+            }
+            _ => false,
+        }
     }
 
     fn set_switch_port(&mut self, name: PortName, port: Option<SwitchPort>, stale: &mut Stale) {

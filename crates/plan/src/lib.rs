@@ -28,8 +28,7 @@ pub use config::{
 pub use facts::Fact;
 pub use features::{Extension, is_hybrid_plug};
 pub use merge::{is_conjunctive, merge};
-pub use names::far_end;
-pub use names::{PHYSICAL_PREFIX, is_tunnel_name};
+pub use names::{PHYSICAL_PREFIX, far_end, is_tunnel_name, near_end};
 pub use planner::{Generation, Planner, Revision};
 pub use scope::{Scope, inherited_deliveries};
 pub use shaping::{Guarantee, MeterIds, PortLimits, Shaping};

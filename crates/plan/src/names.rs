@@ -46,6 +46,11 @@ pub(crate) fn link(config: &Config, bridge: BridgeId) -> Option<Link> {
     })
 }
 
+/// The integration bridge's end of its link to `bridge`.
+pub fn near_end(config: &Config, bridge: BridgeId) -> Option<PortName> {
+    Some(link(config, bridge)?.near)
+}
+
 /// The name of the other end, if this could be the near end of a link to a physical bridge.
 pub fn far_end(near: &str) -> Option<String> {
     Some(format!(

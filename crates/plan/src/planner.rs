@@ -24,8 +24,6 @@ pub struct Revision {
     pub plans: Vec<(Owner, OwnerPlan)>,
     /// VLANs that changed hands. What the switch learned on them must go before they carry traffic.
     pub recycled: Vec<LocalVlan>,
-    /// Those of them that start afresh, whose conntrack zones must be flushed too.
-    pub fresh: Vec<LocalVlan>,
 }
 
 pub struct Planner {
@@ -91,6 +89,21 @@ impl Planner {
         self.facts.fdb.lacks(vlan, network, mac)
     }
 
+    /// The entries that are in force on `vlan`.
+    pub fn table_entries(&self, vlan: LocalVlan) -> Option<FdbEntries> {
+        Some(self.facts.fdb.table(vlan)?.entries())
+    }
+
+    /// A VLAN whose ports wait for its conntrack zone to be flushed.
+    pub fn awaited_zone(&self) -> Option<LocalVlan> {
+        self.facts.vlans.zones.awaited()
+    }
+
+    /// A VLAN that nothing uses any more, and whose zone is worth flushing ahead of need.
+    pub fn released_zone(&self) -> Option<LocalVlan> {
+        self.facts.vlans.released_zone(&self.facts.switch_ports)
+    }
+
     pub fn replan(&mut self) -> Revision {
         self.spread_staleness();
         if self.stale.owners.is_empty() {
@@ -113,7 +126,11 @@ impl Planner {
         for owner in std::mem::take(&mut self.stale.owners) {
             let view = View::new(&self.facts);
             let plan = features::plan(&view, &owner);
-            self.set_reads(&owner, view.into_reads());
+            let reads = match self.facts.has_lost(&owner) {
+                true => Vec::new(),
+                false => view.into_reads(),
+            };
+            self.set_reads(&owner, reads);
             revision.plans.push((owner, plan));
         }
         revision
@@ -126,6 +143,13 @@ impl Planner {
             (owner, plan)
         });
         plans.filter(|(_, plan)| !plan.is_empty()).collect()
+    }
+
+    /// The owners that are remembered though they have gone, of which there must be none.
+    pub fn leaked_owners(&self) -> Vec<&Owner> {
+        let owners = BTreeSet::from_iter(self.facts.owners());
+        let known = self.reads.keys();
+        known.filter(|owner| !owners.contains(owner)).collect()
     }
 
     fn spread_staleness(&mut self) {
@@ -195,16 +219,17 @@ impl Planner {
             fdb,
             switch_ports,
             networks,
+            config,
+            lagging,
             ..
         } = &mut self.facts;
 
-        for VlanChange {
-            segment,
-            vlan,
-            now,
-            fresh,
-        } in vlans.settle(switch_ports, networks, self.generation)
-        {
+        let lags = |carrier: &Carrier| {
+            let uplink = config.uplink(carrier);
+            uplink.is_some_and(|bridge| lagging.contains(&bridge))
+        };
+        let changes = vlans.settle(switch_ports, networks, lags, self.generation);
+        for VlanChange { segment, vlan, now } in changes {
             fdb.reset(
                 vlan,
                 now.as_ref().map(|assignment| &assignment.record),
@@ -213,7 +238,6 @@ impl Planner {
             if !now.is_some_and(|assignment| assignment.inherited) {
                 revision.recycled.push(vlan);
             }
-            revision.fresh.extend(fresh.then_some(vlan));
             self.stale.topics.insert(Topic::Segment(segment));
             self.stale.owners.insert(Owner::Network(vlan));
         }

@@ -154,6 +154,16 @@ impl<'a> View<'a> {
         self.read(Topic::Quarantine).vlans.any_in_quarantine()
     }
 
+    /// Whether the segment's VLAN may still have another network's connections in conntrack.
+    pub fn awaits_zone(&self, segment: SegmentId, vlan: LocalVlan) -> bool {
+        let vlans = &self.read(Topic::Segment(segment)).vlans;
+        vlans.zones.is_awaited(vlan)
+    }
+
+    pub fn lags(&self, bridge: BridgeId) -> bool {
+        self.read(Topic::Lag(bridge)).lagging.contains(&bridge)
+    }
+
     pub fn assignment_of(&self, segment: SegmentId) -> Option<&'a Assignment> {
         self.read(Topic::Segment(segment)).vlans.of_segment(segment)
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use neutron::{GroupId, MacAddr, Member, NetworkId, Peer, PortId, SetId, TunnelType};
 use openflow::{Flow, Meter, MeterId, OfPort};
 
-use crate::{BridgeId, LocalVlan, PortName, Scope, Shaping, VlanRecord, trunk};
+use crate::{BridgeId, LocalVlan, PortName, Scope, Shaping, VlanRecord, names, trunk};
 
 /// The unit of planning. Claims to one flow are merged in this order.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -31,6 +31,13 @@ pub enum Owner {
     Neighbour(LocalVlan, Ipv4Addr),
     /// Another host that routes, by the MAC that it puts in place of a distributed router's.
     Host(MacAddr),
+}
+
+impl Owner {
+    /// Whether this is the peer whose tunnel port gets `name` when it is made.
+    pub fn is_peer_named(&self, name: &str) -> bool {
+        matches!(self, Self::Peer(peer) if *names::tunnel(*peer) == *name)
+    }
 }
 
 impl fmt::Display for Owner {
@@ -160,6 +167,10 @@ pub enum Awaited {
     Tag,
     #[error("the bridges to be rid of a local VLAN's last network")]
     LocalVlan,
+    #[error("its local VLAN's conntrack zone to be flushed")]
+    ConntrackZone,
+    #[error("bridge {0} to connect and take its flows")]
+    Bridge(String),
     #[error("the patch ports to bridge {0}")]
     Link(String),
     #[error("the {0} tunnels to the other hosts")]
@@ -175,6 +186,9 @@ pub enum Closure {
         "its ofport is -1: the device is missing or cannot be opened (see the Interface's error column)"
     )]
     OfportFailed,
+    /// The one closure that is reported up: Nova waits for that before libvirt makes the tap.
+    #[error("its guest is migrating here, and all is ready for its device")]
+    GuestExpected,
     #[error("it is no longer part of a trunk on this host, and is removed")]
     LeftTrunk,
     #[error("another port's patch port has the name {0}")]

@@ -7,6 +7,8 @@ use super::Turn;
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(15);
+/// The server does all the work for an answer that is then too slow or too large.
+const LONGEST_RETRY_FOR_SIZE: Duration = Duration::from_secs(120);
 /// More failures in a row than singling out one bad item takes.
 const LONGEST_STREAK: u32 = 6;
 
@@ -48,6 +50,8 @@ pub enum Blame {
     Peer,
     /// One of the items is bad. They go in ever smaller batches, until it fails alone.
     Content,
+    /// As `Content`, but each try costs a timeout, so the batches shrink faster.
+    Size,
     /// The items were out of date, and can be looked at again at once.
     Race,
 }
@@ -135,10 +139,15 @@ impl<K: Ord + Clone> Backlog<K> {
             .map(|(_, attempts)| attempts.failures)
             .min()
             .unwrap_or(0);
-        let narrowing = blame == Blame::Content && batch.0.len() > 1;
+        let (suspicion, longest) = match blame {
+            Blame::Peer | Blame::Race => (0, LONGEST_RETRY),
+            Blame::Content => (1, LONGEST_RETRY),
+            Blame::Size => (2, LONGEST_RETRY_FOR_SIZE),
+        };
+        let narrowing = suspicion > 0 && batch.0.len() > 1;
         let at_once = narrowing || (blame == Blame::Race && failures < 3);
-        let not_before = (!at_once).then(|| turn.backoff(FIRST_RETRY, LONGEST_RETRY, failures));
-        if blame == Blame::Content {
+        let not_before = (!at_once).then(|| turn.backoff(FIRST_RETRY, longest, failures));
+        if suspicion > 0 {
             self.streak = self.streak.saturating_add(1);
             let excess = self.streak.checked_sub(LONGEST_STREAK);
             self.suspects_not_before =
@@ -147,7 +156,7 @@ impl<K: Ord + Clone> Backlog<K> {
         for (item, attempts) in batch.0 {
             let attempts = Attempts {
                 failures: attempts.failures.saturating_add((!narrowing).into()),
-                suspicion: (attempts.suspicion + u32::from(blame == Blame::Content)).min(16),
+                suspicion: (attempts.suspicion + suspicion).min(16),
                 not_before,
             };
             self.waiting.insert(item, attempts);

@@ -80,6 +80,8 @@ pub enum BridgeEvent {
     /// The meters after [`Effect::ChangeMeters`], and why the switch refused a change if it did.
     Meters(Vec<InstalledMeter>, Option<String>),
     Committed,
+    /// The outcome of [`Effect::FlushZone`].
+    ZoneFlushed,
     /// Nothing of the bundle was applied.
     Rejected {
         index: usize,
@@ -111,6 +113,9 @@ pub enum CallError {
     /// Says nothing about the request.
     #[error("{0}")]
     Unanswered(String),
+    /// The broker took the request, so the answer may have been too slow or too large.
+    #[error("no answer came in time")]
+    TimedOut,
     /// The server failed on this request, or its answer makes no sense.
     #[error("{0}")]
     Failed(String),
@@ -120,8 +125,8 @@ pub enum CallError {
 pub enum Effect {
     Transact(ovsdb::Transaction),
     Dump(ConnectionId),
-    /// The conntrack zones are flushed first.
-    Commit(ConnectionId, Vec<u16>, Vec<FlowMod>),
+    Commit(ConnectionId, Vec<FlowMod>),
+    FlushZone(ConnectionId, u16),
     /// Makes the changes, if there are any, and reads all meters.
     ChangeMeters(ConnectionId, Vec<MeterMod>),
     Disconnect(ConnectionId),
@@ -149,6 +154,11 @@ pub enum Refusal {
     HardwareOffload,
     #[error("another agent runs on this switch ({0}): stop it first")]
     SecondAgent(String),
+    #[error(
+        "this host's ports are filtered by the {0} firewall, and [securitygroup] firewall_driver is \
+         not set: check its spelling and its section, or set it to noop to remove all security groups"
+    )]
+    FirewallUnset(&'static str),
 }
 
 /// The time, the randomness and the outbox of one step of the agent.

@@ -20,7 +20,7 @@ pub use messages::{
     BridgeEvent, BridgeIdentity, CallError, ConnectionId, DatabaseEvent, DiskEvent, Effect, Event,
     NetfilterEvent, NetfilterRequest, Refusal, SavedFacts, ServerEvent, Turn,
 };
-use plan::{Fact, Generation, Owner, OwnerPlan, Planner, Scope};
+use plan::{Generation, Owner, OwnerPlan, Planner, Scope};
 pub use server::Purpose;
 use server::Server;
 pub use switch::Mark;
@@ -43,6 +43,7 @@ pub struct Options {
     pub saved_facts_max_age: Duration,
     /// `None` if no facts are saved.
     pub mark: Option<Mark>,
+    pub just_booted: bool,
 }
 
 pub struct Agent {
@@ -123,6 +124,14 @@ impl Agent {
         self.netfilter.set_paused(paused, turn);
     }
 
+    /// How many of the plugged ports the server wants filtered.
+    pub fn ports_with_security_groups(&self) -> usize {
+        let ids = (self.plans.values()).filter_map(|plan| plan.status.as_ref()?.id);
+        ids.filter_map(|id| self.planner.port(id))
+            .filter(|port| port.is_filtered() && !port.security_groups.is_empty())
+            .count()
+    }
+
     /// The last step before the process ends.
     pub fn stop(&mut self, turn: &mut Turn) {
         self.server.save_facts(&self.planner, turn);
@@ -143,14 +152,13 @@ impl Agent {
                 self.replan(turn.now) || self.enforce_filters(turn)
             } {}
             let filtered = self.netfilter.installed(self.generation);
-            let installed =
-                self.switch
-                    .step(self.generation, filtered, self.planner.config(), turn);
-            self.planner.learn(Fact::Installed(installed));
+            let installed = (self.switch).step(self.generation, filtered, &mut self.planner, turn);
             if !self.replan(turn.now) {
                 break installed;
             }
         };
+        self.switch
+            .flush_zones(self.generation, installed, &self.planner, turn);
         self.history.flows_installed(installed, turn.now);
         self.netfilter
             .clear(&self.plans, installed, &mut self.planner, turn);
@@ -177,8 +185,7 @@ impl Agent {
             return false;
         }
         self.generation = revision.generation;
-        self.switch
-            .recycle(&revision, self.planner.config(), self.generation);
+        self.switch.recycle(&revision.recycled);
         for (owner, new) in revision.plans {
             let old = self.plans.remove(&owner).unwrap_or_default();
             if old != new {

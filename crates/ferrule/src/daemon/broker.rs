@@ -137,6 +137,7 @@ pub(super) async fn exchange(bus: &Bus, host: &str, request: &Request) -> Result
         Ok(reply) => (request.read_reply(&reply))
             .map_err(|error| CallError::Failed(format!("the answer cannot be read: {error}"))),
         Err(error @ messaging::Error::Remote(_)) => Err(CallError::Failed(error.to_string())),
+        Err(messaging::Error::Timeout) => Err(CallError::TimedOut),
         Err(error) => Err(CallError::Unanswered(error.to_string())),
     }
 }

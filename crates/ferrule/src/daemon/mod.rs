@@ -34,6 +34,8 @@ use crate::agent::{Agent, DiskEvent, Effect, Event, Options, Refusal, SavedFacts
 use crate::cli::ConfigArgs;
 use crate::settings::{self, Settings, SettingsError};
 
+/// An agent that starts this soon after its host, on an empty switch, is the first since then.
+const BOOT_TIME: Duration = Duration::from_secs(10 * 60);
 const QUEUED_INPUTS: usize = 256;
 const QUEUED_QUESTIONS: usize = 16;
 /// Events that are waiting are taken together, so that they share a bundle, but not without end.
@@ -153,6 +155,7 @@ async fn serve(settings: Settings, reload_logging: impl Fn()) -> Result<(), Erro
     let agent = Agent::new(&Options {
         mark: keeper.as_ref().map(Keeper::mark),
         placement: settings::name_hypervisors(settings.placement.clone()),
+        just_booted: nix::sys::sysinfo::sysinfo().is_ok_and(|it| it.uptime() < BOOT_TIME),
         ..agent_options(&settings)
     });
     // A second agent is refused before it can take a message that was meant for the first.
@@ -306,6 +309,7 @@ pub fn agent_options(settings: &Settings) -> Options {
         saved_facts_max_age: settings.saved_facts_max_age,
         placement: settings.placement.clone(),
         mark: None,
+        just_booted: false,
     }
 }
 
@@ -388,7 +392,8 @@ impl Daemon {
             match effect {
                 Effect::Transact(transaction) => self.database.submit(transaction),
                 Effect::Dump(id) => self.connections.dump(id),
-                Effect::Commit(id, zones, changes) => self.connections.commit(id, zones, changes),
+                Effect::Commit(id, changes) => self.connections.commit(id, changes),
+                Effect::FlushZone(id, zone) => self.connections.flush_zone(id, zone),
                 Effect::ChangeMeters(id, changes) => self.connections.change_meters(id, changes),
                 Effect::Disconnect(id) => self.connections.disconnect(id),
                 Effect::Call(purpose, request) => self.broker.call(purpose, request),

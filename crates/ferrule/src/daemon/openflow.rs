@@ -68,11 +68,15 @@ impl Connections {
         });
     }
 
-    pub fn commit(&self, id: ConnectionId, zones: Vec<u16>, changes: Vec<FlowMod>) {
+    pub fn flush_zone(&self, id: ConnectionId, zone: u16) {
         self.request(id, |switch| async move {
-            for zone in zones {
-                switch.flush_conntrack_zone(zone).await?;
-            }
+            switch.flush_conntrack_zone(zone).await?;
+            Ok(BridgeEvent::ZoneFlushed)
+        });
+    }
+
+    pub fn commit(&self, id: ConnectionId, changes: Vec<FlowMod>) {
+        self.request(id, |switch| async move {
             match switch.commit(&changes).await {
                 Ok(()) => Ok(BridgeEvent::Committed),
                 Err(CommitError::Rejected { index, reason }) => {

@@ -12,8 +12,11 @@ const FIRST_ETHERTYPE: u16 = 0x0600;
 
 pub(super) fn read(reader: &mut Reader) -> FirewallConfig {
     let security_groups = reader.is_on(&options::ENABLE_SECURITY_GROUP);
+    let is_named = reader.is_written(&options::FIREWALL_DRIVER)
+        && !reader.text(&options::FIREWALL_DRIVER).is_empty();
     let mut firewall = FirewallConfig {
         driver: driver(reader, security_groups),
+        noop_by_default: security_groups && !is_named,
         security_groups,
         permitted_ethertypes: BTreeSet::new(),
         explicitly_egress_direct: reader.is_on(&options::EXPLICITLY_EGRESS_DIRECT),

@@ -48,7 +48,7 @@ pub fn destinations(prober: &Prober<'_>, probe: Probe) -> Vec<Exit> {
     let is_local = |port: &Port| prober.guests.contains_key(&port.number);
     let is_migrating = |port: &Port| is_local(port) && port.host != Some(HERE);
     let outward = |port: &Port| {
-        let host = port.active_on().filter(|host| *host != HERE)?;
+        let host = port.running_on().filter(|host| *host != HERE)?;
         match cloud.networks[port.network].carrier {
             carrier @ Carrier::Vxlan(_) => {
                 has_table(prober, port.network).then_some(Exit::Tunnel(host, carrier))
@@ -78,12 +78,15 @@ pub fn destinations(prober: &Prober<'_>, probe: Probe) -> Vec<Exit> {
     }
 }
 
-/// The server gives a network's table only to a host on which one of its ports is bound and up.
+/// The server gives a network's table only to a host on which one of its ports is bound, up
+/// and staying.
 fn has_table(prober: &Prober<'_>, network: usize) -> bool {
     let mut ports = prober.guests.keys().map(|&number| prober.port(number));
     !prober.world.setup.l2_population
-        || ports
-            .any(|port| port.network == network && port.host == Some(HERE) && is_open_here(port))
+        || ports.any(|port| {
+            let is_at_home = port.host == Some(HERE) && !port.is_leaving();
+            port.network == network && is_at_home && is_open_here(port)
+        })
 }
 
 /// Floods go to the hosts that need them and no others. With l2population, so does unicast, and
@@ -124,7 +127,7 @@ pub fn tunnels(world: &World) -> Result<(), String> {
                 .filter(|port| port.network == from.network)
         };
         let hosts = match world.setup.l2_population {
-            true => neighbours().filter_map(Port::active_on).collect(),
+            true => neighbours().filter_map(Port::running_on).collect(),
             false => cloud.endpoints.clone(),
         };
         let flood: BTreeSet<_> = hosts
@@ -134,7 +137,7 @@ pub fn tunnels(world: &World) -> Result<(), String> {
             .collect();
         expect(ANNOUNCEMENT, flood.clone())?;
         for to in neighbours().filter(|_| world.setup.l2_population) {
-            let Some(host) = to.active_on().filter(|host| *host != HERE) else {
+            let Some(host) = to.running_on().filter(|host| *host != HERE) else {
                 expect(
                     Content::Arp {
                         asking: to.address,
@@ -169,34 +172,20 @@ pub fn tunnels(world: &World) -> Result<(), String> {
     Ok(())
 }
 
-/// Returns the ports that the server shows up, and that the agent cannot know to be gone: it never
-/// saw them on the switch, or its last word on them was overtaken.
-pub fn statuses(world: &World) -> Result<Vec<u64>, String> {
+/// The server shows up exactly the ports that forward here, but for those that are migrating away.
+pub fn statuses(world: &World) -> Result<(), String> {
     let prober = Prober::new(world, &world.switch);
-    let process = world.process.as_ref().expect("the agent runs");
-    let mut unknowable = Vec::new();
-    for port in world
-        .server
-        .cloud
-        .ports
-        .values()
-        .filter(|port| port.host == Some(HERE) && !port.deleted)
-    {
-        let number = port.number;
-        let is_gone = world.name_of(number).is_none();
-        if port.active == (prober.guests.contains_key(&number) && is_open_here(port)) {
-        } else if port.garbled
-            || (is_gone && (world.record.reports_crossed || !process.guests_seen.contains(&number)))
-        {
-            unknowable.push(number);
-        } else {
+    let ports = world.server.cloud.ports.values();
+    for port in ports.filter(|port| port.host == Some(HERE) && !port.deleted && !port.garbled) {
+        let forwards = prober.guests.contains_key(&port.number) && is_open_here(port);
+        if port.active != forwards && !(forwards && port.is_leaving()) {
             return Err(format!(
-                "the status is wrong: the server shows port {number} with active: {}",
-                port.active
+                "the status is wrong: the server shows port {} with active: {}",
+                port.number, port.active
             ));
         }
     }
-    Ok(unknowable)
+    Ok(())
 }
 
 /// A new agent plans everything from the server's present data. If it finds nothing to write, the

@@ -8,7 +8,7 @@ use openflow::{Action, InstalledFlow, OfPort};
 use crate::model::database::Atom;
 use crate::model::switch::Kind;
 use crate::users::{Deed, any_guest, plug_either_way};
-use crate::world::{Service, Weather, World};
+use crate::world::{BridgeDefect, Service, Weather, World};
 
 pub const FAULTS: &[Deed] = &[
     |world| outage(world, Service::Broker),
@@ -21,6 +21,15 @@ pub const FAULTS: &[Deed] = &[
     },
     turn_over,
     restart_switch,
+    |world| {
+        let defect =
+            [BridgeDefect::DoesNotConnect, BridgeDefect::RejectsFlows][world.rng.usize(..2)];
+        world.set_bridge_defect(Some(defect));
+        // What needs new flows there is cut off meanwhile.
+        world.record.writes_failed = true;
+        let span = world.up_to(60_000);
+        world.after(span, |world| world.set_bridge_defect(None));
+    },
     reboot_host,
     |world| world.switch.reuses_ofports ^= true,
     |world| world.server.standing = Some("revived"),

@@ -1,11 +1,12 @@
-//! Faults that the random runs found, each as the shortest story that shows it.
+//! Faults that were found, each as the shortest story that shows it.
 
 use std::time::Duration;
 
-use crate::converged;
-use crate::model::cloud::{HERE, Port};
-use crate::watch::Watch;
+use crate::model::cloud::{self, HERE, Port};
+use crate::probe::Prober;
+use crate::watch::{self, Watch};
 use crate::world::{Driver, Service, Setup, World};
+use crate::{converged, faults};
 
 const A_WHILE: Duration = Duration::from_secs(20);
 
@@ -29,4 +30,62 @@ fn an_unfiltered_port_that_moved_while_no_agent_ran_does_not_pass_filters_by() {
     world.start_agent();
     watch.run(&mut world, 2 * A_WHILE);
     assert_eq!(converged::traffic(&world), Ok(()));
+}
+
+#[test]
+fn saved_facts_stand_in_after_drop_flows_on_start() {
+    let wiping = "[agent]\ndrop_flows_on_start = true\n";
+    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true, wiping));
+    world.stop_agent();
+    world.kill_agent();
+    world.outage(Service::Broker, 10 * A_WHILE);
+    world.start_agent();
+    world.run(A_WHILE);
+    assert_eq!(converged::traffic(&world), Ok(()));
+}
+
+#[test]
+fn an_object_that_cannot_be_pulled_ages_only_its_own_ports_saved_facts() {
+    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true, ""));
+    world.boot(2, 1);
+    world.run(A_WHILE);
+    world.defects.unpullable = Some(cloud::network_id(1));
+    for _ in 0..4 {
+        world.run(Duration::from_secs(30 * 60));
+    }
+    world.outage(Service::Broker, 10 * A_WHILE);
+    faults::reboot_host(&mut world);
+    world.run(2 * A_WHILE);
+    let prober = Prober::new(&world, &world.switch);
+    assert_eq!(
+        [0, 2].map(|number| watch::forwards(&prober, number)),
+        [true, false]
+    );
+}
+
+/// Restarts the agent of a host that ran `driver`, with these lines in `[securitygroup]`.
+fn restarted_with(driver: Driver, lines: &str) -> World {
+    let mut world = World::with_one_guest(1, Setup::new(driver, true, ""));
+    world.kill_agent();
+    world.setup.options = Setup::with_firewall(Driver::Noop, true, lines).options;
+    world.start_agent();
+    world.run(A_WHILE);
+    world
+}
+
+#[test]
+fn filters_are_dropped_only_if_the_configuration_says_so() {
+    for driver in [Driver::Native, Driver::Hybrid] {
+        for lines in ["firewal_driver = openvswitch", "firewall_driver ="] {
+            let world = restarted_with(driver, lines);
+            let refusal = world.record.refusal.clone().unwrap_or_default();
+            assert!(refusal.contains("firewall_driver"), "{driver:?}: {lines}");
+            assert_eq!(converged::traffic(&world), Ok(()), "{driver:?}: {lines}");
+        }
+        for lines in ["firewall_driver = noop", "enable_security_group = false"] {
+            assert_eq!(restarted_with(driver, lines).record.refusal, None);
+        }
+    }
+    let unfiltered = restarted_with(Driver::Noop, "");
+    assert_eq!(unfiltered.record.refusal, None);
 }

@@ -21,7 +21,7 @@ pub struct Steady {
 }
 
 fn place(cloud: &Cloud, port: &Port) -> Place {
-    let host = port.host.filter(|host| *host == HERE).or(port.active_on());
+    let host = port.host.filter(|host| *host == HERE).or(port.running_on());
     (host, cloud.networks[port.network].carrier)
 }
 

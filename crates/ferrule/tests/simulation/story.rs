@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::model::cloud::Carrier;
+use crate::model::cloud::{Carrier, HERE};
 use crate::model::server::Server;
 use crate::policy::Policy;
 use crate::probe::Prober;
@@ -126,8 +126,11 @@ fn settle(world: &mut World, watch: &mut Watch) {
     if world.record.needs_audit {
         watch.run(world, AUDIT);
     }
-    let unknowable = converged::statuses(world).unwrap_or_else(|complaint| fail(world, complaint));
-    for number in unknowable {
+    converged::statuses(world).unwrap_or_else(|complaint| fail(world, complaint));
+    // No agent can tell the status of a port that cannot be read.
+    let ports = world.server.cloud.ports.values();
+    let unreadable = ports.filter(|port| port.garbled && port.host == Some(HERE));
+    for number in Vec::from_iter(unreadable.map(|port| port.number)) {
         world.server.edit_port(number, |port| port.active = false);
         watch.run(world, Duration::from_secs(10));
     }

@@ -248,12 +248,14 @@ fn go_on_migrating(world: &mut World, number: u64) {
     let Some(&Port {
         host: Some(host),
         migration,
+        active,
         ..
     }) = world.server.cloud.ports.get(&number)
     else {
         return;
     };
     match migration {
+        None if !active => return,
         None => {
             let target = if host == HERE {
                 OTHER_HOSTS[world.rng.usize(..2)]
@@ -264,7 +266,11 @@ fn go_on_migrating(world: &mut World, number: u64) {
                 .server
                 .edit_port(number, |port| port.migration = Some(Migration::To(target)));
             if target == HERE {
+                // os-vif makes the row, and libvirt the tap once Nova has heard that the port is up.
                 plug_either_way(world, number);
+                world.set_device(number, false);
+                let delay = world.up_to(2000);
+                world.after(delay, move |world| world.set_device(number, true));
             }
         }
         Some(Migration::To(target)) if world.chance(0.8) => {
@@ -277,7 +283,8 @@ fn go_on_migrating(world: &mut World, number: u64) {
             if left == HERE {
                 world.unplug(number);
             }
-            return world.server.edit_port(number, |port| port.migration = None);
+            world.server.edit_port(number, |port| port.migration = None);
+            return bring_up(world, number);
         }
     }
     if world.chance(0.8) {

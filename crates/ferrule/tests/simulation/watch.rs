@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::model::cloud::Carrier;
+use crate::model::cloud::{Carrier, HERE, Migration};
 use crate::model::packet::Journey;
 use crate::model::switch::{Switch, Vlans};
 use crate::policy::Policy;
@@ -144,7 +144,10 @@ impl Watch {
         self.forwarded
             .extend(forwards(&prober, number).then_some(number));
         let record = &world.record;
+        let port = world.server.cloud.ports.get(&number);
+        let is_expected = port.is_some_and(|port| port.migration == Some(Migration::To(HERE)));
         if up
+            && !is_expected
             && !self.forwarded.contains(&number)
             && !record.switch_upset
             && !record.replugged.contains(&number)
@@ -207,7 +210,7 @@ fn is_silenced(prober: &Prober<'_>, number: u64) -> bool {
 }
 
 /// Whether a guest's broadcast gets as far as the agent can take it without other hosts.
-fn forwards(prober: &Prober<'_>, number: u64) -> bool {
+pub fn forwards(prober: &Prober<'_>, number: u64) -> bool {
     let Some((_, attached)) = prober.guests.get(&number) else {
         return false;
     };

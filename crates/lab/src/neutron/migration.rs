@@ -7,10 +7,17 @@ use ureq::http::Method;
 use super::{Neutron, Port};
 
 impl Neutron {
-    /// Names the target in the profile of the active binding. The server binds the port anew.
+    /// Names the target in the profile of the active binding. The server binds the port anew, and
+    /// shows it DOWN until the migration is over.
     pub fn announce_migration(&self, port: &Port, target: &str) -> Result<()> {
         let fields = json!({"binding:profile": {"migrating_to": target}});
         self.update_port(port, fields).map(drop)
+    }
+
+    /// Gives up a migration whose target was announced.
+    pub fn cancel_migration(&self, port: &Port) -> Result<()> {
+        self.update_port(port, json!({"binding:profile": {}}))
+            .map(drop)
     }
 
     /// Adds an inactive binding, and returns the port as it is to be plugged on that host.

@@ -44,7 +44,7 @@ fn port(id: u128, revision: u64, groups: &[u128]) -> Object {
             host: host.into(),
             active: true,
             migrating_to: None,
-            unbound: false,
+            vif_type: crate::VifType::Ovs,
         }],
         levels: vec![],
         tx_steering: None,

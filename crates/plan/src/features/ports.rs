@@ -32,6 +32,10 @@ pub(super) fn plan(view: &View<'_>, name: &PortName, plan: &mut OwnerPlan) {
         }
         Verdict::Refused(closure) => PortState::Closed(closure),
         Verdict::Bound(bound) => match admit(view, name, port, &bound) {
+            Ok((_, record)) if view.awaits_zone(bound.segment, record.vlan) => {
+                close(name, port, vif, plan);
+                PortState::Awaiting(Awaited::ConntrackZone)
+            }
             Ok((ofport, record)) if hybrid::lacks_filters(view, name, &bound) => {
                 hybrid::plan_port(name, &bound, vif, ofport, record, plan);
                 leave_as_found(view, name, port, vif, plan);
@@ -70,7 +74,11 @@ pub(super) fn plan(view: &View<'_>, name: &PortName, plan: &mut OwnerPlan) {
             }
             Err(Closure::NoLocalVlan) if view.vlans_are_in_quarantine() => {
                 close(name, port, vif, plan);
-                PortState::Awaiting(Awaited::LocalVlan)
+                let bridge = lagging_bridge(view, bound.carrier);
+                PortState::Awaiting(bridge.unwrap_or(Awaited::LocalVlan))
+            }
+            Err(Closure::OfportFailed) if is_ready_for_guest(view, &bound) => {
+                PortState::Closed(Closure::GuestExpected)
             }
             Err(closure) => PortState::Closed(closure),
         },
@@ -179,14 +187,35 @@ fn awaited(view: &View<'_>, port: &SwitchPort, record: &VlanRecord) -> Option<Aw
     if port.tagging != Tagging::Access(record.vlan) || !port.settled {
         return Some(Awaited::Tag);
     }
-    if let Carrier::Tunnel { kind, .. } = record.carrier
+    awaited_by_network(view, &record.carrier)
+}
+
+fn awaited_by_network(view: &View<'_>, carrier: &Carrier) -> Option<Awaited> {
+    if let Carrier::Tunnel { kind, .. } = *carrier
         && view.mesh_progress(kind) != MeshProgress::Built
     {
         return Some(Awaited::Mesh(kind));
     }
-    let uplink = view.config().uplink(&record.carrier)?;
+    if let Some(awaited) = lagging_bridge(view, carrier) {
+        return Some(awaited);
+    }
+    let uplink = view.config().uplink(carrier)?;
     let name = view.config().bridge_name(uplink)?;
     (!view.is_linked(uplink)).then(|| Awaited::Link(name.to_owned()))
+}
+
+fn lagging_bridge(view: &View<'_>, carrier: &Carrier) -> Option<Awaited> {
+    let uplink = view.config().uplink(carrier)?;
+    let name = view.config().bridge_name(uplink)?;
+    view.lags(uplink).then(|| Awaited::Bridge(name.to_owned()))
+}
+
+/// Whether this host is the target of the port's migration, and lacks nothing but the device.
+fn is_ready_for_guest(view: &View<'_>, bound: &Bound<'_>) -> bool {
+    let home = bound.port.active_binding();
+    bound.port.is_compute()
+        && home.is_some_and(|binding| binding.host != view.host())
+        && awaited_by_network(view, bound.carrier).is_none()
 }
 
 fn close(name: &PortName, port: &SwitchPort, vif: &Vif, plan: &mut OwnerPlan) {

@@ -187,10 +187,7 @@ fn home(parent: &Port, host: &str) -> Home {
 }
 
 fn is_leaving(parent: &Port, host: &str) -> bool {
-    let target = parent
-        .active_binding()
-        .and_then(|it| it.migrating_to.as_ref());
-    target.is_some_and(|target| target != host)
+    parent.migrating_from() == Some(host)
 }
 
 /// A migration's target wires subports by the source's bindings, and has them bound only once the

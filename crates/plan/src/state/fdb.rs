@@ -27,6 +27,8 @@ pub(crate) struct Table {
     pub key: u32,
     floods: BTreeSet<Peer>,
     stations: BTreeMap<MacAddr, Peer>,
+    /// How many stations each peer has.
+    station_counts: BTreeMap<Peer, usize>,
     neighbours: BTreeMap<Ipv4Addr, MacAddr>,
     /// The server has sent the whole table at least once.
     pub complete: bool,
@@ -56,8 +58,11 @@ impl Table {
         entries
     }
 
+    /// The server takes a host out of the floods with its last ACTIVE port, though a guest that is
+    /// migrating away from it runs on. So any host that has a station is flooded to.
     pub fn floods(&self) -> impl Iterator<Item = Peer> {
-        self.floods.iter().copied()
+        let peers = self.floods.iter().chain(self.station_counts.keys());
+        BTreeSet::from_iter(peers.copied()).into_iter()
     }
 
     pub fn station(&self, mac: MacAddr) -> Option<Peer> {
@@ -76,7 +81,7 @@ impl Table {
     }
 
     /// Entries that would build this table again.
-    fn entries(&self) -> FdbEntries {
+    pub fn entries(&self) -> FdbEntries {
         let floods = self.floods().map(|peer| (peer.address, FdbEntry::Flood));
         // Only the addresses that the ARP responder answers for are kept.
         let no_address = Ipv6Addr::UNSPECIFIED.into();
@@ -132,9 +137,12 @@ impl Fdb {
         &self.wanted
     }
 
+    /// An open request is given up, since its answer may be older than what was found missing.
     pub fn want(&mut self, vlan: LocalVlan) {
-        self.wanted
-            .extend(self.tables.contains_key(&vlan).then_some(vlan));
+        if let Some(table) = self.tables.get_mut(&vlan) {
+            table.journal = None;
+            self.wanted.insert(vlan);
+        }
     }
 
     pub fn complete_tables(&self) -> impl Iterator<Item = FdbEntries> {
@@ -144,14 +152,10 @@ impl Fdb {
             .map(Table::entries)
     }
 
-    /// Whether `vlan` has the network's table, and that cannot reach `mac` by unicast and by flood.
+    /// Whether `vlan` has the network's table, and that does not lead to `mac`.
     pub fn lacks(&self, vlan: LocalVlan, network: NetworkId, mac: MacAddr) -> bool {
-        self.table(vlan).is_some_and(|table| {
-            table.network == network
-                && table
-                    .station(mac)
-                    .is_none_or(|peer| !table.floods.contains(&peer))
-        })
+        self.table(vlan)
+            .is_some_and(|table| table.network == network && table.station(mac).is_none())
     }
 
     /// Open requests are given up: their journals have a gap, and would bring back removed entries.
@@ -201,6 +205,7 @@ impl Fdb {
                 key,
                 floods: BTreeSet::new(),
                 stations: BTreeMap::new(),
+                station_counts: BTreeMap::new(),
                 neighbours: BTreeMap::new(),
                 complete: false,
                 journal: None,
@@ -238,6 +243,19 @@ impl Fdb {
             .into_iter()
             .map(|(host, entry)| Edit::Add(host, entry));
         self.apply(vlan, adds.chain(journal.into_iter().flatten()), stale);
+    }
+
+    /// Adds a table's entries, and leaves the request for the whole of it open.
+    pub fn extend(&mut self, entries: FdbEntries, stale: &mut Stale) {
+        let Some(vlan) = self.vlan_of(entries.network, &entries.carrier) else {
+            return;
+        };
+        let journal = self.tables.get_mut(&vlan).and_then(|it| it.journal.take());
+        self.answered(entries, stale);
+        self.apply(vlan, journal.iter().flatten().copied(), stale);
+        if let Some(table) = self.tables.get_mut(&vlan) {
+            table.journal = journal;
+        }
     }
 
     pub fn added(&mut self, entries: FdbEntries, stale: &mut Stale) {
@@ -399,8 +417,13 @@ impl Editor<'_> {
     fn set_station(&mut self, mac: MacAddr, peer: Option<Peer>) {
         let old = replace(&mut self.table.stations, mac, peer);
         if old != peer {
-            peer.into_iter().for_each(|peer| self.count(peer, true));
-            old.into_iter().for_each(|peer| self.count(peer, false));
+            for (peer, gained) in [(peer, true), (old, false)] {
+                let Some(peer) = peer else { continue };
+                self.count(peer, gained);
+                if tally(&mut self.table.station_counts, peer, gained) {
+                    self.stale.owners.insert(Owner::Network(self.table.vlan));
+                }
+            }
             self.stale
                 .owners
                 .insert(Owner::Station(self.table.vlan, mac));
@@ -418,15 +441,20 @@ impl Editor<'_> {
     }
 
     fn count(&mut self, peer: Peer, gained: bool) {
-        let before = self.peer_users.get(&peer).copied().unwrap_or(0);
-        let after = if gained {
-            before + 1
-        } else {
-            before.saturating_sub(1)
-        };
-        replace(self.peer_users, peer, (after > 0).then_some(after));
-        if before == 0 || after == 0 {
+        if tally(self.peer_users, peer, gained) {
             self.stale.owners.insert(Owner::Peer(peer));
         }
     }
+}
+
+/// Returns whether that was the peer's first or last.
+fn tally(counts: &mut BTreeMap<Peer, usize>, peer: Peer, gained: bool) -> bool {
+    let before = counts.get(&peer).copied().unwrap_or(0);
+    let after = if gained {
+        before + 1
+    } else {
+        before.saturating_sub(1)
+    };
+    replace(counts, peer, (after > 0).then_some(after));
+    before == 0 || after == 0
 }

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use neutron::{Carrier, Known, Network, NetworkId, SegmentId};
 
-use crate::{BridgeId, Generation, LocalVlan, PortName, SwitchPort, Tagging, VlanRecord};
+use super::zones::Zones;
+use crate::{BridgeId, Config, Generation, LocalVlan, PortName, SwitchPort, Tagging, VlanRecord};
 
 /// The segment that a plugged port needs a VLAN for.
 #[derive(Clone, Debug, PartialEq)]
@@ -22,8 +23,6 @@ pub(crate) struct VlanChange {
     pub segment: SegmentId,
     pub vlan: LocalVlan,
     pub now: Option<Assignment>,
-    /// No port was on the VLAN, so whatever conntrack has in its zone is another network's.
-    pub fresh: bool,
 }
 
 struct SegmentUse {
@@ -47,9 +46,19 @@ pub(crate) struct LocalVlans {
     quarantined: BTreeMap<LocalVlan, Generation>,
     /// Until the first flows are in, any VLAN may still have an earlier agent's.
     swept: bool,
+    /// Those that can be used all the same, while a physical bridge holds up the sweep.
+    pub fenced: BTreeSet<LocalVlan>,
+    pub zones: Zones,
 }
 
 impl LocalVlans {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            zones: Zones::new(config),
+            ..Self::default()
+        }
+    }
+
     pub fn of_segment(&self, segment: SegmentId) -> Option<&Assignment> {
         self.segments.get(&segment)?.assignment.as_ref()
     }
@@ -83,7 +92,19 @@ impl LocalVlans {
     }
 
     fn is_clean(&self, vlan: LocalVlan, tags: &Tags<'_>) -> bool {
-        self.swept && !self.quarantined.contains_key(&vlan) && !tags.carried.contains(&vlan)
+        (self.swept || self.fenced.contains(&vlan))
+            && !self.quarantined.contains_key(&vlan)
+            && !tags.carried.contains(&vlan)
+    }
+
+    pub fn released_zone(
+        &self,
+        switch_ports: &BTreeMap<PortName, SwitchPort>,
+    ) -> Option<LocalVlan> {
+        let mut released = self.zones.worth_flushing().peekable();
+        released.peek()?;
+        let tags = Tags::on(switch_ports);
+        released.find(|&vlan| self.is_clean(vlan, &tags))
     }
 
     pub fn set_need(&mut self, name: &PortName, need: Option<Need>) {
@@ -116,6 +137,7 @@ impl LocalVlans {
         &mut self,
         switch_ports: &BTreeMap<PortName, SwitchPort>,
         networks: &BTreeMap<NetworkId, Known<Network>>,
+        bridge_lags: impl Fn(&Carrier) -> bool,
         generation: Generation,
     ) -> Vec<VlanChange> {
         let mut changes = Vec::new();
@@ -129,11 +151,11 @@ impl LocalVlans {
                     {
                         self.by_vlan.remove(&vlan);
                         self.quarantined.insert(vlan, generation);
+                        self.zones.release(vlan);
                         changes.push(VlanChange {
                             segment: id,
                             vlan,
                             now: None,
-                            fresh: false,
                         });
                     }
                     self.segments.remove(&id);
@@ -145,7 +167,6 @@ impl LocalVlans {
                         segment: id,
                         vlan: assignment.record.vlan,
                         now: Some(assignment.clone()),
-                        fresh: false,
                     });
                 }
                 (Some(_), _) => {}
@@ -154,13 +175,18 @@ impl LocalVlans {
         }
         if !self.unsettled.is_empty() {
             let tags = Tags::on(switch_ports);
+            // A fence is no help to the networks behind it.
+            let swept = self.swept;
+            let may_start = |segment: &SegmentUse| swept || !bridge_lags(&segment.carrier);
             // Every segment gets back what it had before any takes a new one.
             self.assign_unsettled(&mut changes, &tags, |vlans, segment| {
                 let network = networks.get(&segment.network).and_then(Known::value);
-                vlans.restore(segment, network.map(|network| &**network), &tags)
+                let restored = vlans.restore(segment, network.map(|network| &**network), &tags);
+                restored.filter(|(vlan, _)| tags.carried.contains(vlan) || may_start(segment))
             });
-            self.assign_unsettled(&mut changes, &tags, |vlans, _| {
-                Some((vlans.next_free(&tags)?, false))
+            self.assign_unsettled(&mut changes, &tags, |vlans, segment| {
+                let vlan = vlans.next_free(&tags)?;
+                may_start(segment).then_some((vlan, false))
             });
         }
         changes
@@ -191,8 +217,8 @@ impl LocalVlans {
                 segment: id,
                 vlan,
                 now: segment.assignment.clone(),
-                fresh: !tags.carried.contains(&vlan),
             });
+            self.zones.take(vlan, tags.carried.contains(&vlan));
             self.by_vlan.insert(vlan, id);
             self.unsettled.remove(&id);
             self.last_allocated = vlan.tag();
@@ -237,9 +263,9 @@ impl LocalVlans {
             .filter_map(LocalVlan::new)
             .filter(|vlan| !self.by_vlan.contains_key(vlan) && self.is_clean(*vlan, tags));
         // A closed port's segment may want its recorded VLAN back.
-        free.clone()
-            .find(|vlan| !tags.recorded.contains(vlan))
-            .or_else(|| free.clone().next())
+        let unclaimed = free.clone().filter(|vlan| !tags.recorded.contains(vlan));
+        let flushed = unclaimed.clone().filter(|&vlan| self.zones.is_empty(vlan));
+        flushed.chain(unclaimed).chain(free).next()
     }
 }
 

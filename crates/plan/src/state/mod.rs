@@ -7,6 +7,7 @@ mod mesh;
 mod routing;
 mod trunks;
 mod uses;
+mod zones;
 
 use std::collections::BTreeMap;
 

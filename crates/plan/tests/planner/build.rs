@@ -166,7 +166,7 @@ pub fn binding(host: &str, active: bool, migrating_to: Option<&str>) -> Binding 
         host: host.into(),
         active,
         migrating_to: migrating_to.map(str::to_owned),
-        unbound: false,
+        vif_type: neutron::VifType::Ovs,
     }
 }
 

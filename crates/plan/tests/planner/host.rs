@@ -90,11 +90,16 @@ impl Host {
         for owner in self.plans.keys().chain(full.keys()) {
             assert_eq!(self.plans.get(owner), full.get(owner), "{owner:?}");
         }
+        assert_eq!(self.planner.leaked_owners(), [] as [&Owner; 0]);
         revised
     }
 
     pub fn install_flows(&mut self) {
         self.learn(Fact::Installed(self.generation));
+        self.replan();
+        while let Some(vlan) = self.planner.awaited_zone() {
+            self.learn(Fact::ZoneFlushed(vlan));
+        }
         self.replan();
     }
 

@@ -29,7 +29,7 @@ fn state_with(host: &mut Host, bindings: &[Binding]) -> PortState {
 
 fn undone(binding: Binding) -> Binding {
     Binding {
-        unbound: true,
+        vif_type: neutron::VifType::Unbound,
         ..binding
     }
 }

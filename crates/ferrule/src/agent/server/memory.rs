@@ -63,6 +63,9 @@ pub(in crate::agent) struct Memory {
     unconfirmed: BTreeSet<(Query, Uuid)>,
     /// The ports that depend on any of that.
     remembered: BTreeSet<PortId>,
+    /// What the server has long failed to answer for. Its ports are left out of the file, so that
+    /// the others' date can be renewed.
+    overdue: BTreeSet<(Query, Uuid)>,
 }
 
 impl Memory {
@@ -81,7 +84,13 @@ impl Memory {
             missing: BTreeSet::new(),
             unconfirmed: BTreeSet::new(),
             remembered: BTreeSet::new(),
+            overdue: BTreeSet::new(),
         }
+    }
+
+    /// How long a pull may go unanswered before it is overdue.
+    pub fn patience(&self) -> Duration {
+        self.max_age / 4
     }
 
     pub fn found(&mut self, facts: SavedFacts, turn: &mut Turn) {
@@ -228,12 +237,22 @@ impl Memory {
         self.remembered = remembered;
     }
 
-    /// `is_current` says that nothing that the server has sent can have been missed.
-    pub fn step(&mut self, is_current: bool, cache: &Cache, planner: &Planner, turn: &mut Turn) {
+    /// `overdue` is `None` if anything else that the server has sent can have been missed.
+    pub fn step(
+        &mut self,
+        overdue: Option<BTreeSet<(Query, Uuid)>>,
+        cache: &Cache,
+        planner: &Planner,
+        turn: &mut Turn,
+    ) {
         if !self.heard || self.max_age.is_zero() {
             return;
         }
-        let is_current = is_current && self.unconfirmed.is_empty();
+        let is_current = (overdue.as_ref()).is_some_and(|it| self.unconfirmed.is_subset(it));
+        if let Some(overdue) = overdue.filter(|overdue| *overdue != self.overdue) {
+            self.overdue = overdue;
+            self.outdated(turn);
+        }
         if is_current || self.age.is_none() {
             self.age = Some(Age(Duration::ZERO, turn.now));
         }
@@ -261,6 +280,9 @@ impl Memory {
             return;
         };
         let mut snapshot = cache.snapshot();
+        for id in cache.ports_needing(&self.overdue) {
+            snapshot.forget_port(id);
+        }
         snapshot.tables = planner.tables().collect();
         for old in std::mem::take(&mut self.tables) {
             let mut tables = snapshot.tables.iter();

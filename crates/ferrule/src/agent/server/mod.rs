@@ -1,6 +1,7 @@
 //! The server's side of the agent: learning from it, and telling it how the host stands.
 
 mod doubts;
+mod endpoints;
 mod heartbeat;
 mod host_macs;
 mod memory;
@@ -10,8 +11,10 @@ mod statuses;
 mod tables;
 mod trunks;
 mod tunnel_sync;
+mod unplugged;
 
 use std::collections::BTreeSet;
+use std::time::Instant;
 
 use doubts::Doubts;
 use heartbeat::{Beat, Heartbeat};
@@ -19,13 +22,14 @@ use host_macs::HostMacs;
 use memory::Memory;
 use neutron::api::{Capabilities, Reply};
 use neutron::{Change, FdbEntries, Notification, PortId, Query, ResourceType};
-use plan::{Fact, FirewallDriver, Planner, PortName, PortStatus, VlanRecord};
+use plan::{Fact, FirewallDriver, LocalVlan, Planner, PortName, PortStatus, VlanRecord};
 use resources::{Pull, Resources};
 use resync::{Resync, Stage};
 use statuses::{Report, Statuses};
 use tables::Tables;
 use trunks::{TrunkCall, Trunks};
 use tunnel_sync::TunnelSync;
+use unplugged::Unplugged;
 
 use super::backlog::{Batch, Blame};
 use super::{CallError, Generation, Options, ServerEvent, Turn};
@@ -43,6 +47,9 @@ pub enum Purpose {
     TunnelSync(Batch<neutron::TunnelType>),
     /// Whether a segment whose table did not come has a port on another host.
     RemotePorts(VlanRecord),
+    /// Which running guests are missing from the table that came for this VLAN at this time.
+    DownPorts((LocalVlan, Instant)),
+    ActivePorts(Batch<()>),
 }
 
 pub(super) struct Server {
@@ -62,6 +69,7 @@ pub(super) struct Server {
     tables: Tables,
     pub trunks: Trunks,
     tunnel_sync: TunnelSync,
+    unplugged: Unplugged,
 }
 
 impl Server {
@@ -93,6 +101,7 @@ impl Server {
             tables: Tables::default(),
             trunks: Trunks::default(),
             tunnel_sync: TunnelSync::new(&options.plan),
+            unplugged: Unplugged::new(),
         }
     }
 
@@ -148,6 +157,7 @@ impl Server {
         self.statuses.hurry();
         self.trunks.hurry();
         self.tunnel_sync.hurry();
+        self.unplugged.hurry();
     }
 
     fn notified(&mut self, notification: Notification, planner: &mut Planner, turn: &mut Turn) {
@@ -175,8 +185,13 @@ impl Server {
             }
             Notification::Trunks(news) => return self.trunks.pushed(&news),
             Notification::TunnelUpdate(peer) => vec![Fact::MeshPeer(peer, true)],
-            Notification::TunnelDelete(peer) => vec![Fact::MeshPeer(peer, false)],
-            Notification::FdbTables(tables) => tables.into_iter().map(Fact::Table).collect(),
+            Notification::TunnelDelete(peer) => {
+                self.tables.endpoints.deleted(peer.address);
+                vec![Fact::MeshPeer(peer, false)]
+            }
+            Notification::FdbTables(tables) => {
+                return (tables.into_iter()).for_each(|it| self.tables.came(it, planner, turn));
+            }
             Notification::FdbAdd(entries) => entries.into_iter().map(Fact::FdbAdd).collect(),
             Notification::FdbRemove(entries) => entries.into_iter().map(Fact::FdbRemove).collect(),
             Notification::FdbUpdate(changes) => changes.into_iter().map(Fact::FdbUpdate).collect(),
@@ -213,7 +228,8 @@ impl Server {
                 }
             }
             Purpose::Pull(pull) => {
-                if let Some((query, ids)) = self.resources.answered(pull, result, turn) {
+                let (is_up, _) = self.heartbeat.condition();
+                if let Some((query, ids)) = self.resources.answered(pull, result, is_up, turn) {
                     self.memory.confirmed(query, &ids, turn);
                 }
             }
@@ -223,10 +239,20 @@ impl Server {
                 }
             }
             Purpose::Trunk(call) => self.trunks.answered(call, result, turn),
-            Purpose::TunnelSync(batch) => self.tunnel_sync.answered(batch, result, planner, turn),
-            Purpose::RemotePorts(record) => self
-                .tables
-                .remote_ports_pulled(record, result, &self.host, planner),
+            Purpose::TunnelSync(batch) => {
+                let endpoints = &mut self.tables.endpoints;
+                (self.tunnel_sync).answered(batch, result, endpoints, planner, turn);
+            }
+            Purpose::RemotePorts(record) => {
+                (self.tables).remote_ports_pulled(record, result, &self.host, planner, turn)
+            }
+            Purpose::DownPorts(table) => {
+                self.memory.outdated(turn);
+                self.tables.down_ports_pulled(table, result, planner);
+            }
+            Purpose::ActivePorts(batch) => {
+                (self.unplugged).listed(batch, result, &mut self.resources.cache, turn)
+            }
         }
     }
 
@@ -259,6 +285,10 @@ impl Server {
                         .value()
                         .map(|port| statuses::Shown::of(port, &self.host));
                     self.statuses.server_shows(id, shown);
+                    let is_active = port.value().is_some_and(|it| it.is_active_on(&self.host));
+                    if is_active && !self.statuses.is_plugged(id) {
+                        self.unplugged.suspect(id, turn);
+                    }
                     self.trunks.port_changed(id);
                     Fact::Port(id, port)
                 }
@@ -302,22 +332,21 @@ impl Server {
         self.resources.cache.set_plugged(id, is_needed);
     }
 
-    fn ask_again(&mut self, stage: Stage, planner: &mut Planner) {
+    fn ask_again(&mut self, stage: Stage, planner: &mut Planner, turn: &Turn) {
         let is_own = |query| {
             matches!(
                 query,
                 Query::ById(ResourceType::Port | ResourceType::SecurityGroup)
             )
         };
-        self.resources.pull_again(|query| {
-            stage == Stage::Audit || is_own(query) == (stage == Stage::OwnPolicy)
-        });
+        let is_due = |query| stage == Stage::Audit || is_own(query) == (stage == Stage::OwnPolicy);
+        self.resources.pull_again(is_due, turn);
         if stage == Stage::Audit {
             metrics::audited();
             self.doubts.audit(planner);
+            self.unplugged.audit();
         } else {
-            // A table that was awaited through an outage is asked for at once, without its backoff.
-            self.tables = Tables::default();
+            self.tables.start_over();
         }
         if stage != Stage::OwnPolicy {
             self.host_macs.iter_mut().for_each(HostMacs::ask_again);
@@ -345,14 +374,17 @@ impl Server {
         turn: &mut Turn,
     ) {
         self.statuses.flows_installed(installed);
-        let is_current = self.online && !self.resync.is_pending() && self.resources.is_fresh();
+        // A server that fails every call is no reason to give up on any one object.
+        let overdue = (self.resources.overdue(self.memory.patience(), turn.now))
+            .filter(|_| self.online && !self.resync.is_pending())
+            .filter(|overdue| overdue.is_empty() || self.heartbeat.condition().0);
         self.memory
-            .step(is_current, &self.resources.cache, planner, turn);
+            .step(overdue, &self.resources.cache, planner, turn);
         if !self.online {
             return;
         }
         while let Some(stage) = self.resync.take_due(turn) {
-            self.ask_again(stage, planner);
+            self.ask_again(stage, planner, turn);
         }
         self.doubts.step(planner, turn);
         if let Some(macs) = &mut self.host_macs {
@@ -360,6 +392,8 @@ impl Server {
         }
         self.resources.step(turn);
         if let Some(capabilities) = capabilities {
+            let cache = &self.resources.cache;
+            (self.unplugged).report(cache, &self.host, &mut self.statuses, turn);
             self.heartbeat.step(
                 &self.resources.versions,
                 self.statuses.plugged_count(),
@@ -374,6 +408,9 @@ impl Server {
                 .step(planner, &mut self.statuses, &self.resources.versions, turn);
             self.statuses.step(turn);
             self.trunks.step(installed, turn);
+            if !self.resources.is_busy() {
+                self.unplugged.list(turn);
+            }
         }
     }
 }
@@ -381,8 +418,19 @@ impl Server {
 impl CallError {
     fn blame(&self) -> Blame {
         match self {
-            Self::Unanswered(_) => Blame::Peer,
+            Self::Unanswered(_) | Self::TimedOut => Blame::Peer,
             Self::Failed(_) => Blame::Content,
+        }
+    }
+
+    /// The server sends no failure for an answer that the broker refuses.
+    fn advice_on_pull(&self) -> &'static str {
+        match self {
+            Self::TimedOut => {
+                "; if the server logs \"Can not send reply\", raise RabbitMQ's max_message_size \
+                 (16 MiB from version 4.0), and if it is only slow, rpc_response_timeout"
+            }
+            _ => "",
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Keeping the resource cache filled and fresh.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use neutron::api::{Reply, Request};
@@ -9,11 +9,13 @@ use neutron::{
 };
 
 use super::{Purpose, expect};
-use crate::agent::backlog::{Backlog, Batch};
+use crate::agent::backlog::{Backlog, Batch, Blame};
 use crate::agent::{CallError, Effect, Turn};
 
 const IDS_PER_PULL: usize = 100;
 const GROUPS_PER_MEMBER_PULL: usize = 8;
+/// A port takes 3 kB or more, so eight such groups are near RabbitMQ 4's limit of 16 MiB.
+const LARGE_GROUP: usize = 500;
 /// The server's API workers read the reported versions once a minute.
 const VERSIONS_SPREAD: Duration = Duration::from_secs(65);
 /// The longest that ports which already forward let closed ones go first.
@@ -28,13 +30,24 @@ enum Lane {
     Stale,
     /// Stale lists of members, which can be slow.
     Members,
+    /// What a pull has timed out on. Each try may take a whole timeout, so many run side by side.
+    Large,
 }
+
+const LANES: [Lane; 5] = [
+    Lane::Missing,
+    Lane::Held,
+    Lane::Stale,
+    Lane::Members,
+    Lane::Large,
+];
 
 impl Lane {
     fn width(self) -> usize {
         match self {
             Self::Missing | Self::Held => 4,
             Self::Stale | Self::Members => 1,
+            Self::Large => GROUPS_PER_MEMBER_PULL,
         }
     }
 }
@@ -57,7 +70,11 @@ pub struct Pull {
 pub(super) struct Resources {
     pub cache: Cache,
     pub versions: Versions,
-    queues: [Queue; 4],
+    queues: [Queue; LANES.len()],
+    /// What is pulled in [`Lane::Large`].
+    large: BTreeSet<(Query, Uuid)>,
+    /// What must be pulled again and has not been answered for, and since when.
+    stale: BTreeMap<(Query, Uuid), Instant>,
     /// Held ports that the cache is about to miss.
     held: BTreeSet<Uuid>,
     /// Set when the first pulls go out.
@@ -74,6 +91,8 @@ impl Resources {
             cache: Cache::new(host, security_groups).with_qos(qos),
             versions: Versions::default(),
             queues: Default::default(),
+            large: BTreeSet::new(),
+            stale: BTreeMap::new(),
             held: BTreeSet::new(),
             held_wait_until: None,
             probing: BTreeSet::new(),
@@ -139,24 +158,35 @@ impl Resources {
         }
     }
 
-    pub fn pull_again(&mut self, wanted: impl Fn(Query) -> bool) {
+    pub fn pull_again(&mut self, wanted: impl Fn(Query) -> bool, turn: &Turn) {
         self.versions.probe_again();
+        self.large
+            .retain(|&(query, id)| self.cache.keeps(query, id));
         for (query, id) in self.cache.kept().filter(|&(query, _)| wanted(query)) {
-            let lane = if query == Query::Members {
-                Lane::Members
-            } else {
-                Lane::Stale
+            let lane = match query {
+                _ if self.large.contains(&(query, id)) => Lane::Large,
+                Query::Members => Lane::Members,
+                Query::ById(_) => Lane::Stale,
             };
             self.queues[lane as usize].backlog.add((query, id));
+            self.stale.entry((query, id)).or_insert(turn.now);
         }
     }
 
-    /// Whether all that was pulled again has been answered.
-    pub fn is_fresh(&self) -> bool {
-        let queues = &self.queues[Lane::Stale as usize..];
-        queues
+    /// What has gone unanswered for longer than `patience`. `None` while any other pull that was
+    /// made again is unanswered.
+    pub fn overdue(&self, patience: Duration, now: Instant) -> Option<BTreeSet<(Query, Uuid)>> {
+        let stale = self.stale.iter();
+        stale
+            .map(|(&resource, &since)| (now - since > patience).then_some(resource))
+            .collect()
+    }
+
+    /// Whether a port's wiring waits for a pull that is under way.
+    pub fn is_busy(&self) -> bool {
+        [Lane::Missing, Lane::Held]
             .iter()
-            .all(|queue| queue.in_flight == 0 && queue.backlog.is_empty())
+            .any(|&lane| self.queues[lane as usize].in_flight > 0)
     }
 
     pub fn versions_reported(&mut self, turn: &mut Turn) {
@@ -175,9 +205,9 @@ impl Resources {
             .take_if(|time| turn.is_due(*time))
             .is_some()
         {
-            self.pull_again(|_| true);
+            self.pull_again(|_| true, turn);
         }
-        for lane in [Lane::Missing, Lane::Held, Lane::Stale, Lane::Members] {
+        for lane in LANES {
             if matches!(lane, Lane::Held) && self.held_must_wait(turn) {
                 continue;
             }
@@ -204,10 +234,10 @@ impl Resources {
     fn send_pull(&mut self, lane: Lane, query: Query, turn: &mut Turn) -> Option<()> {
         let queue = Some(self.queue(lane)).filter(|queue| queue.in_flight < lane.width())?;
         // A group's members can be thousands of ports, so few groups are asked for at a time.
-        let limit = if query == Query::Members {
-            GROUPS_PER_MEMBER_PULL
-        } else {
-            IDS_PER_PULL
+        let limit = match (query, lane) {
+            (Query::Members, Lane::Large) => 1,
+            (Query::Members, _) => GROUPS_PER_MEMBER_PULL,
+            (Query::ById(_), _) => IDS_PER_PULL,
         };
         let batch = queue
             .backlog
@@ -232,38 +262,72 @@ impl Resources {
         Some(())
     }
 
+    /// `server_is_up` tells a pull that is too large from a server that answers nothing.
+    fn failed(
+        &mut self,
+        Pull {
+            mut lane,
+            query,
+            mut batch,
+            sent,
+            ..
+        }: Pull,
+        error: &CallError,
+        server_is_up: bool,
+        turn: &mut Turn,
+    ) {
+        let is_too_large = matches!(error, CallError::TimedOut) && server_is_up;
+        let (kind, advice) = (query.answer_type(), error.advice_on_pull());
+        match (&ids(&batch)[..], query) {
+            ([id], Query::Members) => {
+                tracing::warn!("Cannot pull the members of security group {id}: {error}{advice}")
+            }
+            (ids, Query::Members) => tracing::warn!(
+                "Cannot pull the members of {} security groups: {error}{advice}",
+                ids.len()
+            ),
+            ([id], _) => tracing::warn!("Cannot pull {kind} {id}: {error}{advice}"),
+            (ids, _) => tracing::warn!("Cannot pull {} {kind} objects: {error}{advice}", ids.len()),
+        }
+        // A named version fails on a server that was rolled back.
+        self.versions.probe_again();
+        self.cache.abandon_pull(sent);
+        batch.retain(|&(query, id)| self.cache.keeps(query, id));
+        self.stale
+            .retain(|&(query, id), _| self.cache.keeps(query, id));
+        let mut blame = error.blame();
+        if is_too_large {
+            self.large.extend(batch.items());
+            (lane, blame) = (Lane::Large, Blame::Size);
+        }
+        self.queue(lane).backlog.retry(turn, batch, blame);
+    }
+
     /// Returns what the cache now has the server's word on.
     pub fn answered(
         &mut self,
         pull: Pull,
         result: Result<Reply, CallError>,
+        server_is_up: bool,
         turn: &mut Turn,
     ) -> Option<(Query, Vec<Uuid>)> {
-        let Pull {
-            lane,
-            query,
-            mut batch,
-            sent,
-            is_probe,
-        } = pull;
-        let kind = query.answer_type();
-        self.queue(lane).in_flight -= 1;
+        let kind = pull.query.answer_type();
+        self.queue(pull.lane).in_flight -= 1;
         self.probing.remove(&kind);
         let objects = match expect(result, Reply::into_objects) {
             Ok(objects) => objects,
             Err(error) => {
-                tracing::warn!(
-                    "Cannot pull {} {kind} object(s): {error}",
-                    batch.items().count()
-                );
-                // A named version fails on a server that was rolled back.
-                self.versions.probe_again();
-                self.cache.abandon_pull(sent);
-                batch.retain(|&(query, id)| self.cache.keeps(query, id));
-                self.queue(lane).backlog.retry(turn, batch, error.blame());
+                self.failed(pull, &error, server_is_up, turn);
                 return None;
             }
         };
+        let Pull {
+            lane,
+            query,
+            batch,
+            sent,
+            is_probe,
+        } = pull;
         self.queue(lane).backlog.succeeded();
         if let Some(version) = objects
             .0
@@ -295,6 +359,15 @@ impl Resources {
                 || !self.versions.is_agreed(ResourceType::SecurityGroupRule))
         {
             self.probe_with(rule);
+        }
+        for resource in batch.items() {
+            if objects.0.len() < LARGE_GROUP {
+                self.large.remove(resource);
+            }
+            // One that waits again has gone stale since this pull was sent.
+            if !self.queues.iter().any(|it| it.backlog.contains(resource)) {
+                self.stale.remove(resource);
+            }
         }
         let ids = ids(&batch);
         self.cache.pulled(query, &ids, sent, objects);

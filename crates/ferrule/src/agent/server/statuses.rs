@@ -1,11 +1,15 @@
 //! Telling the server which ports are up and which are down.
 
+mod log;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use neutron::api::{Reply, Request};
 use neutron::{Port, PortId};
 use plan::{Closure, LocalVlan, PortName, PortState, PortStatus};
 
+pub(super) use self::log::log_change;
+use self::log::log_up;
 use super::{Purpose, expect};
 use crate::agent::backlog::{Backlog, Batch, Blame};
 use crate::agent::{CallError, Effect, Generation, Turn};
@@ -15,6 +19,8 @@ use crate::agent::{CallError, Effect, Generation, Turn};
 pub(super) struct Shown {
     active: bool,
     bound_here: bool,
+    /// Its guest is migrating away. Nova would take an up from here for the target's.
+    leaving: bool,
     /// The server would sit on a report until it has finished, and then ask for another.
     being_bound: bool,
     /// The server does l2population for an HA router's port on every host that reports it.
@@ -29,6 +35,7 @@ impl Shown {
         Self {
             active: port.active,
             bound_here,
+            leaving: port.is_compute() && port.migrating_from() == Some(host),
             being_bound: port.is_being_bound(),
             trusted: port.is_trusted(),
         }
@@ -71,6 +78,8 @@ impl Report {
 enum Place {
     Vlan(LocalVlan),
     Ancillary,
+    /// Closed on a migration's target, with nothing missing but the guest's device.
+    Expected,
 }
 
 impl Place {
@@ -78,16 +87,8 @@ impl Place {
         match *state {
             PortState::Forwarding(vlan) => Some(Self::Vlan(vlan)),
             PortState::Ancillary => Some(Self::Ancillary),
+            PortState::Closed(Closure::GuestExpected) => Some(Self::Expected),
             PortState::Awaiting(_) | PortState::Closed(_) => None,
-        }
-    }
-}
-
-impl std::fmt::Display for Place {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Vlan(vlan) => vlan.fmt(f),
-            Self::Ancillary => f.write_str("an ancillary bridge"),
         }
     }
 }
@@ -112,9 +113,17 @@ struct Tracked {
 
 impl Tracked {
     fn place(&self) -> Option<Place> {
-        self.attachments
-            .values()
-            .find_map(|attachment| attachment.up_on)
+        let attachments = self.attachments.values();
+        attachments.filter_map(|attachment| attachment.up_on).min()
+    }
+
+    fn may_report_up(&self) -> bool {
+        match self.place() {
+            None => false,
+            // From the bound host, an up makes the port ACTIVE.
+            Some(Place::Expected) => !self.shown.bound_here,
+            Some(_) => !self.shown.leaving,
+        }
     }
 
     fn is_closed(&self) -> bool {
@@ -206,7 +215,8 @@ impl Statuses {
                     && (old.status.incarnation, old.status.ofport)
                         != (status.incarnation, status.ofport)
             });
-            let closed = matches!(status.state, PortState::Closed(_));
+            let closed = matches!(&status.state, PortState::Closed(closure)
+                if *closure != Closure::GuestExpected);
             // Data that cannot be read does not tell whether the server shows the port as up.
             let is_unreadable = |status: &PortStatus| {
                 matches!(status.state, PortState::Closed(Closure::Invalid(_)))
@@ -238,6 +248,12 @@ impl Statuses {
         });
     }
 
+    /// For a port that the server shows up here, and that is not on the switch.
+    pub fn report_missing(&mut self, id: PortId) {
+        tracing::info!("Port {id} is ACTIVE on this host but not on its switch; reporting it down");
+        self.edit(id, |port| port.owes_down = true);
+    }
+
     pub fn server_shows(&mut self, id: PortId, shown: Option<Shown>) {
         let Some(port) = self.ports.get_mut(&id) else {
             return;
@@ -245,7 +261,10 @@ impl Statuses {
         let before = std::mem::replace(&mut port.shown, shown.unwrap_or_default());
         // A new binding, or a status reset, leaves the server waiting for this agent's word again.
         let arrived = port.shown.bound_here && !before.bound_here;
-        if port.place().is_some() && (arrived || !(port.shown.active || port.shown.being_bound)) {
+        let stays = before.leaving && !port.shown.leaving && !port.shown.being_bound;
+        if port.may_report_up()
+            && (arrived || stays || !(port.shown.active || port.shown.being_bound))
+        {
             self.due.add(id);
         }
         self.edit(id, |_| {});
@@ -269,7 +288,7 @@ impl Statuses {
                     && let Some(place) = Place::of(&attachment.status.state)
                     && attachment.up_on.replace(place) != Some(place)
                 {
-                    tracing::info!("Port {id} ({name}) is up on {place}");
+                    log_up(id, &name, place);
                 }
             });
         }
@@ -299,7 +318,7 @@ impl Statuses {
             .flatten();
         let candidates = candidates.filter_map(|id| Some((*id, self.ports.get(id)?.shown)));
         let best = candidates
-            .filter(|(_, shown)| shown.bound_here || shown.trusted)
+            .filter(|(_, shown)| (shown.bound_here || shown.trusted) && !shown.leaving)
             .max_by_key(|(_, shown)| shown.bound_here);
         let Some((id, _)) = best else { return false };
         self.edit(id, |port| port.owes_refresh = true);
@@ -322,7 +341,7 @@ impl Statuses {
             // Taken as told, so that the same news is not sent again.
             (port.owes_down, port.shown.active) = (true, false);
         }
-        port.owes_refresh &= after.is_some();
+        port.owes_refresh &= port.may_report_up();
         if port.owes_down || before != after {
             self.due.add(id);
         }
@@ -360,7 +379,7 @@ impl Statuses {
             };
             if std::mem::take(&mut port.owes_down) {
                 down.push(*id);
-            } else if port.place().is_some() {
+            } else if port.may_report_up() {
                 port.owes_refresh = false;
                 up.push(*id);
             } else {
@@ -440,28 +459,6 @@ impl Statuses {
         batch.retain(|id| failed.contains(id));
         self.due.retry(turn, batch, blame);
         refreshed
-    }
-}
-
-pub(super) fn log_change(name: &PortName, old: Option<&PortStatus>, new: &PortStatus) {
-    if old.is_some_and(|old| old.state == new.state) {
-        return;
-    }
-    let port = new
-        .id
-        .map_or_else(|| name.to_string(), |id| format!("{id} ({name})"));
-    match &new.state {
-        PortState::Awaiting(awaited) => tracing::debug!("Port {port} awaits {awaited}"),
-        PortState::Closed(closure @ Closure::OfportPending) => {
-            tracing::debug!("Port {port} is closed: {closure}")
-        }
-        PortState::Closed(
-            closure @ (Closure::AdminDown | Closure::OfportFailed | Closure::LeftTrunk),
-        ) => {
-            tracing::info!("Port {port} is closed: {closure}");
-        }
-        PortState::Closed(closure) => tracing::warn!("Port {port} is closed: {closure}"),
-        PortState::Forwarding(_) | PortState::Ancillary => {}
     }
 }
 

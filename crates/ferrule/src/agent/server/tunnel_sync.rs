@@ -5,6 +5,7 @@ use neutron::TunnelType;
 use neutron::api::{Reply, Request};
 use plan::{Config, Fact, Planner, TunnelConfig};
 
+use super::endpoints::Endpoints;
 use super::{Purpose, expect};
 use crate::agent::backlog::{Backlog, Batch};
 use crate::agent::{CallError, Effect, Turn};
@@ -68,20 +69,23 @@ impl TunnelSync {
         &mut self,
         batch: Batch<TunnelType>,
         result: Result<Reply, CallError>,
+        endpoints: &mut Endpoints,
         planner: &mut Planner,
         turn: &mut Turn,
     ) {
         self.in_flight = false;
         let Some(kind) = batch.first() else { return };
         match expect(result, |reply| {
-            if let Reply::Tunnels(addresses) = reply {
-                Some(addresses)
+            if let Reply::Tunnels(listed) = reply {
+                Some(listed)
             } else {
                 None
             }
         }) {
-            Ok(addresses) => {
+            Ok(listed) => {
                 self.due.succeeded();
+                endpoints.listed(&listed);
+                let addresses = listed.iter().map(|endpoint| endpoint.address).collect();
                 planner.learn(Fact::Mesh(kind, addresses));
             }
             Err(error) => {

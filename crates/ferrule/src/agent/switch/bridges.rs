@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use openflow::{Flow, FlowMod, InstalledFlow};
 use ovsdb::Replica;
+use plan::pipeline::integration::{EGRESS_RULES, INGRESS_RULES};
 use plan::{BridgeId, Config, LocalVlan, Owner, OwnerPlan, Scope};
 
 use super::flow_table::{FlowTable, is_transient};
@@ -27,12 +28,34 @@ pub(super) enum Occasion {
     Inspection,
 }
 
+/// What a dump had in it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Found {
+    Nothing,
+    /// Either agent's native firewall.
+    Firewall,
+    OtherFlows,
+}
+
+impl Found {
+    fn among(flows: &[InstalledFlow]) -> Self {
+        let mut tables = flows.iter().map(|found| found.flow.key.table);
+        if flows.is_empty() {
+            Self::Nothing
+        } else if tables.any(|table| table == EGRESS_RULES || table == INGRESS_RULES) {
+            Self::Firewall
+        } else {
+            Self::OtherFlows
+        }
+    }
+}
+
 /// What the rest of the agent must know of an event.
 pub(super) enum News {
     Dumped {
         bridge: BridgeId,
         occasion: Occasion,
-        blank: bool,
+        found: Found,
     },
     Rejected {
         owner: Owner,
@@ -60,6 +83,8 @@ struct Bridge {
     inspect_at: Option<Instant>,
     /// The newest generation that is on the bridge, as far as this connection has shown.
     installed: Option<Generation>,
+    /// It has refused a flow that it cannot do without, and taken no bundle since.
+    rejects: bool,
 }
 
 pub(super) struct Bridges {
@@ -67,8 +92,8 @@ pub(super) struct Bridges {
     /// Connections that match no managed bridge in the database, or not yet.
     strangers: BTreeMap<ConnectionId, BridgeIdentity>,
     holds: BTreeMap<Scope, usize>,
-    /// VLANs whose conntrack zones must be flushed, each with the generation that uses it afresh.
-    fresh_vlans: BTreeMap<LocalVlan, Generation>,
+    /// Whether each bridge's first bundle deletes all its flows.
+    wipes: bool,
     paused: bool,
     /// Whether the switch has proved too old for flow monitors.
     unwatched: bool,
@@ -88,6 +113,7 @@ impl Bridges {
                     dumped_at: None,
                     inspect_at: None,
                     installed: None,
+                    rejects: false,
                 },
             )
         });
@@ -95,7 +121,7 @@ impl Bridges {
             bridges: bridges.collect(),
             strangers: BTreeMap::new(),
             holds: BTreeMap::new(),
-            fresh_vlans: BTreeMap::new(),
+            wipes: wipe,
             paused: false,
             unwatched: false,
         }
@@ -145,20 +171,36 @@ impl Bridges {
             .flat_map(|bridge| bridge.flows.installed())
     }
 
-    /// The newest generation that every bridge holds. A physical bridge that does not run has no
-    /// flows to wait for; any other could still hold flows for the last owner of a local VLAN.
-    pub fn installed(&self, replica: &Replica) -> Generation {
-        let counted = self.bridges.iter().filter(|(id, bridge)| {
+    pub fn wipes(&self) -> bool {
+        self.wipes
+    }
+
+    pub fn connection(&self, id: BridgeId) -> Option<ConnectionId> {
+        Some(self.bridges.get(&id)?.connection.as_ref()?.0)
+    }
+
+    /// Whether the bridge is connected, and took its last bundle.
+    pub fn takes_flows(&self, id: BridgeId) -> bool {
+        (self.bridges.get(&id)).is_some_and(|bridge| bridge.installed.is_some() && !bridge.rejects)
+    }
+
+    /// A physical bridge that does not run has no flows to wait for; any other could still hold
+    /// flows for the last owner of a local VLAN.
+    pub fn awaited(&self, replica: &Replica) -> impl Iterator<Item = BridgeId> {
+        let awaited = self.bridges.iter().filter(|(id, bridge)| {
             let runs = replica
                 .bridge_named(&bridge.name)
                 .is_some_and(|(_, row)| row.datapath_id.is_some());
             runs || bridge.connection.is_some() || !matches!(id, BridgeId::Physical(_))
         });
-        counted
-            .map(|(_, bridge)| bridge.installed)
-            .min()
-            .flatten()
-            .unwrap_or_default()
+        awaited.map(|(&id, _)| id)
+    }
+
+    /// The newest generation that all the awaited bridges which `count` hold.
+    pub fn installed(&self, replica: &Replica, count: impl Fn(BridgeId) -> bool) -> Generation {
+        let counted = self.awaited(replica).filter(|&id| count(id));
+        let installed = counted.map(|id| self.bridges.get(&id)?.installed);
+        installed.min().flatten().unwrap_or_default()
     }
 
     pub fn replace(&mut self, owner: &Owner, old: &OwnerPlan, new: &OwnerPlan) {
@@ -198,10 +240,6 @@ impl Bridges {
         if let Some(bridge) = self.bridges.get_mut(&BridgeId::Tunnel) {
             bridge.flows.recycle(vlan);
         }
-    }
-
-    pub fn start_afresh(&mut self, vlan: LocalVlan, planned: Generation) {
-        self.fresh_vlans.insert(vlan, planned);
     }
 
     /// Gives strangers their bridges. Datapath ids can clash, so the name must fit too.
@@ -279,7 +317,7 @@ impl Bridges {
         }
         match (bridge.connection.replace((from, Activity::Idle))?.1, event) {
             (Activity::Dumping(occasion), BridgeEvent::Dumped(flows)) => {
-                let blank = flows.is_empty();
+                let found = Found::among(&flows);
                 bridge.dumped(flows, occasion, self.paused, turn);
                 if self.unwatched {
                     bridge.inspect_at = Some(turn.jittered(UNWATCHED_INTERVAL));
@@ -287,7 +325,7 @@ impl Bridges {
                 Some(News::Dumped {
                     bridge: id,
                     occasion,
-                    blank,
+                    found,
                 })
             }
             (Activity::Metering, BridgeEvent::Meters(found, refusal)) => {
@@ -302,9 +340,7 @@ impl Bridges {
                 tracing::debug!("Bridge {} took {} flow changes", bridge.name, changes.len());
                 bridge.flows.committed(changes);
                 bridge.installed = Some(generation);
-                if id == BridgeId::Integration {
-                    self.fresh_vlans.retain(|_, planned| *planned > generation);
-                }
+                bridge.rejects = false;
                 None
             }
             (Activity::Committing(changes, _), BridgeEvent::Rejected { index, reason }) => {
@@ -315,6 +351,7 @@ impl Bridges {
                 let culprit = bridge.blame(changes.get(index), &reason);
                 bridge.flows.failed(changes);
                 if culprit.is_none() {
+                    bridge.rejects = true;
                     bridge.connection =
                         Some((from, Activity::Resting(turn.jittered(RETRY_BUNDLE))));
                 }
@@ -328,17 +365,8 @@ impl Bridges {
     }
 
     pub fn step(&mut self, planned: Generation, turn: &mut Turn) {
-        for (&id, bridge) in &mut self.bridges {
-            let fresh = self
-                .fresh_vlans
-                .keys()
-                .filter(|_| id == BridgeId::Integration);
-            bridge.step(
-                planned,
-                &self.holds,
-                fresh.map(|vlan| vlan.tag()).collect(),
-                turn,
-            );
+        for bridge in self.bridges.values_mut() {
+            bridge.step(planned, &self.holds, turn);
         }
     }
 }
@@ -377,13 +405,7 @@ impl Bridge {
         }
     }
 
-    fn step(
-        &mut self,
-        planned: Generation,
-        holds: &BTreeMap<Scope, usize>,
-        zones: Vec<u16>,
-        turn: &mut Turn,
-    ) {
+    fn step(&mut self, planned: Generation, holds: &BTreeMap<Scope, usize>, turn: &mut Turn) {
         let Some((connection, activity)) = &mut self.connection else {
             return;
         };
@@ -406,14 +428,15 @@ impl Bridge {
             return;
         }
         let changes = self.flows.take_changes(|scope| holds.contains_key(&scope));
-        if changes.is_empty() && zones.is_empty() {
+        if changes.is_empty() {
+            self.rejects = false;
             (*activity, self.installed) = (Activity::Idle, Some(planned));
             if let Some(changes) = self.meters.as_mut().and_then(Meters::after_flows) {
                 *activity = send_meters(changes, turn);
             }
         } else {
             turn.effects
-                .push(Effect::Commit(*connection, zones, changes.clone()));
+                .push(Effect::Commit(*connection, changes.clone()));
             *activity = Activity::Committing(changes, planned);
         }
     }

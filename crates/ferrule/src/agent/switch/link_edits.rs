@@ -4,6 +4,7 @@ use ovsdb::{Bridge, Map, Uuid};
 use plan::pipeline::DEAD_VLAN;
 use plan::{BridgeId, Tagging};
 
+use super::lag::is_fenced;
 use super::observer::{sole_interface, tagging};
 use super::row_edits::{EDITED, Editor, Progress, RIGHT};
 
@@ -76,10 +77,17 @@ impl Editor<'_> {
     }
 
     fn finish_link(&mut self, bridge: BridgeId, progress: Progress, joined: bool) -> Progress {
-        let mut edited = progress.edited;
+        let (mut edited, mut is_fence_left) = (progress.edited, false);
         if let Some((uuid, port)) = self.port() {
-            if joined && tagging(port) == Tagging::Dead {
-                self.transaction.set_port_vlan(uuid, None, None, &[]);
+            let fence = self.fence.filter(|_| bridge == BridgeId::Integration);
+            is_fence_left = fence.is_none() && is_fenced(port);
+            let needs_vlans = match (tagging(port), fence) {
+                (Tagging::Dead, _) => joined,
+                (_, Some(fence)) => !port.trunks.iter().eq(fence),
+                (_, None) => is_fence_left && self.flows_are_in,
+            };
+            if needs_vlans {
+                (self.transaction).set_port_vlan(uuid, None, None, fence.unwrap_or_default());
                 edited = true;
             }
             let snooping = self.config.igmp.filter(|_| bridge == BridgeId::Integration);
@@ -96,8 +104,8 @@ impl Editor<'_> {
         }
         Progress {
             edited,
-            behind_flows: !joined && !self.flows_are_in,
-            is_right: joined && progress.is_right && !edited,
+            behind_flows: (!joined || is_fence_left) && !self.flows_are_in,
+            is_right: joined && !is_fence_left && progress.is_right && !edited,
         }
     }
 

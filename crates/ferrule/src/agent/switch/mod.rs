@@ -2,6 +2,7 @@
 
 mod bridges;
 mod flow_table;
+mod lag;
 mod link_edits;
 mod mark;
 mod meters;
@@ -12,20 +13,23 @@ mod shaping;
 mod side_bridges;
 mod trunk_edits;
 mod veths;
+mod zones;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use bridges::{Bridges, News, Occasion};
+use bridges::{Bridges, Found, News, Occasion};
 use flow_table::Listed;
+use lag::Lags;
 pub use mark::Mark;
 use neutron::api::Capabilities;
 use observer::Observer;
 use ovsdb::{Changes, Update};
 use plan::pipeline::integration::CANARY;
-use plan::{BridgeId, Config, Fact, FirewallDriver, Owner, OwnerPlan, Planner, Revision};
+use plan::{BridgeId, Config, Fact, LocalVlan, Owner, OwnerPlan, Planner};
 use rows::Rows;
 use shaping::Shaper;
+use zones::ZoneFlusher;
 
 use super::{BridgeEvent, ConnectionId, DatabaseEvent, Effect, Generation, Options, Refusal, Turn};
 use crate::report::{Link, LinkKind};
@@ -68,6 +72,9 @@ pub(super) struct Switch {
     sightings: Vec<Sighting>,
     paused: bool,
     veths: veths::Veths,
+    lags: Lags,
+    zones: ZoneFlusher,
+    just_booted: bool,
 }
 
 impl Switch {
@@ -82,6 +89,9 @@ impl Switch {
             sightings: Vec::new(),
             paused: false,
             veths: Default::default(),
+            lags: Lags::default(),
+            zones: ZoneFlusher::default(),
+            just_booted: options.just_booted,
         }
     }
 
@@ -195,8 +205,7 @@ impl Switch {
         let changes = self.observer.apply(update, planner.config());
         if self.database == Database::NeverSeen {
             if let Some(refusal) = self.refusal(planner.config()) {
-                self.database = Database::Refused;
-                return turn.effects.push(Effect::Stop(refusal));
+                return self.refuse(refusal, turn);
             }
             self.observer.inherit_ports();
             let identity = self.identity(planner.config());
@@ -212,6 +221,11 @@ impl Switch {
         self.observer.share_facts(changes.ports, planner);
     }
 
+    fn refuse(&mut self, refusal: Refusal, turn: &mut Turn) {
+        self.database = Database::Refused;
+        turn.effects.push(Effect::Stop(refusal));
+    }
+
     fn refusal(&self, config: &Config) -> Option<Refusal> {
         let replica = self.observer.replica();
         let offload = replica
@@ -219,6 +233,10 @@ impl Switch {
             .and_then(|root| root.other_config.get("hw-offload"));
         if offload.is_some_and(|value| value.eq_ignore_ascii_case("true")) {
             return Some(Refusal::HardwareOffload);
+        }
+        let mut names = replica.ports().map(|(_, port)| port.name.as_str());
+        if config.firewall.noop_by_default && names.any(plan::is_hybrid_plug) {
+            return Some(Refusal::FirewallUnset("iptables_hybrid"));
         }
         let mut mappings = config.bridge_mappings.iter();
         let (physnet, bridge) =
@@ -257,6 +275,9 @@ impl Switch {
         planner: &mut Planner,
         turn: &mut Turn,
     ) {
+        if let BridgeEvent::ZoneFlushed = event {
+            return self.zones.flushed(id, planner);
+        }
         match self
             .bridges
             .handle(id, event, self.observer.replica(), turn)
@@ -265,8 +286,11 @@ impl Switch {
             Some(News::Dumped {
                 bridge: BridgeId::Integration,
                 occasion,
-                blank,
+                found,
             }) => {
+                if occasion == Occasion::Start {
+                    self.take_over(found, planner, turn);
+                }
                 let flows = self.bridges.installed_flows(BridgeId::Integration);
                 self.observer.disown_unguarded(flows, planner);
                 if occasion == Occasion::Start && planner.config().distributed_routing {
@@ -277,7 +301,9 @@ impl Switch {
                     tracing::warn!("Open vSwitch has lost its flows; restoring them");
                     self.sightings.push(Sighting::Restarted);
                 }
-                self.sightings.extend(blank.then_some(Sighting::Blank));
+                if found == Found::Nothing {
+                    self.sightings.push(Sighting::Blank);
+                }
             }
             Some(News::Dumped {
                 bridge: BridgeId::Tunnel,
@@ -294,6 +320,24 @@ impl Switch {
                     .insert(owner.clone(), turn.jittered(RETRY_REJECTED));
                 planner.learn(Fact::Rejected(owner, Some(reason.into())));
             }
+        }
+    }
+
+    /// Acts on what the integration bridge held before this agent wrote to it.
+    fn take_over(&mut self, found: Found, planner: &mut Planner, turn: &mut Turn) {
+        if planner.config().firewall.noop_by_default {
+            if found == Found::Firewall {
+                return self.refuse(Refusal::FirewallUnset("openvswitch"), turn);
+            }
+            tracing::warn!(
+                "No security group is enforced, since [securitygroup] firewall_driver is not set"
+            );
+        }
+        if self.bridges.wipes() {
+            self.sightings.push(Sighting::Blank);
+        }
+        if self.just_booted && found == Found::Nothing {
+            planner.learn(Fact::ZonesUnused);
         }
     }
 
@@ -316,18 +360,21 @@ impl Switch {
     }
 
     /// Has what the switch remembers of VLANs that changed hands cleared before they are used.
-    pub fn recycle(&mut self, revision: &Revision, config: &Config, planned: Generation) {
-        revision
-            .recycled
-            .iter()
-            .for_each(|&vlan| self.bridges.recycle(vlan));
-        // Under any other driver these conntrack zones are not ours.
-        if config.firewall.enforcer() == FirewallDriver::Native {
-            revision
-                .fresh
-                .iter()
-                .for_each(|&vlan| self.bridges.start_afresh(vlan, planned));
-        }
+    pub fn recycle(&mut self, vlans: &[LocalVlan]) {
+        vlans.iter().for_each(|&vlan| self.bridges.recycle(vlan));
+    }
+
+    /// Call once the plan has settled. A flush stalls the switch, so all else goes first.
+    pub fn flush_zones(
+        &mut self,
+        planned: Generation,
+        installed: Generation,
+        planner: &Planner,
+        turn: &mut Turn,
+    ) {
+        let is_idle = installed >= planned && !self.rows.is_busy();
+        let connection = self.bridges.connection(BridgeId::Integration);
+        self.zones.step(connection, is_idle, planned, planner, turn);
     }
 
     pub fn replace(
@@ -344,28 +391,41 @@ impl Switch {
         }
     }
 
-    /// Sends what differs, and returns the newest generation whose flows are all on the switch,
-    /// but none newer than `filtered`.
+    /// Sends what differs, and returns the newest generation whose flows are on every bridge that
+    /// does not lag, but none newer than `filtered`.
     pub fn step(
         &mut self,
         planned: Generation,
         filtered: Generation,
-        config: &Config,
+        planner: &mut Planner,
         turn: &mut Turn,
     ) -> Generation {
-        if !self.paused {
-            self.veths.step(self.observer.replica(), config, turn);
+        if self.database == Database::Refused {
+            return Generation::default();
         }
         let replica = self.observer.replica();
+        if !self.paused {
+            self.veths.step(replica, planner.config(), turn);
+        }
         self.bridges.step(planned, turn);
-        let installed = self.bridges.installed(replica).min(filtered);
+        for bridge in self.lags.step(&self.bridges, replica, planner, turn) {
+            self.rows.check_again(&Owner::Bridge(bridge));
+        }
+        let everywhere = self.bridges.installed(replica, |_| true);
+        planner.learn(Fact::Installed(everywhere.min(filtered)));
+        let installed = self.bridges.installed(replica, |id| !self.lags.has(id));
+        let installed = installed.min(filtered);
+        if installed > Generation::default() {
+            self.lags.share_fences(replica, planner);
+        }
+        let config = planner.config();
         if self.database == Database::Connected {
             // One transaction at a time, and a port's limits before its tag.
             if let Some(shaper) = self.shaper.as_mut().filter(|_| !self.rows.is_busy()) {
                 shaper.step(replica, config, turn);
             }
             if !self.shaper.as_ref().is_some_and(Shaper::is_busy) {
-                self.rows.step(replica, config, installed, turn);
+                self.rows.step(replica, config, installed, &self.lags, turn);
             }
         }
         installed

@@ -47,6 +47,8 @@ pub(super) struct Editor<'a> {
     pub mark: Option<Mark>,
     pub name: &'a str,
     pub flows_are_in: bool,
+    /// For a link: the VLANs that it may carry, if not all.
+    pub fence: Option<&'a [u16]>,
     pub transaction: &'a mut Transaction,
 }
 

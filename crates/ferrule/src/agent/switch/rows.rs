@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ovsdb::{Changes, Replica, Transaction, Uuid};
 use plan::{Config, Owner, PortName, Row};
 
+use super::lag::Lags;
 use super::mark::Mark;
 use super::observer::sole_interface;
 use super::row_edits::Editor;
@@ -21,9 +22,19 @@ struct Wanted {
     right_in: Option<Uuid>,
 }
 
+impl Wanted {
+    /// The lowest claim to a name is carried out. A tunnel that was pointed elsewhere by hand is
+    /// claimed by its own peer and by the other.
+    fn rank(&self, name: &str) -> (bool, bool, Owner) {
+        let is_namesake = self.owner.is_peer_named(name);
+        (self.row == Row::Absent, !is_namesake, self.owner.clone())
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Rows {
-    wanted: BTreeMap<PortName, Wanted>,
+    /// Each owner's claim to a name, in order of rank.
+    wanted: BTreeMap<PortName, Vec<Wanted>>,
     /// Rows that may differ from the database.
     unchecked: Backlog<PortName>,
     /// Rows with an edit that must wait until the switch holds their generation's flows.
@@ -49,12 +60,22 @@ impl Rows {
 
     pub fn withdraw_mark(&mut self) {
         self.mark = None;
-        for wanted in self.wanted.values_mut() {
+        for wanted in self.wanted.values_mut().flatten() {
             wanted
                 .right_in
                 .take_if(|_| matches!(wanted.row, Row::Bridge(_)));
         }
         self.check_all();
+    }
+
+    /// What `owner`'s rows should be has changed, though not its plan.
+    pub fn check_again(&mut self, owner: &Owner) {
+        for (name, claims) in &mut self.wanted {
+            for wanted in claims.iter_mut().filter(|it| it.owner == *owner) {
+                wanted.right_in = None;
+                self.unchecked.add(name.clone());
+            }
+        }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -79,26 +100,29 @@ impl Rows {
     ) {
         let mut replaced = BTreeMap::new();
         for (name, _) in old {
-            if let Some(wanted) = self
-                .wanted
-                .get(name)
-                .filter(|wanted| wanted.owner == *owner)
-            {
+            let Some(claims) = self.wanted.get_mut(name) else {
+                continue;
+            };
+            for wanted in claims.extract_if(.., |wanted| wanted.owner == *owner) {
                 self.behind_flows.remove(&(wanted.planned, name.clone()));
-                replaced.extend(self.wanted.remove_entry(name));
+                replaced.insert(name, wanted);
+            }
+            if claims.is_empty() {
+                self.wanted.remove(name);
+            } else {
+                self.unchecked.add(name.clone());
             }
         }
         for (name, row) in new {
             let unchanged = replaced.get(name).filter(|old| old.row == *row);
-            self.wanted.insert(
-                name.clone(),
-                Wanted {
-                    owner: owner.clone(),
-                    row: row.clone(),
-                    planned,
-                    right_in: unchanged.and_then(|old| old.right_in),
-                },
-            );
+            let claims = self.wanted.entry(name.clone()).or_default();
+            claims.push(Wanted {
+                owner: owner.clone(),
+                row: row.clone(),
+                planned,
+                right_in: unchanged.and_then(|old| old.right_in),
+            });
+            claims.sort_by_key(|wanted| wanted.rank(name));
             self.unchecked.add(name.clone());
         }
     }
@@ -148,6 +172,7 @@ impl Rows {
         replica: &Replica,
         config: &Config,
         installed: Generation,
+        lags: &Lags,
         turn: &mut Turn,
     ) {
         while self
@@ -166,10 +191,15 @@ impl Rows {
             };
             let mut transaction = Transaction::default();
             batch.retain(|name| {
-                let Some(wanted) = self.wanted.get_mut(name) else {
+                let Some(wanted) = self.wanted.get_mut(name).and_then(|it| it.first_mut()) else {
                     return false;
                 };
-                let (mark, flows_are_in) = (self.mark, wanted.planned <= installed);
+                let lagging = match wanted.owner {
+                    Owner::Bridge(bridge) if lags.has(bridge) => Some(bridge),
+                    _ => None,
+                };
+                let flows_are_in = wanted.planned <= installed && lagging.is_none();
+                let (mark, fence) = (self.mark, lagging.and_then(|bridge| lags.fence(bridge)));
                 let bring = |transaction: &mut Transaction| {
                     Editor {
                         replica,
@@ -177,6 +207,7 @@ impl Rows {
                         mark,
                         name,
                         flows_are_in,
+                        fence,
                         transaction,
                     }
                     .bring_to(&wanted.row)
@@ -204,7 +235,7 @@ impl Rows {
                 }
                 let progress = bring(&mut transaction);
                 wanted.right_in = uuid.filter(|_| progress.is_right);
-                if progress.behind_flows {
+                if progress.behind_flows && lagging.is_none() {
                     self.behind_flows.insert((wanted.planned, name.clone()));
                 }
                 progress.edited
@@ -250,4 +281,63 @@ fn describe(replica: &Replica, name: &str, row: &Row) -> String {
         || "it was deleted".into(),
         |found| format!("it has {found:.600}"),
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use neutron::{Peer, TunnelType};
+
+    use super::*;
+
+    fn peer(number: u8) -> Owner {
+        Owner::Peer(Peer {
+            kind: TunnelType::Vxlan,
+            address: [192, 0, 2, number].into(),
+        })
+    }
+
+    fn tunnel(number: u8) -> Row {
+        let options = [("remote_ip".into(), format!("192.0.2.{number}"))].into();
+        let kind = "vxlan";
+        Row::Tunnel { kind, options }
+    }
+
+    fn in_force(rows: &Rows) -> Vec<(&str, &Row)> {
+        let claims = rows.wanted.iter();
+        claims.map(|(name, it)| (&**name, &it[0].row)).collect()
+    }
+
+    #[test]
+    fn a_tunnel_that_was_pointed_elsewhere_stays_its_own_peers() {
+        let name = "vxlan-c0000202";
+        for (other, claim) in [(1, Row::Absent), (3, Row::Absent), (1, tunnel(1))] {
+            let (mut rows, claim) = (Rows::default(), [(name.into(), claim)]);
+            rows.replace(&peer(2), &[], &[(name.into(), tunnel(2))], Generation(1));
+            rows.replace(&peer(other), &[], &claim, Generation(2));
+            assert_eq!(in_force(&rows), [(name, &tunnel(2))]);
+            rows.replace(&peer(other), &claim, &[], Generation(3));
+            assert_eq!(in_force(&rows), [(name, &tunnel(2))]);
+        }
+    }
+
+    #[test]
+    fn the_rows_in_force_follow_from_the_plans_and_not_from_their_order() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let (mut rows, mut plans) = (Rows::default(), BTreeMap::new());
+        for _ in 0..500 {
+            let number = rng.u8(1..=3);
+            let mut new = Vec::new();
+            for name in ["vxlan-c0000201", "vxlan-c0000202", "other"] {
+                let claim = [None, Some(Row::Absent), Some(tunnel(number))][rng.usize(..3)].clone();
+                new.extend(claim.map(|row| (name.into(), row)));
+            }
+            let old = plans.insert(peer(number), new.clone()).unwrap_or_default();
+            rows.replace(&peer(number), &old, &new, Generation(1));
+            let mut fresh = Rows::default();
+            for (owner, plan) in &plans {
+                fresh.replace(owner, &[], plan, Generation(1));
+            }
+            assert_eq!(in_force(&rows), in_force(&fresh));
+        }
+    }
 }

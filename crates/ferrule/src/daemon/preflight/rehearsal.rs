@@ -48,9 +48,7 @@ pub(super) async fn run(
                 {
                     let call = broker::exchange(bus, &settings.host, &request);
                     let result = (tokio::time::timeout(SERVER_PATIENCE, call).await)
-                        .unwrap_or_else(|_| {
-                            Err(CallError::Unanswered("no answer came in time".into()))
-                        });
+                        .unwrap_or(Err(CallError::TimedOut));
                     if let Err(error) = &result {
                         findings.add("server", Problem, format!("a pull failed: {error}"));
                     }
@@ -64,6 +62,15 @@ pub(super) async fn run(
         }
     }
     judge_ports(&agent, findings);
+    let unfiltered = agent.ports_with_security_groups();
+    if settings.plan.firewall.noop_by_default && unfiltered > 0 {
+        let detail = format!(
+            "the security groups of {unfiltered} port(s) would not be enforced, since \
+             [securitygroup] firewall_driver is not set: check its spelling and its section, or \
+             set it to noop if that is meant"
+        );
+        findings.add("ports", Problem, detail);
+    }
     edits
         .into_iter()
         .for_each(|edit| findings.add("takeover", Change, edit));

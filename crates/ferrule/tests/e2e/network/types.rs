@@ -178,6 +178,17 @@ fn tunnels_run_over_an_ipv6_underlay(cloud: &Cloud) -> Result<()> {
             );
         }
     }
+    // An IPv6 tunnel's name does not tell its peer, so one that is pointed elsewhere has two.
+    let remote_ip = |name: &str| {
+        let words = ["--if-exists", "get", "Interface", name, "options:remote_ip"];
+        ours.switch().vsctl(&words)
+    };
+    let tunnel = tunnels(&ours)?.pop_first().context("there is no tunnel")?;
+    let peer = remote_ip(&tunnel)?;
+    let stray = r#"options:remote_ip="fdff::1""#;
+    ours.switch().vsctl(&["set", "Interface", &tunnel, stray])?;
+    wait_for_value("the tunnel's peer", peer, || remote_ip(&tunnel))?;
+
     // Older agents name these tunnels by another hash.
     if crate::support::is_oldest_neutron() {
         return Ok(());

@@ -148,7 +148,7 @@ fn a_rejected_flow_or_a_senseless_object_affects_only_the_ports_concerned(
     // A failed pull says nothing about a port, so it keeps the filters that it has.
     scene.without_loss("the server fails on a port", || {
         set_pairs("junk")?;
-        scene.on_both(|host| restart(host)?.wait_for(&["Cannot pull 1 Port"]))?;
+        scene.on_both(|host| restart(host)?.wait_for(&["Cannot pull Port"]))?;
         scene.revoke(Grant::Rule)?;
         scene.wait_until_enforced()?;
         scene.restore(Grant::Rule)?;

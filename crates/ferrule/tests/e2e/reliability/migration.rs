@@ -5,6 +5,7 @@ use lab::{Cloud, Guest, Hypervisor, NetworkType, Neutron, Port, Stream, Test, js
 
 use super::scene::{Scene, wait_for_entry};
 use super::support::{datagram, with_debug_log};
+use crate::operators::says;
 use crate::support::{DEAD_VLAN, Log, live_tag, same, wait_for_tag};
 
 /// The group admits every port from here on, which takes in those of a [`Stream`].
@@ -12,9 +13,39 @@ const OPEN_PORT: u16 = 20_000;
 const CLOSED_PORT: u16 = 7000;
 
 pub fn tests() -> Vec<Test> {
-    vec![Test::shared(
-        a_target_is_wired_ahead_and_traffic_follows_the_activation,
-    )]
+    vec![
+        Test::shared(a_target_is_wired_ahead_and_traffic_follows_the_activation),
+        Test::shared(other_hosts_reach_a_guest_that_is_migrating),
+    ]
+}
+
+/// The server's tables lack the guest from the announcement on.
+fn other_hosts_reach_a_guest_that_is_migrating(cloud: &Cloud) -> Result<()> {
+    let neutron = cloud.neutron();
+    let source = cloud.host(lab::Agent::Ferrule).start()?;
+    let other = cloud.host(lab::Agent::Ferrule).start()?;
+    let network = neutron.network(NetworkType::Vxlan)?;
+    let guest = source.boot(&network)?;
+    neutron.announce_migration(guest.port(), "target")?;
+
+    let peer = other.boot(&network)?;
+    wait_for_entry(&other, guest.port()).context("on a host that is new to the network")?;
+    wait_for_entry(&source, peer.port())?;
+    peer.ping(&guest)?;
+
+    let stream = Stream::start(&peer, &guest)?;
+    other.kill_agent();
+    other.start_agent()?;
+    wait_until("the new agent to have its table", || {
+        let networks = says(&other, "networks --json", 0, &[])?;
+        Ok(serde_json::from_str::<serde_json::Value>(&networks)?[0]["has_table"] == true)
+    })?;
+    stream.finish()?.ensure_no_loss()?;
+    wait_for_entry(&other, guest.port()).context("after a restart")?;
+    same("the status", neutron.status(guest.port())?, "DOWN")?;
+
+    neutron.cancel_migration(guest.port())?;
+    neutron.wait_for_status(guest.port(), "ACTIVE")
 }
 
 fn a_target_is_wired_ahead_and_traffic_follows_the_activation(cloud: &Cloud) -> Result<()> {
@@ -72,14 +103,27 @@ impl Migration<'_> {
         let coming = self.without_loss(old, || self.prepare(port, order))?;
 
         let new = Guest::new(neutron, &coming)?;
-        new.create_tap(target)?;
-        set_running(&new, false)?;
-        target.add_ovs_port(&coming)?;
-        wait_until("the target to report the port up", || {
-            let reports = target_log.reports();
-            Ok(reports.iter().any(|(up, _)| up.contains(&port.id)))
-        })?;
-        let target_tag = live_tag(target, &coming)?;
+        let wait_for_report = || {
+            wait_until("the target to report the port up", || {
+                let reports = target_log.reports();
+                Ok(reports.iter().any(|(up, _)| up.contains(&port.id)))
+            })
+        };
+        // os-vif makes a hybrid port's veth with its row. Any other's tap comes after Nova's wait.
+        if coming.ovs_name() == coming.tap() {
+            target.add_ovs_port(&coming)?;
+            wait_for_report()?;
+            same("the ofport", target.ofport(&coming)?, -1)?;
+            wait_for_tag(target, &coming, DEAD_VLAN)?;
+            new.create_tap(target)?;
+            set_running(&new, false)?;
+        } else {
+            new.create_tap(target)?;
+            set_running(&new, false)?;
+            target.add_ovs_port(&coming)?;
+            wait_for_report()?;
+        }
+        let target_tag = lab::wait_for("the target's tag", || Ok(live_tag(target, &coming).ok()))?;
         // The native firewall hands a local peer's frames to the target's port as soon as that is wired.
         let before_activation = match self.peer.port().json["binding:host_id"] == target.name() {
             true => self.ensure_filtered_from(old, self.peer),
@@ -88,6 +132,8 @@ impl Migration<'_> {
         before_activation.context("before the activation")?;
         same("the source's tag", source.tag(port)?, Some(tag))?;
         ensure_never_closed(&source_log, port)?;
+        // Only the source's report could have made it ACTIVE, and Nova would have heard of that.
+        same("the status", neutron.status(port)?, "DOWN")?;
 
         set_running(old, false)?;
         set_running(&new, true)?;
@@ -111,12 +157,10 @@ impl Migration<'_> {
         let (neutron, target) = (self.neutron, self.target.name());
         if order == Order::ProfileFirst {
             neutron.announce_migration(port, target)?;
-            neutron.wait_for_status(port, "ACTIVE")?;
         }
         let coming = neutron.add_binding(port, target)?;
         if order == Order::BindingFirst {
             neutron.announce_migration(port, target)?;
-            neutron.wait_for_status(port, "ACTIVE")?;
         }
         Ok(coming)
     }

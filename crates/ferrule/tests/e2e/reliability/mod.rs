@@ -3,11 +3,13 @@
 mod bad_data;
 mod drift;
 mod full_host;
+mod isolation;
 mod kills;
 mod migration;
 mod outages;
 mod reboots;
 mod scene;
+mod starts;
 mod support;
 mod takeover;
 mod traffic;
@@ -16,6 +18,8 @@ pub fn tests() -> Vec<lab::Test> {
     [
         takeover::tests(),
         kills::tests(),
+        starts::tests(),
+        isolation::tests(),
         migration::tests(),
         bad_data::tests(),
         drift::tests(),

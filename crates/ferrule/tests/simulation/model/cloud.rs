@@ -56,6 +56,8 @@ pub struct Port {
     pub pair: Option<Ipv4Addr>,
     /// Otherwise it is a DHCP server's.
     pub is_guest: bool,
+    /// It is an SR-IOV port, which another agent on its host serves.
+    pub is_direct: bool,
     pub admin_up: bool,
     pub port_security: bool,
     pub groups: BTreeSet<usize>,
@@ -146,6 +148,7 @@ impl Port {
             address,
             pair: None,
             is_guest: true,
+            is_direct: false,
             admin_up: true,
             port_security: true,
             groups: BTreeSet::new(),
@@ -172,9 +175,19 @@ impl Port {
         bytes.into()
     }
 
-    /// The host that l2population has it on.
+    /// The host that l2population's tables have it on.
     pub fn active_on(&self) -> Option<Host> {
         self.host.filter(|_| self.active && !self.deleted)
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        matches!(self.migration, Some(Migration::To(_)))
+    }
+
+    /// The host that must be sent its traffic. A guest runs on while it migrates, with its port down.
+    pub fn running_on(&self) -> Option<Host> {
+        self.host
+            .filter(|_| (self.active || self.is_leaving()) && !self.deleted)
     }
 }
 
@@ -182,7 +195,11 @@ impl Cloud {
     pub fn port_object(&self, port: &Port) -> Value {
         let binding = |host: Host, status, is_bound: bool, migrating_to: Option<Host>| {
             let profile = json!({"migrating_to": migrating_to.map(Host::name)}).to_string();
-            let vif_type = if is_bound { "ovs" } else { "unbound" };
+            let vif_type = match (is_bound, port.is_direct) {
+                (false, _) => "unbound",
+                (true, false) => "ovs",
+                (true, true) => "hw_veb",
+            };
             child(
                 json!({"host": host.name(), "status": status, "vif_type": vif_type, "profile": profile}),
             )

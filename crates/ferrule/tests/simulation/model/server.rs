@@ -7,7 +7,7 @@ use neutron::api::{Filter, Request};
 use neutron::{Notification, ResourceType, Uuid, topics};
 use serde_json::{Value, json};
 
-use super::cloud::{self, Carrier, Cloud, GROUPS, HERE, Host, Network, Port, Rule};
+use super::cloud::{self, Carrier, Cloud, GROUPS, HERE, Host, Migration, Network, Port, Rule};
 
 const FLOODING_ENTRY: [&str; 2] = ["00:00:00:00:00:00", "0.0.0.0"];
 
@@ -82,7 +82,8 @@ impl Server {
         };
         let before = port.clone();
         edit(port);
-        port.active &= port.host == before.host;
+        // A new host or profile has the port bound anew.
+        port.active &= port.host == before.host && port.is_leaving() == before.is_leaving();
         if *port == before {
             return;
         }
@@ -98,10 +99,11 @@ impl Server {
         } else {
             self.push(ResourceType::Port, "updated", self.cloud.port_object(&port));
         }
-        match (before.active_on(), port.active_on()) {
-            (Some(host), None) => self.announce_down(&port, host),
-            (None, Some(host)) => self.announce_up(&port, host, false),
-            _ => {}
+        if let (Some(host), None) = (before.running_on(), port.running_on()) {
+            self.announce_down(&port, host);
+        }
+        if let (None, Some(host)) = (before.active_on(), port.active_on()) {
+            self.announce_up(&port, host, false);
         }
     }
 
@@ -205,7 +207,7 @@ impl Server {
                     .cloud
                     .endpoints
                     .iter()
-                    .map(|host| json!({"ip_address": host.address()}));
+                    .map(|host| json!({"ip_address": host.address(), "host": host.name()}));
                 json!({"tunnels": Vec::from_iter(endpoints)})
             }
             #[allow(unreachable_patterns)]
@@ -231,6 +233,20 @@ impl Server {
             }),
             (ResourceType::Port, Filter::ActiveOnNetwork(id)) => {
                 ports(&|port| port.active && cloud::network_id(port.network) == id.0)
+            }
+            (ResourceType::Port, Filter::DownOnNetwork(id)) => {
+                ports(&|port| !port.active && cloud::network_id(port.network) == id.0)
+            }
+            (ResourceType::Port, Filter::ActiveOnHost) => {
+                let has_binding = |port: &Port| match port.migration {
+                    Some(Migration::To(HERE) | Migration::From(HERE)) => true,
+                    _ => port.host == Some(HERE),
+                };
+                let ports = cloud.ports.values();
+                let ports = ports.filter(|port| port.active_on().is_some() && has_binding(port));
+                ports
+                    .map(|port| cloud::tombstone(kind, port.id()))
+                    .collect()
             }
             (ResourceType::Network, Filter::Ids(ids)) => (0..cloud.networks.len())
                 .filter(|&network| ids.contains(&cloud::network_id(network)))
@@ -349,6 +365,13 @@ impl Server {
             port.network,
             [(host, entries.collect())].into(),
         );
+    }
+
+    /// As networking-l2gw does for a machine behind a hardware gateway, which is no port.
+    pub fn announce_gateway(&mut self, gateway: Host, machine: &Port) {
+        let entries = vec![json!(FLOODING_ENTRY), entry(machine)];
+        let entries = [(gateway, entries)].into();
+        self.cast_entries("add_fdb_entries", false, machine.network, entries);
     }
 
     fn cast_entries(

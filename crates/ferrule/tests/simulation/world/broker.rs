@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ferrule::agent::{CallError, Event, Purpose, ServerEvent};
-use neutron::api::{Reply, Request};
+use neutron::api::{Filter, Reply, Request};
 use neutron::{Notification, Objects, topics};
 
 use super::{Link, Service, World};
@@ -134,9 +134,9 @@ impl World {
         let fault = self
             .chance(self.weather.failed_calls)
             .then(|| faults[self.rng.usize(..faults.len())]);
-        let fault = self
-            .weather
-            .server_is_down
+        let is_unpullable = matches!(&request, Request::Pull { filter: Filter::Ids(ids), .. }
+            if self.defects.unpullable.is_some_and(|id| ids.contains(&id)));
+        let fault = (self.weather.server_is_down || is_unpullable)
             .then_some(Fault::Failed)
             .or(self.weather.server_is_silent.then_some(Fault::Lost))
             .or(fault);
@@ -155,7 +155,12 @@ impl World {
             _ => {}
         }
         self.after(delay, move |world| {
-            let reply = serde_json::value::to_raw_value(&world.server.answer(&request)).unwrap();
+            let reply = world.server.answer(&request);
+            let objects = reply.as_array().map_or(0, Vec::len);
+            if (world.defects.largest_answer).is_some_and(|largest| objects > largest) {
+                return world.give_up(call, CALL_TIMEOUT);
+            }
+            let reply = serde_json::value::to_raw_value(&reply).unwrap();
             let reply = request
                 .read_reply(&reply)
                 .expect("the agent reads every answer");
@@ -172,9 +177,12 @@ impl World {
     }
 
     fn give_up(&mut self, call: u64, delay: Duration) {
-        self.record.reports_crossed = true;
         self.after(delay, move |world| {
-            world.answer(call, Err(CallError::Unanswered("no answer came".into())))
+            let error = match delay {
+                Duration::ZERO => CallError::Unanswered("there is no connection".into()),
+                _ => CallError::TimedOut,
+            };
+            world.answer(call, Err(error))
         });
     }
 

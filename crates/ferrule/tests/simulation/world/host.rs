@@ -1,5 +1,7 @@
 //! The agent's connections to its own host, and what Nova and the power supply do there.
 
+use std::net::Ipv4Addr;
+
 use ferrule::agent::{
     BridgeEvent, BridgeIdentity, ConnectionId, DatabaseEvent, Event, NetfilterEvent,
     NetfilterRequest,
@@ -8,7 +10,8 @@ use netfilter::Edit;
 use openflow::{FlowMod, InstalledFlow};
 use ovsdb::{Transaction, Update};
 
-use super::{Driver, INTEGRATION, Link, PHYSICAL, Service, UPLINK, World};
+use super::{BridgeDefect, Driver, INTEGRATION, Link, PHYSICAL, Service, UPLINK, World};
+use crate::model::cloud::{HERE, Port};
 use crate::model::database::{Atom, Database};
 use crate::model::iptables::{self, Iptables};
 
@@ -51,6 +54,16 @@ impl World {
         self.guests.insert(name, number);
         self.record.replugged.insert(number);
         self.database_changed();
+    }
+
+    /// Creates a port here, in the group that has the rules, and plugs it.
+    pub fn boot(&mut self, number: u64, network: usize) {
+        let address = Ipv4Addr::from_bits(0x0a00_0001 + number as u32);
+        self.server.create_port(Port {
+            groups: [0].into(),
+            ..Port::new(number, network, address, HERE)
+        });
+        self.plug(number, true);
     }
 
     pub fn unplug(&mut self, number: u64) {
@@ -113,6 +126,7 @@ impl World {
         self.kill_agent();
         tracing::info!("the host loses power");
         self.boots += 1;
+        self.just_booted = true;
         self.switch.lose_power();
         self.switch.create_device(UPLINK);
         self.iptables = Iptables::default();
@@ -201,11 +215,10 @@ impl World {
             .values()
             .flat_map(|bridge| bridge.ports.values());
         let serials = ports.map(|port| port.serial).collect();
-        let (link, guests) = (*link, Vec::from_iter(self.guests.values().copied()));
+        let link = *link;
         self.send(link, move |world| {
             tracing::trace!("OVSDB tells the agent {text}");
             world.process().ports_seen = serials;
-            world.process().guests_seen.extend(guests);
             world.tell(Event::Database(DatabaseEvent::Update(read(&text).unwrap())));
         });
     }
@@ -240,6 +253,9 @@ impl World {
             waiting.map(|bridge| (bridge.name.clone(), bridge.serial, bridge.datapath_id)),
         );
         for (name, serial, datapath_id) in waiting {
+            if self.has_defect(&name, BridgeDefect::DoesNotConnect) {
+                continue;
+            }
             let link = self.open();
             self.process().bridges.insert(link, (name.clone(), serial));
             self.reply(
@@ -250,6 +266,20 @@ impl World {
                 }),
             );
         }
+    }
+
+    fn has_defect(&self, bridge: &str, defect: BridgeDefect) -> bool {
+        bridge == PHYSICAL && self.defects.physical_bridge == Some(defect)
+    }
+
+    /// Makes the physical bridge fail from now on, or (`None`) mends it.
+    pub fn set_bridge_defect(&mut self, defect: Option<BridgeDefect>) {
+        tracing::info!("the physical bridge's defect: {defect:?}");
+        self.defects.physical_bridge = defect;
+        self.lose_bridges(|world, link| {
+            (world.bridge_behind(link)).is_some_and(|(name, _)| name == PHYSICAL)
+        });
+        self.connect_soon();
     }
 
     pub(super) fn lose_bridges(&mut self, which: impl Fn(&Self, Link) -> bool) {
@@ -298,13 +328,29 @@ impl World {
         });
     }
 
-    pub(super) fn commit(&mut self, link: Link, zones: Vec<u16>, changes: Vec<FlowMod>) {
+    pub(super) fn flush_zone(&mut self, link: Link, zone: u16) {
+        self.note_write(|| format!("a flush of zone {zone}"));
+        self.record.flushed_zones.push(zone);
+        self.write(link, move |world| {
+            world.switch.zones.remove(&zone);
+            let delay = world.defects.flush_time;
+            world.after(delay, move |world| {
+                world.reply(link, BridgeEvent::ZoneFlushed)
+            });
+        });
+    }
+
+    pub(super) fn commit(&mut self, link: Link, changes: Vec<FlowMod>) {
         let Some((name, serial)) = self.bridge_behind(link) else {
             return;
         };
-        self.note_write(|| format!("to {name}, flushing zones {zones:?}: {}", digest(&changes)));
+        self.note_write(|| format!("to {name}: {}", digest(&changes)));
         let ports_seen = self.process().ports_seen.clone();
         self.write(link, move |world| {
+            if world.has_defect(&name, BridgeDefect::RejectsFlows) {
+                let (index, reason) = (0, "it takes no flows".into());
+                return world.reply(link, BridgeEvent::Rejected { index, reason });
+            }
             let rejected = world.chance(world.weather.rejected_bundles);
             let Some(bridge) = world
                 .switch
@@ -314,7 +360,6 @@ impl World {
             else {
                 return;
             };
-            world.switch.zones.retain(|zone, _| !zones.contains(zone));
             let additions = (0..changes.len())
                 .filter(|&index| rejected && matches!(changes[index], FlowMod::Add { .. }));
             if let Some(index) = world.rng.choice(Vec::from_iter(additions)) {

@@ -51,6 +51,24 @@ pub struct Weather {
     pub server_is_silent: bool,
 }
 
+/// What is wrong until a test mends it.
+#[derive(Clone, Copy, Default)]
+pub struct Defects {
+    /// The broker refuses an answer with more objects than this, and nobody tells the caller.
+    pub largest_answer: Option<usize>,
+    /// The server fails on any pull that names this id.
+    pub unpullable: Option<neutron::Uuid>,
+    pub physical_bridge: Option<BridgeDefect>,
+    /// How long the answer to a conntrack flush takes.
+    pub flush_time: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum BridgeDefect {
+    DoesNotConnect,
+    RejectsFlows,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Service {
     Broker,
@@ -76,12 +94,13 @@ pub struct Record {
     pub reported: Vec<(u64, bool)>,
     pub calls: Vec<(Duration, &'static str)>,
     pub saves: usize,
+    pub flushed_zones: Vec<u16>,
+    /// Why the agent would not run.
+    pub refusal: Option<String>,
     /// Kept only once this is set.
     pub writes: Option<Vec<String>>,
     /// Something was lost without a sign, so only an audit will tell.
     pub needs_audit: bool,
-    /// A report may have reached the server after a later one.
-    pub reports_crossed: bool,
     /// The switch, or this guest, was taken from under the agent, which hears of that late.
     pub switch_upset: bool,
     pub replugged: BTreeSet<u64>,
@@ -95,6 +114,7 @@ pub struct World {
     pub now: Duration,
     pub setup: Setup,
     pub weather: Weather,
+    pub defects: Defects,
     pub record: Record,
     pub server: Server,
     pub database: Database,
@@ -114,6 +134,8 @@ pub struct World {
     drained_at: Duration,
     reconfiguring: bool,
     boots: u64,
+    /// No agent has started since the last boot.
+    just_booted: bool,
     queue: BTreeMap<(Duration, u64), Happening>,
     serials: u64,
     origin: Instant,
@@ -131,7 +153,8 @@ impl World {
     /// A converged host with one guest on a VXLAN network. Its rules admit the ports of group 1,
     /// and another host has one of those.
     pub fn with_one_guest(seed: u64, setup: Setup) -> Self {
-        let mut server = Server::new(&[Carrier::Vxlan(1), Carrier::Vxlan(2)]);
+        let mut server = Server::new(&[Carrier::Vxlan(1), Carrier::Vxlan(2), Carrier::Vlan(7)]);
+        server.cloud.endpoints.insert(Host(2));
         server.add_rule(Rule {
             group: 0,
             ingress: true,
@@ -178,6 +201,7 @@ impl World {
             now: Duration::ZERO,
             setup,
             weather: Weather::default(),
+            defects: Defects::default(),
             record: Record::default(),
             server,
             database: Database::new(),
@@ -192,6 +216,7 @@ impl World {
             drained_at: Duration::ZERO,
             reconfiguring: false,
             boots: 0,
+            just_booted: false,
             queue: BTreeMap::new(),
             serials: 0,
             origin: Instant::now(),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use ferrule::agent::{Agent, Effect, Event, NetfilterEvent, Purpose, Turn};
+use ferrule::agent::{Agent, Effect, Event, NetfilterEvent, Options, Purpose, Turn};
 
 use super::{Driver, Link, World};
 use crate::model::database::Database;
@@ -27,8 +27,7 @@ pub struct Process {
     pub(super) calls: BTreeMap<u64, Purpose>,
     /// The serials of the switch's ports, as the agent last heard.
     pub(super) ports_seen: Vec<u64>,
-    /// The Neutron ports that it has seen on the switch, and those that it has heard of from the server.
-    pub guests_seen: BTreeSet<u64>,
+    /// The objects that it has heard of from the server.
     pub heard_of: BTreeSet<neutron::Uuid>,
 }
 
@@ -41,7 +40,10 @@ impl World {
             return self.after(self.drained_at - self.now, Self::start_agent);
         }
         tracing::info!("the agent starts");
-        let agent = Agent::new(&self.setup.options);
+        let agent = Agent::new(&Options {
+            just_booted: std::mem::take(&mut self.just_booted),
+            ..Options::clone(&self.setup.options)
+        });
         self.process = Some(Process {
             topics: agent.first_topics(),
             agent,
@@ -55,7 +57,6 @@ impl World {
             queues: BTreeMap::new(),
             calls: BTreeMap::new(),
             ports_seen: Vec::new(),
-            guests_seen: BTreeSet::new(),
             heard_of: BTreeSet::new(),
         });
         self.load_facts();
@@ -83,12 +84,11 @@ impl World {
     }
 
     pub fn kill_agent(&mut self) {
-        let Some(process) = self.process.take() else {
+        if self.process.take().is_none() {
             return;
-        };
+        }
         tracing::info!("the agent is killed");
         self.disk.cancel_saves();
-        self.record.reports_crossed |= !process.calls.is_empty();
         for link in self.links.clone().into_keys() {
             self.cut(link);
         }
@@ -162,13 +162,18 @@ impl World {
         match effect {
             Effect::Transact(transaction) => self.transact(transaction),
             Effect::Dump(id) => self.dump(Link(id.0)),
-            Effect::Commit(id, zones, changes) => self.commit(Link(id.0), zones, changes),
+            Effect::Commit(id, changes) => self.commit(Link(id.0), changes),
+            Effect::FlushZone(id, zone) => self.flush_zone(Link(id.0), zone),
             Effect::Disconnect(id) => self.lose_bridges(|_, link| link == Link(id.0)),
             Effect::Call(purpose, request) => self.call(purpose, request),
             Effect::Subscribe(topics) => self.process().topics = topics,
             Effect::Netfilter(request) => self.run_iptables(request),
             Effect::SaveFacts(facts) => self.save_facts(*facts),
             Effect::ForgetFacts => self.forget_facts(),
+            Effect::Stop(refusal) => {
+                self.record.refusal = Some(refusal.to_string());
+                self.after(Duration::ZERO, Self::kill_agent);
+            }
             other => panic!("the simulation does not expect {other:?}"),
         }
     }

@@ -32,11 +32,17 @@ impl Setup {
             Driver::Hybrid => "iptables_hybrid",
             Driver::Noop => "noop",
         };
+        let lines = format!("firewall_driver = {firewall_driver}\n{more}");
+        Self::with_firewall(driver, l2_population, &lines)
+    }
+
+    /// `lines` follow `[securitygroup]`, and come to `driver`.
+    pub fn with_firewall(driver: Driver, l2_population: bool, lines: &str) -> Self {
         let text = format!(
             "[DEFAULT]\nhost = {}\n\
              [ovs]\nlocal_ip = {}\nbridge_mappings = {PHYSNET}:{PHYSICAL}\n\
              [agent]\ntunnel_types = vxlan\nl2_population = {l2_population}\narp_responder = {l2_population}\n\
-             [securitygroup]\nfirewall_driver = {firewall_driver}\n{more}",
+             [securitygroup]\n{lines}\n",
             HERE.name(),
             HERE.address(),
         );

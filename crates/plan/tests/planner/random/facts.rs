@@ -189,6 +189,7 @@ fn fdb_fact() -> impl Strategy<Value = Fact> {
     prop_oneof![
         4 => (1..=TAGS).prop_map(|tag| Fact::TableRequested(local(tag))),
         3 => entries().prop_map(Fact::Table),
+        1 => entries().prop_map(Fact::PartialTable),
         1 => Just(Fact::TablesStale),
         3 => entries().prop_map(Fact::FdbAdd),
         3 => entries().prop_map(Fact::FdbRemove),

@@ -51,6 +51,10 @@ impl History {
                 self.replan();
                 self.host.learn(Fact::Installed(self.host.generation));
                 self.replan();
+                if let Some(vlan) = self.host.planner.awaited_zone() {
+                    self.host.learn(Fact::ZoneFlushed(vlan));
+                    self.replan();
+                }
                 self.host.apply_rows();
                 self.replan();
             }
@@ -163,7 +167,8 @@ impl History {
             ) if !was_left_forwarding || self.bridges_unfiltered => "unknown",
             (PortState::Awaiting(Awaited::Filters), []) if was_left_forwarding => "held",
             (
-                PortState::Closed(_) | PortState::Awaiting(Awaited::LocalVlan | Awaited::Filters),
+                PortState::Closed(_)
+                | PortState::Awaiting(Awaited::LocalVlan | Awaited::ConntrackZone | Awaited::Filters),
                 [Row::Dead],
             ) => "closed",
             (PortState::Closed(plan::Closure::LeftTrunk), [Row::Absent]) => "left its trunk",

@@ -1,0 +1,86 @@
+//! The agents' tunnel addresses, and the l2population entries that a table leaves out wrongly.
+//!
+//! A table lists only the ACTIVE ports of agents. It lacks a guest that is migrating, whose port
+//! is DOWN, and the machines behind a hardware gateway, which networking-l2gw announces.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use neutron::api::Endpoint;
+use neutron::{FdbEntries, FdbEntry, MacAddr, Port};
+
+#[derive(Default)]
+pub(super) struct Endpoints {
+    /// `None` until `tunnel_sync` has answered. Hosts that joined later are missing.
+    by_host: Option<BTreeMap<String, IpAddr>>,
+    /// From `tunnel_sync` and from tables.
+    agents: BTreeSet<IpAddr>,
+}
+
+impl Endpoints {
+    pub fn are_known(&self) -> bool {
+        self.by_host.is_some()
+    }
+
+    pub fn listed(&mut self, endpoints: &[Endpoint]) {
+        let by_host = self.by_host.get_or_insert_default();
+        for Endpoint { address, host } in endpoints {
+            self.agents.insert(*address);
+            by_host.extend(host.clone().map(|host| (host, *address)));
+        }
+    }
+
+    pub fn deleted(&mut self, address: IpAddr) {
+        if let Some(by_host) = &mut self.by_host {
+            by_host.retain(|_, other| *other != address);
+        }
+    }
+
+    pub fn named_in(&mut self, table: &FdbEntries) {
+        (self.agents).extend(table.entries.iter().map(|&(address, _)| address));
+    }
+
+    /// Whether `table` lacks a port that `in_force` has on an agent's host.
+    pub fn would_lose(&self, in_force: &FdbEntries, table: &FdbEntries) -> bool {
+        let listed = stations(table);
+        (stations(in_force).iter())
+            .any(|(mac, address)| self.agents.contains(address) && !listed.contains_key(mac))
+    }
+
+    /// Adds to `table` the gateways' entries of `in_force`, and those of `down` that are migrating.
+    pub fn complete<'a>(
+        &self,
+        table: &mut FdbEntries,
+        in_force: &FdbEntries,
+        down: impl Iterator<Item = &'a Port>,
+    ) {
+        let (listed, known) = (stations(table), stations(in_force));
+        let is_gateways = |(address, entry): &&(IpAddr, FdbEntry)| {
+            !self.agents.contains(address)
+                && !matches!(entry, FdbEntry::Station(mac, _) if listed.contains_key(mac))
+        };
+        (table.entries).extend(in_force.entries.iter().filter(is_gateways));
+
+        for port in down.filter(|port| !listed.contains_key(&port.mac)) {
+            let Some(source) = port.migrating_from() else {
+                continue;
+            };
+            let segment = port.segment(source);
+            let is_on_segment = port.is_being_bound()
+                || segment.is_some_and(|segment| segment.carrier.as_ref() == Ok(&table.carrier));
+            let registered = self.by_host.as_ref().and_then(|hosts| hosts.get(source));
+            if let (Some(&address), true) = (registered.or(known.get(&port.mac)), is_on_segment) {
+                let entry = |&ip| (address, FdbEntry::Station(port.mac, ip));
+                table.entries.extend(port.fixed_ips.iter().map(entry));
+            }
+        }
+    }
+}
+
+fn stations(table: &FdbEntries) -> BTreeMap<MacAddr, IpAddr> {
+    let station = |&(address, entry): &(IpAddr, FdbEntry)| match entry {
+        FdbEntry::Station(mac, _) => Some((mac, address)),
+        FdbEntry::Flood => None,
+    };
+    table.entries.iter().filter_map(station).collect()
+}

@@ -105,7 +105,7 @@ pub fn run_tests(ferrule: impl AsRef<Path>, mut tests: Vec<Test>) -> ExitCode {
     arguments.bench = false;
     // Exclusive tests leave a core idle, which `./dev test` fills with the other test programs.
     // Those that restart the server follow each other, so that it is put back only once.
-    tests.sort_by_key(|test| (!test.exclusive, test.restarts_server));
+    tests.sort_by_key(|test| (!test.exclusive, !test.restarts_server));
     let runner = Arc::new(Runner::default());
     let trials: Vec<_> = tests
         .into_iter()
@@ -151,18 +151,22 @@ fn start(purpose: Purpose, ferrule: &Path) -> Result<ControlFlow<ExitCode, Arc<C
 struct Runner {
     controller: OnceLock<Arc<Controller>>,
     turn: RwLock<()>,
+    /// Held while waiting for a turn. Otherwise a thread that ends one test would take the next
+    /// turn too, ahead of those that wait.
+    queue: Mutex<()>,
     /// Whether an exclusive test has run since the controller was last restored.
     disturbed: Mutex<bool>,
 }
 
 impl Runner {
     fn run(&self, test: Test) -> Result<()> {
-        let turn = &self.turn;
+        let (turn, first_in_queue) = (&self.turn, lock(&self.queue));
         let _alone = test
             .exclusive
             .then(|| turn.write().unwrap_or_else(PoisonError::into_inner));
         let _beside =
             (!test.exclusive).then(|| turn.read().unwrap_or_else(PoisonError::into_inner));
+        drop(first_in_queue);
         let controller = self.controller.get().context("the lab is not running")?;
         self.prepare(controller, &test)?;
 

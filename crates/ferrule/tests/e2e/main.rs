@@ -24,9 +24,10 @@ fn main() -> std::process::ExitCode {
         trunks::tests(),
         hybrid::tests(),
         operators::tests(),
-        routing::tests(),
         host::tests(),
         network::tests(),
+        // Its exclusive test needs both cores, and by then the other test programs have ended.
+        routing::tests(),
     ];
     let tests = tiers::choose(tests.into_iter().flatten().collect());
     lab::run_tests(env!("CARGO_BIN_EXE_ferrule"), tests)

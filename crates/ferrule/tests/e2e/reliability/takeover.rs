@@ -82,6 +82,7 @@ fn replace_agents(scene: &Scene, with: Agent, grant: Grant) -> Result<()> {
                 Agent::Ferrule => "is up on",
             };
             wait_until_within(&format!("{sign:?} in the log"), FIRST_PASS, || {
+                log.prompt_stock_agent()?;
                 Ok(log.text().contains(sign))
             })?;
             wait_until_within("the last agent's flows to go", FIRST_PASS, || {

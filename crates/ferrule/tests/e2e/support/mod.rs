@@ -157,6 +157,20 @@ impl<'a> Log<'a> {
         })
     }
 
+    /// The stock agent sweeps old flows only at the first change after its first round, and on a
+    /// quiet host none may come. This makes one, if an agent that started in this log still awaits it.
+    pub fn prompt_stock_agent(&self) -> Result<()> {
+        let text = self.text();
+        if text.contains("iteration:2 completed") && !text.contains("Cleaning stale") {
+            let change = format!("external_ids:prompt={}", text.len());
+            vsctl(
+                self.host,
+                &format!("--no-wait set Interface br-int {change}"),
+            )?;
+        }
+        Ok(())
+    }
+
     /// With `debug` on: the ports in each status report, as those up and those down.
     pub fn reports(&self) -> Vec<(String, String)> {
         let lines = self.lines(&["Calling UpdateDevices"]);
@@ -178,9 +192,13 @@ pub fn replace_agent(host: &Hypervisor, with: lab::Agent) -> Result<()> {
     ensure!(!old.is_empty(), "there are no flows to take over");
     host.kill_agent();
     host.use_agent(with);
+    let log = Log::from_now(host);
     host.start_agent()?;
     wait_until(
         &format!("{with:?} to replace the last agent's flows"),
-        || Ok(cookies(host)?.iter().all(|cookie| !old.contains(cookie))),
+        || {
+            log.prompt_stock_agent()?;
+            Ok(cookies(host)?.iter().all(|cookie| !old.contains(cookie)))
+        },
     )
 }

@@ -238,8 +238,8 @@ impl Facts {
             }
             Fact::ZonesUnused => self.vlans.zones.none_was_used(),
             Fact::ZoneFlushed(vlan) => {
-                self.vlans.zones.flushed(vlan);
                 let segment = self.vlans.segment_on(vlan);
+                self.vlans.zones.flushed(vlan, segment.is_some());
                 stale.topics.extend(segment.map(Topic::Segment));
             }
             Fact::MeshRequested(kind) => self.mesh.requested(kind),

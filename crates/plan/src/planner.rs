@@ -99,9 +99,9 @@ impl Planner {
         self.facts.vlans.zones.awaited()
     }
 
-    /// A VLAN that nothing uses any more, and whose zone is worth flushing ahead of need.
-    pub fn released_zone(&self) -> Option<LocalVlan> {
-        self.facts.vlans.released_zone(&self.facts.switch_ports)
+    /// A free VLAN whose zone is worth flushing ahead of need.
+    pub fn spare_zone(&self) -> Option<LocalVlan> {
+        self.facts.vlans.spare_zone(&self.facts.switch_ports)
     }
 
     pub fn replan(&mut self) -> Revision {

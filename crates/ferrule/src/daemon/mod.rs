@@ -155,7 +155,13 @@ async fn serve(settings: Settings, reload_logging: impl Fn()) -> Result<(), Erro
     let agent = Agent::new(&Options {
         mark: keeper.as_ref().map(Keeper::mark),
         placement: settings::name_hypervisors(settings.placement.clone()),
-        just_booted: nix::sys::sysinfo::sysinfo().is_ok_and(|it| it.uptime() < BOOT_TIME),
+        just_booted: nix::sys::sysinfo::sysinfo().is_ok_and(|host| {
+            let has_run_since = found
+                .iter()
+                .flatten()
+                .any(|facts| facts.age < host.uptime());
+            host.uptime() < BOOT_TIME && !has_run_since
+        }),
         ..agent_options(&settings)
     });
     // A second agent is refused before it can take a message that was meant for the first.

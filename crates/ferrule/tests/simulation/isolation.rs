@@ -127,20 +127,18 @@ fn only_its_own_network_waits_for_the_flush_of_a_conntrack_zone() {
 }
 
 #[test]
-fn a_released_zone_is_flushed_in_a_quiet_moment_and_then_used_first() {
+fn zones_are_flushed_ahead_in_quiet_moments() {
     let mut world = world();
-    world.boot(2, VXLAN);
-    world.run(20 * SECOND);
+    world.run(200 * SECOND);
+    assert_eq!(world.record.flushed_zones, Vec::from_iter(1..=9));
     world.record.flushed_zones.clear();
-    world.unplug(2);
-    world.run(5 * SECOND);
-    assert!(world.record.flushed_zones.is_empty());
-    world.run(10 * SECOND);
-    assert_eq!(world.record.flushed_zones, [2]);
+    world.boot(2, VXLAN);
     world.boot(3, PROVIDER);
     world.run(5 * SECOND);
-    assert!(is_active(&world, 3));
-    assert_eq!(world.record.flushed_zones, [2]);
+    assert_eq!([2, 3].map(|guest| is_active(&world, guest)), [true; 2]);
+    assert!(world.record.flushed_zones.is_empty());
+    world.run(200 * SECOND);
+    assert_eq!(world.record.flushed_zones, [10, 11]);
 }
 
 #[test]
@@ -155,4 +153,17 @@ fn no_zone_is_flushed_on_a_host_that_has_just_booted() {
     world.unplug(2);
     world.run(60 * SECOND);
     assert!(world.record.flushed_zones.is_empty());
+}
+
+#[test]
+fn a_pull_of_ports_that_only_times_out_is_not_split() {
+    let mut world = world();
+    world.kill_agent();
+    (2..12).for_each(|number| world.boot(number, 0));
+    world.defects.largest_answer = Some(0);
+    world.record.calls.clear();
+    world.start_agent();
+    world.run(100 * SECOND);
+    let pulls = (world.record.calls.iter()).filter(|(_, method)| *method == "bulk_pull");
+    assert_eq!(pulls.count(), 4, "the new ports and the held one, twice");
 }

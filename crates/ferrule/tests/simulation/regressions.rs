@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+use ferrule::agent::{Event, ServerEvent};
+use neutron::{Carrier, FdbEntries, NetworkId, Notification, TunnelType};
+
 use crate::model::cloud::{self, HERE, Port};
 use crate::probe::Prober;
 use crate::watch::{self, Watch};
@@ -88,4 +91,43 @@ fn filters_are_dropped_only_if_the_configuration_says_so() {
     }
     let unfiltered = restarted_with(Driver::Noop, "");
     assert_eq!(unfiltered.record.refusal, None);
+}
+
+#[test]
+fn an_agent_that_refuses_to_drop_filters_has_wiped_no_bridge() {
+    let lines = "[agent]\ndrop_flows_on_start = true";
+    let wired = World::with_one_guest(1, Setup::new(Driver::Native, true, ""));
+    // The bridges are read in a random order.
+    for seed in 0..20 {
+        let mut world = wired.without_agent();
+        world.rng.seed(seed);
+        world.setup.options = Setup::with_firewall(Driver::Noop, true, lines).options;
+        world.start_agent();
+        world.run(A_WHILE);
+        assert!(world.record.refusal.is_some());
+        assert_eq!(converged::traffic(&world), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn an_older_table_that_overtakes_the_one_asked_for_loses_no_entry() {
+    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true, ""));
+    let mut older = Some(FdbEntries {
+        network: NetworkId(cloud::network_id(0)),
+        carrier: Carrier::Tunnel {
+            kind: TunnelType::Vxlan,
+            key: 1,
+        },
+        entries: Vec::new(),
+    });
+    world.record.reported.clear();
+    world.outage(Service::Broker, A_WHILE);
+    world.run_watched(5 * A_WHILE, |world| {
+        if let Some(table) = older.take_if(|_| !world.record.reported.is_empty()) {
+            let tables = Notification::FdbTables(vec![table]);
+            world.tell(Event::Server(ServerEvent::Notified(tables)));
+        }
+    });
+    assert_eq!(older, None, "no table was asked for");
+    assert_eq!(converged::tunnels(&world), Ok(()));
 }

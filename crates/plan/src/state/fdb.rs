@@ -40,7 +40,7 @@ pub(crate) struct Table {
 impl Table {
     /// The server lists a migrating port at both its hosts, whichever binding is active. Such a
     /// port stays where it was last announced, or else is left to flooding and learning.
-    fn disambiguate(&self, mut entries: Vec<(IpAddr, FdbEntry)>) -> Vec<(IpAddr, FdbEntry)> {
+    fn additions(&self, mut entries: Vec<(IpAddr, FdbEntry)>) -> Vec<Edit> {
         let (mut hosts, mut migrating) = (BTreeMap::new(), BTreeSet::new());
         for &(host, entry) in &entries {
             if let FdbEntry::Station(mac, _) = entry
@@ -55,7 +55,10 @@ impl Table {
             }
             _ => true,
         });
+        let entries = entries.into_iter();
         entries
+            .map(|(host, entry)| Edit::Add(host, entry))
+            .collect()
     }
 
     /// The server takes a host out of the floods with its last ACTIVE port, though a guest that is
@@ -82,7 +85,10 @@ impl Table {
 
     /// Entries that would build this table again.
     pub fn entries(&self) -> FdbEntries {
-        let floods = self.floods().map(|peer| (peer.address, FdbEntry::Flood));
+        let floods = self
+            .floods
+            .iter()
+            .map(|peer| (peer.address, FdbEntry::Flood));
         // Only the addresses that the ARP responder answers for are kept.
         let no_address = Ipv6Addr::UNSPECIFIED.into();
         let stations = (self.stations.iter())
@@ -222,8 +228,8 @@ impl Fdb {
         }
     }
 
-    /// A table that was asked for replaces the old one. Any other only adds to it, since nothing
-    /// tells how old it is.
+    /// Replaces the table that was asked for. If that request was given up, nothing tells what has
+    /// changed since the answer was made.
     pub fn answered(&mut self, entries: FdbEntries, stale: &mut Stale) {
         let Some(vlan) = self.vlan_of(entries.network, &entries.carrier) else {
             return;
@@ -231,28 +237,28 @@ impl Fdb {
         let Some(table) = self.tables.get_mut(&vlan) else {
             return;
         };
-        let entries = table.disambiguate(entries.entries);
-        let journal = table.journal.take();
-        if journal.is_some() {
-            table.complete = true;
-            self.wanted.remove(&vlan);
-            self.clear(vlan, stale);
-            stale.owners.insert(Owner::Network(vlan));
-        }
-        let adds = entries
-            .into_iter()
-            .map(|(host, entry)| Edit::Add(host, entry));
-        self.apply(vlan, adds.chain(journal.into_iter().flatten()), stale);
+        let Some(journal) = table.journal.take() else {
+            return;
+        };
+        let adds = table.additions(entries.entries);
+        table.complete = true;
+        self.wanted.remove(&vlan);
+        self.clear(vlan, stale);
+        stale.owners.insert(Owner::Network(vlan));
+        self.apply(vlan, adds.into_iter().chain(journal), stale);
     }
 
-    /// Adds a table's entries, and leaves the request for the whole of it open.
+    /// Adds a table's entries, and leaves any request for the whole of it open.
     pub fn extend(&mut self, entries: FdbEntries, stale: &mut Stale) {
         let Some(vlan) = self.vlan_of(entries.network, &entries.carrier) else {
             return;
         };
-        let journal = self.tables.get_mut(&vlan).and_then(|it| it.journal.take());
-        self.answered(entries, stale);
-        self.apply(vlan, journal.iter().flatten().copied(), stale);
+        let Some(table) = self.tables.get_mut(&vlan) else {
+            return;
+        };
+        let (adds, journal) = (table.additions(entries.entries), table.journal.take());
+        let newer = journal.iter().flatten().copied();
+        self.apply(vlan, adds.into_iter().chain(newer), stale);
         if let Some(table) = self.tables.get_mut(&vlan) {
             table.journal = journal;
         }

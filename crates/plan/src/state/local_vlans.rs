@@ -7,6 +7,9 @@ use neutron::{Carrier, Known, Network, NetworkId, SegmentId};
 use super::zones::Zones;
 use crate::{BridgeId, Config, Generation, LocalVlan, PortName, SwitchPort, Tagging, VlanRecord};
 
+/// This many new networks can come at once with no conntrack zone to be flushed.
+const SPARE_ZONES: usize = 8;
+
 /// The segment that a plugged port needs a VLAN for.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Need(pub SegmentId, pub NetworkId, pub Carrier);
@@ -97,14 +100,15 @@ impl LocalVlans {
             && !tags.carried.contains(&vlan)
     }
 
-    pub fn released_zone(
-        &self,
-        switch_ports: &BTreeMap<PortName, SwitchPort>,
-    ) -> Option<LocalVlan> {
-        let mut released = self.zones.worth_flushing().peekable();
-        released.peek()?;
+    /// The next VLAN whose zone is worth flushing ahead of need.
+    pub fn spare_zone(&self, switch_ports: &BTreeMap<PortName, SwitchPort>) -> Option<LocalVlan> {
         let tags = Tags::on(switch_ports);
-        released.find(|&vlan| self.is_clean(vlan, &tags))
+        let mut unclaimed = self.free(&tags).filter(|it| !tags.recorded.contains(it));
+        let mut spares = unclaimed.clone().filter(|&it| self.zones.is_empty(it));
+        match spares.nth(SPARE_ZONES - 1) {
+            Some(_) => None,
+            None => unclaimed.find(|&vlan| !self.zones.is_empty(vlan)),
+        }
     }
 
     pub fn set_need(&mut self, name: &PortName, need: Option<Need>) {
@@ -257,11 +261,15 @@ impl LocalVlans {
             .map(|(in_force, same, vlan)| (vlan, in_force && same))
     }
 
-    fn next_free(&self, tags: &Tags<'_>) -> Option<LocalVlan> {
+    fn free(&self, tags: &Tags<'_>) -> impl Iterator<Item = LocalVlan> + Clone {
         let round = (self.last_allocated + 1..=LocalVlan::HIGHEST).chain(1..=self.last_allocated);
-        let free = round
+        round
             .filter_map(LocalVlan::new)
-            .filter(|vlan| !self.by_vlan.contains_key(vlan) && self.is_clean(*vlan, tags));
+            .filter(|vlan| !self.by_vlan.contains_key(vlan) && self.is_clean(*vlan, tags))
+    }
+
+    fn next_free(&self, tags: &Tags<'_>) -> Option<LocalVlan> {
+        let free = self.free(tags);
         // A closed port's segment may want its recorded VLAN back.
         let unclaimed = free.clone().filter(|vlan| !tags.recorded.contains(vlan));
         let flushed = unclaimed.clone().filter(|&vlan| self.zones.is_empty(vlan));

@@ -185,12 +185,24 @@ fn a_table_that_was_asked_for_before_a_gap_is_asked_for_again() {
     host.hear([Fact::TablesStale, requested(), Fact::TablesStale]);
     host.hear([Fact::Table(entries(&[flood(2)]))]);
     assert!(wants_table(&host));
+    assert_eq!(host.tunnels(), [], "nothing tells what has changed since");
+}
+
+#[test]
+fn a_host_is_flooded_to_for_as_long_as_it_has_a_station() {
+    let mut host = with_table(&[station(2, 20)]);
+    assert_eq!(host.tunnel_table(FLOOD), floods_to("output:2"));
+    // What is in force is carried over into the next table, if it is a gateway's.
+    let in_force = host.planner.table_entries(local(1)).unwrap();
+    host.hear([Fact::TablesStale, requested(), Fact::Table(in_force)]);
+    host.hear([Fact::FdbRemove(entries(&[station(2, 20)]))]);
+    assert_eq!(host.tunnels(), []);
 }
 
 #[test]
 fn a_table_that_was_not_asked_for_removes_nothing() {
     let mut host = with_table(&[flood(2)]);
-    host.hear([Fact::Table(entries(&[flood(3)]))]);
+    host.hear([Fact::PartialTable(entries(&[flood(3)]))]);
     assert_eq!(host.tunnel_table(FLOOD), floods_to("output:2,output:3"));
 }
 

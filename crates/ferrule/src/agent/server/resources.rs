@@ -276,7 +276,12 @@ impl Resources {
         server_is_up: bool,
         turn: &mut Turn,
     ) {
-        let is_too_large = matches!(error, CallError::TimedOut) && server_is_up;
+        // The other kinds have a bounded size, and splitting them would only add to a slow server's load.
+        let is_unbounded = matches!(
+            query,
+            Query::Members | Query::ById(ResourceType::SecurityGroup | ResourceType::AddressGroup)
+        );
+        let is_too_large = is_unbounded && server_is_up && matches!(error, CallError::TimedOut);
         let (kind, advice) = (query.answer_type(), error.advice_on_pull());
         match (&ids(&batch)[..], query) {
             ([id], Query::Members) => {

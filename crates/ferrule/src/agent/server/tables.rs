@@ -58,10 +58,15 @@ impl Tables {
             return;
         };
         self.endpoints.named_in(&table);
-        if let Some(pursuit) = self.pursuits.get_mut(&vlan)
-            && pursuit.requests > 0
-            && pursuit.answer.is_none()
+        let pursuit = self.pursuits.get_mut(&vlan).filter(|it| it.requests > 0);
+        if let Some(Pursuit {
+            answer: Some(answer),
+            ..
+        }) = pursuit
         {
+            // The first may have been an older one, which the server sent unasked.
+            answer.table.entries.extend(&table.entries);
+        } else if let Some(pursuit) = pursuit {
             let removes = (planner.table_entries(vlan))
                 .is_some_and(|in_force| self.endpoints.would_lose(&in_force, &table));
             let delay = if removes {

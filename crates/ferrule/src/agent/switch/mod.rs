@@ -75,6 +75,8 @@ pub(super) struct Switch {
     lags: Lags,
     zones: ZoneFlusher,
     just_booted: bool,
+    /// Until the integration bridge has been read, this agent may yet refuse to run.
+    may_refuse: bool,
 }
 
 impl Switch {
@@ -92,6 +94,7 @@ impl Switch {
             lags: Lags::default(),
             zones: ZoneFlusher::default(),
             just_booted: options.just_booted,
+            may_refuse: options.plan.firewall.noop_by_default,
         }
     }
 
@@ -276,7 +279,7 @@ impl Switch {
         turn: &mut Turn,
     ) {
         if let BridgeEvent::ZoneFlushed = event {
-            return self.zones.flushed(id, planner);
+            return self.zones.flushed(id, planner, turn);
         }
         match self
             .bridges
@@ -325,7 +328,7 @@ impl Switch {
 
     /// Acts on what the integration bridge held before this agent wrote to it.
     fn take_over(&mut self, found: Found, planner: &mut Planner, turn: &mut Turn) {
-        if planner.config().firewall.noop_by_default {
+        if std::mem::take(&mut self.may_refuse) {
             if found == Found::Firewall {
                 return self.refuse(Refusal::FirewallUnset("openvswitch"), turn);
             }
@@ -407,7 +410,9 @@ impl Switch {
         if !self.paused {
             self.veths.step(replica, planner.config(), turn);
         }
-        self.bridges.step(planned, turn);
+        if !self.may_refuse {
+            self.bridges.step(planned, turn);
+        }
         for bridge in self.lags.step(&self.bridges, replica, planner, turn) {
             self.rows.check_again(&Owner::Bridge(bridge));
         }

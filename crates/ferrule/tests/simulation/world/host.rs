@@ -329,7 +329,6 @@ impl World {
     }
 
     pub(super) fn flush_zone(&mut self, link: Link, zone: u16) {
-        self.note_write(|| format!("a flush of zone {zone}"));
         self.record.flushed_zones.push(zone);
         self.write(link, move |world| {
             world.switch.zones.remove(&zone);

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use lab::{Agent, Cloud, NetworkType, Pki, Test};
 
-use crate::support::phrases::LOST_OVSDB;
+use crate::support::phrases::{CLOSED, LOST_OVSDB};
 use crate::support::{Log, bare, connected, same};
 
 pub fn tests() -> Vec<Test> {
@@ -39,7 +39,7 @@ fn guests_are_wired_over_tls_and_odd_names_stay_data(cloud: &Cloud) -> Result<()
         r#"external_ids:iface-id="\nFORGED\"]}""#,
         r#"external_ids:attached-mac="\nFORGED""#,
     ])?;
-    log.wait_for(&[r"a\nFORGED\u{1b}[2J", "is closed"])?;
+    log.wait_for(&[r"a\nFORGED\u{1b}[2J", CLOSED])?;
 
     let network = bare(cloud, NetworkType::Local)?;
     connected(&host.boot(&network)?, &host.boot(&network)?)?;

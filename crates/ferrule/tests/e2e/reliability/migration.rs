@@ -6,6 +6,7 @@ use lab::{Cloud, Guest, Hypervisor, NetworkType, Neutron, Port, Stream, Test, js
 use super::scene::{Scene, wait_for_entry};
 use super::support::{datagram, with_debug_log};
 use crate::operators::says;
+use crate::support::phrases::CLOSED;
 use crate::support::{DEAD_VLAN, Log, live_tag, same, wait_for_tag};
 
 /// The group admits every port from here on, which takes in those of a [`Stream`].
@@ -200,7 +201,7 @@ fn set_running(guest: &Guest, running: bool) -> Result<()> {
 
 /// A port that waits for its ofport has not been open yet.
 fn ensure_never_closed(log: &Log, port: &Port) -> Result<()> {
-    let closures = log.lines(&["WARNING", &port.id, "is closed"]);
+    let closures = log.lines(&["WARNING", &port.id, CLOSED]);
     ensure!(closures.is_empty(), "the port was closed: {closures:#?}");
     Ok(())
 }

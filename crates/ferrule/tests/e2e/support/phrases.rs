@@ -2,6 +2,7 @@
 //! fails there, and does not leave the other check empty.
 
 pub const CHANGING_NETFILTER: &str = "Changing netfilter";
+pub const CLOSED: &str = "is closed";
 pub const DRIFT: &str = "Drift on";
 pub const ERROR: &str = " ERROR ";
 pub const LOST_OVSDB: &str = "Lost OVSDB";

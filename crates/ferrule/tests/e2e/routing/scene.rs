@@ -75,17 +75,15 @@ pub fn all<T, const N: usize>(results: [Result<T>; N]) -> Result<[T; N]> {
 impl Routed {
     fn new(neutron: &Neutron, router: &str, kind: NetworkType) -> Result<Self> {
         let network = neutron.dual_stack_network(kind)?;
+        // No port may be given the address of a pair, not even the SNAT port that joining makes.
+        let subnet = &network.subnet_ids[0];
+        let gateway = neutron.show("subnet", subnet)?["gateway_ip"].take();
+        let [a, b, c, _] = serde_json::from_value::<Ipv4Addr>(gateway)?.octets();
+        let pool = json!({"start": Ipv4Addr::new(a, b, c, 2), "end": Ipv4Addr::new(a, b, c, 249)});
+        neutron.update("subnet", subnet, json!({"allocation_pools": [pool]}))?;
         let join =
             |family: usize| neutron.add_router_interface(router, &network.subnet_ids[family]);
         let gateways = [join(0)?, join(1)?];
-        // No port may be given the address of a pair.
-        let [a, b, c, _] = gateways[0].ipv4()?.octets();
-        let pool = json!({"start": Ipv4Addr::new(a, b, c, 2), "end": Ipv4Addr::new(a, b, c, 249)});
-        neutron.update(
-            "subnet",
-            &network.subnet_ids[0],
-            json!({"allocation_pools": [pool]}),
-        )?;
         Ok(Self { network, gateways })
     }
 

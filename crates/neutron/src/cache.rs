@@ -263,12 +263,14 @@ impl Cache {
         }
     }
 
-    /// Has a port pulled, which is then kept if it is bound here.
-    pub fn look_up(&mut self, id: PortId) {
-        if self.ports.keep(id.0) {
+    /// Has a port pulled, which is then kept if it is bound here. Returns whether it is new.
+    pub fn look_up(&mut self, id: PortId) -> bool {
+        let is_new = self.ports.keep(id.0);
+        if is_new {
             self.changes
                 .push(Change::Missing(Query::ById(ResourceType::Port), id.0));
         }
+        is_new
     }
 
     pub fn pushed(&mut self, objects: Objects) {

@@ -40,7 +40,7 @@ fn an_up_that_the_server_handles_after_the_down_is_taken_back() {
     world.unplug(0);
     world.run(A_WHILE);
     world.server.edit_port(0, |port| port.active = true);
-    world.run(A_WHILE);
+    world.run(2 * A_WHILE);
     assert_eq!(converged::statuses(&world), Ok(()));
 }
 
@@ -67,4 +67,22 @@ fn ports_that_are_on_their_way_or_another_agents_are_not_reported() {
     world.run(30 * A_WHILE);
     world.record.reported.retain(|&report| report != (0, true));
     assert_eq!(world.record.reported, []);
+}
+
+/// As a distributed router's SNAT port is.
+#[test]
+fn a_port_that_is_active_some_time_before_it_is_plugged_is_not_reported_down() {
+    let mut world = world();
+    world.server.create_port(Port {
+        active: true,
+        is_guest: false,
+        ..Port::new(2, 0, [10, 0, 0, 3].into(), HERE)
+    });
+    world.run(A_WHILE / 3);
+    world.kill_agent();
+    world.start_agent();
+    world.run(A_WHILE / 3);
+    world.plug(2, true);
+    world.run(3 * A_WHILE);
+    assert!(!world.record.reported.contains(&(2, false)));
 }

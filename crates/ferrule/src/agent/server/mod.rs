@@ -285,9 +285,9 @@ impl Server {
                         .value()
                         .map(|port| statuses::Shown::of(port, &self.host));
                     self.statuses.server_shows(id, shown);
-                    let is_active = port.value().is_some_and(|it| it.is_active_on(&self.host));
-                    if is_active && !self.statuses.is_plugged(id) {
-                        self.unplugged.suspect(id, turn);
+                    if !self.statuses.is_plugged(id) {
+                        let port = port.value().map(|port| &**port);
+                        self.unplugged.changed(id, port, &self.host, turn);
                     }
                     self.trunks.port_changed(id);
                     Fact::Port(id, port)

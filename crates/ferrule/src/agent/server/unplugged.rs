@@ -1,11 +1,11 @@
 //! Finding ports that the server shows up on this host, though they are not on its switch: those
 //! unplugged while no agent ran, and those whose last report was lost or overtaken.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use neutron::api::{Filter, Reply, Request};
-use neutron::{Cache, PortId, ResourceType};
+use neutron::{Cache, Port, PortId, ResourceType};
 
 use super::statuses::Statuses;
 use super::{Purpose, expect};
@@ -14,10 +14,14 @@ use crate::agent::{CallError, Effect, Turn};
 
 /// The server's news of a port and the switch's may come in either order.
 const GRACE: Duration = Duration::from_secs(3);
+/// The server can make a port ACTIVE before it is plugged, and the L3 agent takes its time.
+const GRACE_FOR_NEWCOMERS: Duration = Duration::from_secs(90);
 
 pub(super) struct Unplugged {
     listing: Backlog<()>,
     has_audited: bool,
+    /// Those that only a listing has named, until their objects come.
+    listed: BTreeSet<PortId>,
     suspects: BTreeMap<PortId, Instant>,
 }
 
@@ -28,6 +32,7 @@ impl Unplugged {
         Self {
             listing,
             has_audited: false,
+            listed: BTreeSet::new(),
             suspects: BTreeMap::new(),
         }
     }
@@ -44,8 +49,18 @@ impl Unplugged {
         }
     }
 
-    pub fn suspect(&mut self, id: PortId, turn: &Turn) {
-        self.suspects.entry(id).or_insert(turn.now + GRACE);
+    /// Takes each change of a port that is not plugged.
+    pub fn changed(&mut self, id: PortId, port: Option<&Port>, host: &str, turn: &Turn) {
+        let was_listed = self.listed.remove(&id);
+        let Some(port) = port.filter(|port| port.is_active_on(host)) else {
+            self.suspects.remove(&id);
+            return;
+        };
+        let grace = match was_listed && !port.is_trusted() {
+            true => GRACE,
+            false => GRACE_FOR_NEWCOMERS,
+        };
+        self.suspects.entry(id).or_insert(turn.now + grace);
     }
 
     pub fn list(&mut self, turn: &mut Turn) {
@@ -67,7 +82,10 @@ impl Unplugged {
         turn: &mut Turn,
     ) {
         match expect(result, Reply::into_objects) {
-            Ok(ports) => (ports.0.iter()).for_each(|port| cache.look_up(PortId(port.id))),
+            Ok(ports) => {
+                let ids = ports.0.iter().map(|port| PortId(port.id));
+                self.listed = ids.filter(|&id| cache.look_up(id)).collect();
+            }
             Err(error) => {
                 tracing::warn!("Cannot list this host's active ports: {error}");
                 self.listing.retry(turn, batch, error.blame());

@@ -82,7 +82,13 @@ fn a_port_that_is_active_some_time_before_it_is_plugged_is_not_reported_down() {
     world.kill_agent();
     world.start_agent();
     world.run(A_WHILE / 3);
-    world.plug(2, true);
-    world.run(3 * A_WHILE);
     assert!(!world.record.reported.contains(&(2, false)));
+
+    // The plug itself is told as a change of status, if the ofport is late. Nothing follows it.
+    world.plug(2, true);
+    world.run(A_WHILE / 10);
+    assert_eq!(world.record.reported.last(), Some(&(2, true)));
+    world.record.reported.clear();
+    world.run(3 * A_WHILE);
+    assert_eq!(world.record.reported, []);
 }

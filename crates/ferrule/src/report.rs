@@ -198,7 +198,6 @@ pub struct TracePlan {
     pub legs: Vec<Leg>,
     /// The integration bridge first.
     pub bridges: Vec<(plan::BridgeId, String)>,
-    pub is_filtered_by_iptables: bool,
     pub notes: Vec<String>,
 }
 
@@ -221,6 +220,7 @@ pub struct End {
     pub port: Port,
     /// The guest's interface, which for a trunk is not the port.
     pub device: String,
+    pub is_filtered_by_iptables: bool,
     /// What iptables makes of the packet before it comes to the rules.
     pub fixed_verdict: Option<bool>,
     /// The rules that allow the packet here, each with its conjunction.

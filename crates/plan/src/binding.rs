@@ -4,7 +4,7 @@ use neutron::{Binding, Carrier, Known, Port, Segment, SegmentId, VifType};
 
 use crate::features::extensions;
 use crate::features::routing;
-use crate::policy::{self, Policy};
+use crate::policy::{self, Enforcer, Policy};
 use crate::view::View;
 use crate::{Awaited, Closure, Tagging, Vif};
 
@@ -22,11 +22,23 @@ pub(crate) struct Bound<'a> {
     pub policy: Option<Policy<'a>>,
 }
 
-pub(crate) fn judge<'a>(view: &View<'a>, vif: &Vif, tagging: Tagging) -> Verdict<'a> {
-    bind(view, vif, tagging).map_or_else(|verdict| verdict, Verdict::Bound)
+impl<'a> Bound<'a> {
+    /// The port's policy, if `enforcer` is what filters it.
+    pub fn policy_in(&self, enforcer: Enforcer) -> Option<&Policy<'a>> {
+        self.policy.as_ref().filter(|it| it.enforcer == enforcer)
+    }
 }
 
-fn bind<'a>(view: &View<'a>, vif: &Vif, tagging: Tagging) -> Result<Bound<'a>, Verdict<'a>> {
+pub(crate) fn judge<'a>(view: &View<'a>, name: &str, vif: &Vif, tagging: Tagging) -> Verdict<'a> {
+    bind(view, name, vif, tagging).map_or_else(|verdict| verdict, Verdict::Bound)
+}
+
+fn bind<'a>(
+    view: &View<'a>,
+    name: &str,
+    vif: &Vif,
+    tagging: Tagging,
+) -> Result<Bound<'a>, Verdict<'a>> {
     use Verdict::Refused;
 
     let id = vif.id.ok_or(Refused(Closure::BadId))?;
@@ -85,7 +97,7 @@ fn bind<'a>(view: &View<'a>, vif: &Vif, tagging: Tagging) -> Result<Bound<'a>, V
             port,
             segment: segment.id,
             carrier,
-            policy: policy::of_port(view, port)?,
+            policy: policy::of_port(view, name, port)?,
         })),
     }
 }

@@ -64,6 +64,8 @@ pub struct FirewallConfig {
     pub explicitly_egress_direct: bool,
     /// Whether the native driver honours a group's `stateful` flag. The hybrid one always does.
     pub native_stateless: bool,
+    /// `filter_multicast` is off: IP multicast and broadcast pass the flows' ingress rules by.
+    pub stock_multicast: bool,
     /// Whether the hybrid driver keeps members in IP sets, rather than in chains.
     pub ipset: bool,
     /// `prevent_arp_spoofing` is off.

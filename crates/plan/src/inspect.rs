@@ -9,7 +9,9 @@ use openflow::OfPort;
 use crate::binding::{self, Verdict};
 use crate::state::RuleSet;
 use crate::view::View;
-use crate::{LocalVlan, Planner, PortName, SwitchPort, VlanRecord, features, policy, trunk};
+use crate::{
+    Enforcer, LocalVlan, Planner, PortName, SwitchPort, VlanRecord, features, policy, trunk,
+};
 
 impl Planner {
     pub fn switch_port(&self, name: &str) -> Option<&SwitchPort> {
@@ -25,11 +27,16 @@ impl Planner {
     }
 
     /// `None` for a port that is not filtered.
-    pub fn groups_of(&self, port: &Port) -> Option<Vec<GroupId>> {
-        match policy::of_port(&View::new(&self.facts), port) {
+    pub fn groups_of(&self, name: &str, port: &Port) -> Option<Vec<GroupId>> {
+        match policy::of_port(&View::new(&self.facts), name, port) {
             Ok(policy) => Some(policy?.groups.to_vec()),
             Err(_) => Some(port.security_groups.iter().copied().collect()),
         }
+    }
+
+    /// What filters port `id` on the switch's port `name`, if it has port security.
+    pub fn enforcer_of(&self, name: &str, id: PortId) -> Option<Enforcer> {
+        Enforcer::of(&self.config().firewall, name, id)
     }
 
     /// The guest's interface, for a trunk's port on the integration bridge.
@@ -50,7 +57,7 @@ impl Planner {
     /// The VLAN of the segment that the server's data puts a plugged port on.
     pub fn vlan_for(&self, name: &PortName) -> Option<LocalVlan> {
         let (view, port) = (View::new(&self.facts), self.switch_port(name)?);
-        match binding::judge(&view, port.vif()?, port.tagging) {
+        match binding::judge(&view, name, port.vif()?, port.tagging) {
             Verdict::Bound(bound) => Some(view.assignment_of(bound.segment)?.record.vlan),
             Verdict::Unknown(_) | Verdict::Refused(_) => None,
         }
@@ -94,6 +101,7 @@ impl Planner {
     pub fn rules_allowing(
         &self,
         groups: &[GroupId],
+        enforcer: Enforcer,
         direction: Direction,
         packet: &Packet,
         remote_mac: MacAddr,
@@ -102,7 +110,7 @@ impl Planner {
         let rules = groups.iter().filter_map(|&id| self.group(id));
         let allowing = rules.flat_map(|group| &group.rules).filter_map(|rule| {
             let allows = rule.allows.as_ref().ok()?;
-            if policy::obstacle(allows, &self.config().firewall).is_some() {
+            if policy::obstacle(allows, enforcer).is_some() {
                 return None;
             }
             let is_admitted = match allows.remote {

@@ -195,7 +195,7 @@ impl Planner {
         }
         for what in changed {
             match what {
-                Use::Group(group) => self.facts.groups.touch(group, &mut self.stale),
+                Use::Group(group, _) => self.facts.groups.touch(group, &mut self.stale),
                 Use::Held(vlan) => {
                     self.facts.vlans.quarantine(vlan, self.generation);
                     self.stale.topics.insert(Topic::Held(vlan));
@@ -286,14 +286,11 @@ impl Planner {
 /// A port needs its VLAN and its groups before it has an ofport, so that they are ready when it does.
 fn demands_of(view: &View<'_>, name: &PortName) -> Option<(Option<Need>, Vec<Use>)> {
     let port = view.switch_port(name)?;
-    match binding::judge(view, port.vif()?, port.tagging) {
+    match binding::judge(view, name, port.vif()?, port.tagging) {
         Verdict::Bound(bound) => {
-            let groups = bound
-                .policy
-                .iter()
-                .flat_map(|policy| policy.groups)
-                .copied()
-                .map(Use::Group);
+            let groups = bound.policy.iter().flat_map(|policy| {
+                (policy.groups.iter()).map(|&group| Use::Group(group, policy.enforcer))
+            });
             let promiscuous = (port.ofport.valid())
                 .filter(|_| features::firewall::is_promiscuous(&view.config().firewall, bound.port))
                 .map(|ofport| Use::Promiscuous(bound.segment, ofport));

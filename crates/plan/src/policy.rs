@@ -6,14 +6,38 @@ use neutron::{Allowance, Group, GroupId, Known, Port, PortId, Service};
 use openflow::ip_proto::{SCTP, TCP, UDP};
 
 use crate::binding::Verdict;
+use crate::features::hybrid;
 use crate::view::View;
 use crate::{Awaited, Closure, FirewallConfig, FirewallDriver};
+
+/// What filters a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Enforcer {
+    Flows,
+    Iptables,
+}
+
+impl Enforcer {
+    pub(crate) const ALL: [Self; 2] = [Self::Flows, Self::Iptables];
+
+    /// iptables sees only what crosses a Linux bridge, so any other port needs flows.
+    pub(crate) fn of(config: &FirewallConfig, switch_port: &str, id: PortId) -> Option<Self> {
+        match config.enforcer() {
+            FirewallDriver::Noop => None,
+            FirewallDriver::Hybrid if hybrid::has_linux_bridge(switch_port, id) => {
+                Some(Self::Iptables)
+            }
+            FirewallDriver::Hybrid | FirewallDriver::Native => Some(Self::Flows),
+        }
+    }
+}
 
 /// A packet passes if any rule of any group allows it. `View::rules` has a group's rules.
 pub(crate) struct Policy<'a> {
     pub groups: &'a [GroupId],
     /// Whether the answers to what is allowed are allowed too.
     pub stateful: bool,
+    pub enforcer: Enforcer,
 }
 
 /// What a port's plan needs of a group, so that a changed rule need not plan its ports again.
@@ -44,12 +68,10 @@ impl Summary {
     }
 }
 
-/// Why the driver cannot express a rule that makes sense.
-pub(crate) fn obstacle(allowance: &Allowance, config: &FirewallConfig) -> Option<String> {
-    match (&allowance.service, config.driver) {
-        (Service::Ports(protocol, _), FirewallDriver::Native)
-            if ![TCP, UDP, SCTP].contains(protocol) =>
-        {
+/// Why the enforcer cannot express a rule that makes sense.
+pub(crate) fn obstacle(allowance: &Allowance, enforcer: Enforcer) -> Option<String> {
+    match (&allowance.service, enforcer) {
+        (Service::Ports(protocol, _), Enforcer::Flows) if ![TCP, UDP, SCTP].contains(protocol) => {
             Some(format!(
                 "Open vSwitch cannot match the ports of IP protocol {protocol}; allow the whole protocol instead"
             ))
@@ -60,11 +82,13 @@ pub(crate) fn obstacle(allowance: &Allowance, config: &FirewallConfig) -> Option
 
 /// The rules of a group in use that allow nothing here. That grants less, and keeps its ports open.
 pub(crate) fn rules_left_out(view: &View<'_>, id: GroupId) -> Vec<String> {
-    let group = view.rule_sets(id).and_then(|_| view.group(id));
+    let mut enforcers = Vec::from(Enforcer::ALL);
+    enforcers.retain(|&enforcer| view.enforces(enforcer, id));
+    let group = enforcers.first().and_then(|_| view.group(id));
     let rules = group.into_iter().flat_map(|group| &group.rules);
     let warnings = rules.filter_map(|rule| {
         let reason = match &rule.allows {
-            Ok(allowance) => obstacle(allowance, &view.config().firewall)?,
+            Ok(allowance) => enforcers.iter().find_map(|&it| obstacle(allowance, it))?,
             Err(reason) => reason.clone(),
         };
         Some(format!("rule {} is left out: {reason}", rule.id))
@@ -80,10 +104,15 @@ pub(crate) fn pairs_left_out(view: &View<'_>, id: PortId) -> Vec<String> {
 }
 
 /// `None` for a port that security groups do not apply to.
-pub(crate) fn of_port<'a>(view: &View<'a>, port: &Port) -> Result<Option<Policy<'a>>, Verdict<'a>> {
-    if !port.is_filtered() || view.config().firewall.enforcer() == FirewallDriver::Noop {
+pub(crate) fn of_port<'a>(
+    view: &View<'a>,
+    name: &str,
+    port: &Port,
+) -> Result<Option<Policy<'a>>, Verdict<'a>> {
+    let enforcer = Enforcer::of(&view.config().firewall, name, port.id);
+    let Some(enforcer) = enforcer.filter(|_| port.is_filtered()) else {
         return Ok(None);
-    }
+    };
     let unknown = || Verdict::Unknown(Awaited::SecurityGroups);
     let groups = view.port_groups(port.id).ok_or_else(unknown)?;
     // The server does not let a port mix the two kinds of group.
@@ -95,5 +124,9 @@ pub(crate) fn of_port<'a>(view: &View<'a>, port: &Port) -> Result<Option<Policy<
         }
         stateful |= summary.stateful;
     }
-    Ok(Some(Policy { groups, stateful }))
+    Ok(Some(Policy {
+        groups,
+        stateful,
+        enforcer,
+    }))
 }

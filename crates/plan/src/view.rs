@@ -19,7 +19,9 @@ use crate::facts::{Facts, Topic};
 use crate::names::{self, Link};
 use crate::policy::Summary;
 use crate::state::{Assignment, Fdb, MeshProgress, RuleSet, Use};
-use crate::{AncillaryPort, BridgeId, Config, LocalVlan, Owner, PortName, Role, SwitchPort, trunk};
+use crate::{
+    AncillaryPort, BridgeId, Config, Enforcer, LocalVlan, Owner, PortName, Role, SwitchPort, trunk,
+};
 
 pub(crate) struct View<'a> {
     facts: &'a Facts,
@@ -121,6 +123,18 @@ impl<'a> View<'a> {
 
     pub fn group(&self, id: GroupId) -> Option<&'a neutron::Group> {
         self.read(Topic::Rules(id)).groups.group(id)
+    }
+
+    /// For the plan of `Owner::Rules(id)` alone.
+    pub fn enforces(&self, enforcer: Enforcer, id: GroupId) -> bool {
+        self.facts.uses.contains(Use::Group(id, enforcer))
+    }
+
+    /// For the plan of `Owner::Member(set, member)` alone: whether it is in the set, and one of the
+    /// enforcer's rules names that.
+    pub fn admits_own_member(&self, enforcer: Enforcer, set: SetId, member: Member) -> bool {
+        let mut admitting = self.own_admitting(set, member);
+        admitting.any(|(group, ..)| self.enforces(enforcer, group))
     }
 
     /// The group's rule sets with their numbers, if a port uses it.

@@ -215,11 +215,6 @@ pub enum Closure {
     NoLocalVlan,
     #[error("{0}")]
     Policy(Arc<str>),
-    #[error(
-        "the iptables_hybrid firewall cannot filter it, since it is not plugged through a Linux bridge: \
-         migrate its guest, or turn off its port security"
-    )]
-    NoLinuxBridge,
     #[error("its security groups would have no effect, since {0}")]
     BridgesUnfiltered(Arc<str>),
     #[error("the switch rejected a flow or filter that it needs: {0}")]

@@ -21,6 +21,7 @@ pub(super) fn read(reader: &mut Reader) -> FirewallConfig {
         permitted_ethertypes: BTreeSet::new(),
         explicitly_egress_direct: reader.is_on(&options::EXPLICITLY_EGRESS_DIRECT),
         native_stateless: reader.is_on(&options::HONOR_STATELESS_GROUPS),
+        stock_multicast: !reader.is_on(&options::FILTER_MULTICAST),
         ipset: reader.is_on(&options::ENABLE_IPSET),
         unchecked_sources: !reader.is_on(&options::PREVENT_ARP_SPOOFING),
     };
@@ -30,20 +31,27 @@ pub(super) fn read(reader: &mut Reader) -> FirewallConfig {
             "guests may claim any address and MAC; recent stock agents ignore this option",
         );
     }
-    if firewall.enforcer() == FirewallDriver::Native {
-        firewall.permitted_ethertypes = permitted_ethertypes(reader);
-        if !firewall.native_stateless {
-            reader.notice(
-                &options::HONOR_STATELESS_GROUPS,
-                "stateless security groups are enforced as stateful, as by the stock openvswitch \
-                 driver; set this to true to enforce them as stateless",
+    if firewall.enforcer() == FirewallDriver::Noop {
+        if firewall.explicitly_egress_direct {
+            reader.refuse(
+                &options::EXPLICITLY_EGRESS_DIRECT,
+                "is not built yet without a firewall driver and security groups; \
+                 remove the setting if the cloud can do without it, or keep the stock agent here",
             );
         }
-    } else if firewall.explicitly_egress_direct {
-        reader.refuse(
-            &options::EXPLICITLY_EGRESS_DIRECT,
-            "is not built yet except in the openvswitch firewall, with security groups on; \
-             remove the setting if the cloud can do without it, or keep the stock agent here",
+        return firewall;
+    }
+    firewall.permitted_ethertypes = permitted_ethertypes(reader, firewall.driver);
+    if firewall.driver == FirewallDriver::Native && !firewall.native_stateless {
+        reader.notice(
+            &options::HONOR_STATELESS_GROUPS,
+            "stateless security groups are enforced as stateful, so replies pass without a rule",
+        );
+    }
+    if firewall.stock_multicast {
+        reader.notice(
+            &options::FILTER_MULTICAST,
+            "IP multicast and broadcast reach guests that have no rule for them",
         );
     }
     firewall
@@ -81,7 +89,7 @@ fn driver(reader: &mut Reader, security_groups: bool) -> FirewallDriver {
     FirewallDriver::Noop
 }
 
-fn permitted_ethertypes(reader: &mut Reader) -> BTreeSet<u16> {
+fn permitted_ethertypes(reader: &mut Reader, driver: FirewallDriver) -> BTreeSet<u16> {
     let option = &options::PERMITTED_ETHERTYPES;
     let mut types = BTreeSet::new();
     for (position, item) in (1..).zip(reader.list(option)) {
@@ -90,6 +98,10 @@ fn permitted_ethertypes(reader: &mut Reader) -> BTreeSet<u16> {
         }
         match ethertype(&item) {
             Ok(ethertype) => types.extend([ethertype]),
+            // The stock hybrid driver never reads the option, so its hosts may have anything there.
+            Err(why) if driver == FirewallDriver::Hybrid => {
+                reader.notice(option, format!("item {position} is left out: it {why}"))
+            }
             Err(why) => reader.refuse(option, format!("item {position} {why}")),
         }
     }

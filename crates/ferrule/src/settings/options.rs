@@ -154,7 +154,7 @@ options! {
     EXTENSIONS = "extensions", List, Is(""), Works, "Only `qos` is built; any other name is refused";
     ENABLE_DISTRIBUTED_ROUTING = "enable_distributed_routing", Bool, Is("false"), Works, "[Distributed routing](routing.md); with tunnels it needs `l2_population` and turns `arp_responder` on";
     BAREMETAL_SMARTNIC = "baremetal_smartnic", Bool, Is("false"), Refused, "Wiring smart NIC ports";
-    EXPLICITLY_EGRESS_DIRECT = "explicitly_egress_direct", Bool, Is("false"), Works, "Send accepted egress unicast straight to its uplink; refused except under the `openvswitch` firewall";
+    EXPLICITLY_EGRESS_DIRECT = "explicitly_egress_direct", Bool, Is("false"), Works, "Changes nothing under a firewall, which never floods unicast to filtered ports; refused without one";
     PREVENT_ARP_SPOOFING = "prevent_arp_spoofing", Bool, Is("true"), Works, "When false, the switch checks no port's ARP, neighbour advertisements or source MAC; the `openvswitch` firewall always does";
     VETH_MTU = "veth_mtu", Text, Is("9000"), Works, "The MTU of the pairs of `use_veth_interconnection`, from 68 to 65535";
     POLLING_INTERVAL = "polling_interval", NUMBER, Is("2"), NoEffect, "Period of polling; the agent acts on events";
@@ -171,8 +171,9 @@ options! {
     FIREWALL_DRIVER = "firewall_driver", Text, Is("noop"), Works, "`openvswitch`, `iptables_hybrid` or `noop`, by alias or class path; `iptables` is refused";
     ENABLE_SECURITY_GROUP = "enable_security_group", Bool, Is("true"), Works, "When false, no security group is enforced, and `iptables` is accepted as `noop`";
     ENABLE_IPSET = "enable_ipset", Bool, Is("true"), Works, "Under `iptables_hybrid`, keep the members of remote groups in IP sets";
-    PERMITTED_ETHERTYPES = "permitted_ethertypes", List, Is(""), Works, "Under `openvswitch`, further ethertypes that pass, such as `0x4008`; IP, ARP and VLAN types are refused";
-    HONOR_STATELESS_GROUPS = "honor_stateless_groups", Bool, Is("false"), Works, "Under `openvswitch`, enforce stateless groups as stateless; the stock agent has no such option";
+    PERMITTED_ETHERTYPES = "permitted_ethertypes", List, Is(""), Works, "Further ethertypes that pass on ports that flows filter, such as `0x4008`; IP, ARP and VLAN types are refused";
+    HONOR_STATELESS_GROUPS = "honor_stateless_groups", Bool, Is("true"), Works, "Off, `openvswitch` enforces stateless groups as stateful, as the stock agent does; it has no such option";
+    FILTER_MULTICAST = "filter_multicast", Bool, Is("true"), Works, "Off, IP multicast and broadcast reach a port that flows filter whatever its rules, as under the stock agent; it has no such option";
 
     ["oslo_concurrency"]
     LOCK_PATH = "lock_path", Text, Unset, NoEffect, "Folder of lock files";

@@ -357,9 +357,13 @@ fn firewall_drivers_are_known_by_alias_and_class_path() {
 fn the_native_firewalls_options_are_checked() {
     const NATIVE: &str = "[securitygroup]\nfirewall_driver = openvswitch\n";
     const DIRECT: &str = "[agent]\nexplicitly_egress_direct = true\n";
-    let notices = load(NATIVE).unwrap().notices;
+    let Settings { notices, plan, .. } = load(NATIVE).unwrap();
+    assert!(notices.is_empty() && plan.firewall.native_stateless && !plan.firewall.stock_multicast);
+    let lenient = format!("{NATIVE}honor_stateless_groups = false\nfilter_multicast = false");
+    let Settings { notices, plan, .. } = load(&lenient).unwrap();
+    assert!(!plan.firewall.native_stateless && plan.firewall.stock_multicast);
     assert!(
-        notices.len() == 1 && notices[0].contains("honor_stateless_groups"),
+        matches!(&notices[..], [one, other] if one.contains("replies pass") && other.contains("no rule")),
         "{notices:?}"
     );
     let settings = load(&format!(
@@ -381,15 +385,15 @@ fn the_native_firewalls_options_are_checked() {
     ] {
         assert_refused(&format!("{NATIVE}permitted_ethertypes = {types}"), expected);
     }
-    for other in [
-        "firewall_driver = iptables_hybrid",
-        "firewall_driver = noop",
-    ] {
-        assert_refused(
-            &format!("{DIRECT}[securitygroup]\n{other}"),
-            "is not built yet",
-        );
-    }
+    assert_refused(
+        &format!("{DIRECT}[securitygroup]\nfirewall_driver = noop"),
+        "is not built yet",
+    );
+    let hybrid = "firewall_driver = iptables_hybrid\npermitted_ethertypes = 0x4008,0x0800";
+    let Settings { notices, plan, .. } =
+        load(&format!("{DIRECT}[securitygroup]\n{hybrid}")).unwrap();
+    assert_eq!(plan.firewall.permitted_ethertypes, [0x4008].into());
+    assert!(matches!(&notices[..], [only] if only.contains("item 2 is left out")));
 }
 
 #[test]

@@ -19,7 +19,7 @@ pub use self::extensions::Extension;
 pub use self::hybrid::is_hybrid_plug;
 use crate::pipeline::priority;
 use crate::view::View;
-use crate::{BridgeId, LocalVlan, Owner, OwnerPlan, policy};
+use crate::{BridgeId, Enforcer, LocalVlan, Owner, OwnerPlan, policy};
 
 pub(crate) fn plan(view: &View<'_>, owner: &Owner) -> OwnerPlan {
     let mut plan = OwnerPlan::default();
@@ -40,20 +40,23 @@ pub(crate) fn plan(view: &View<'_>, owner: &Owner) -> OwnerPlan {
         Owner::Port(name) => ports::plan(view, name, &mut plan),
         Owner::Trunk(name) => trunks::plan(view, name, &mut plan),
         Owner::Network(vlan) => plan_network(view, *vlan, &mut plan),
-        Owner::Rules(group) if firewall::is_on(view) => {
-            plan.add(BridgeId::Integration, firewall::group_flows(view, *group))
+        Owner::Rules(group) => {
+            if view.enforces(Enforcer::Flows, *group) {
+                plan.add(BridgeId::Integration, firewall::group_flows(view, *group));
+            }
+            if view.enforces(Enforcer::Iptables, *group) {
+                plan.netfilter = hybrid::group_pieces(view, *group);
+            }
         }
-        Owner::Member(set, member) if firewall::is_on(view) => plan.add(
-            BridgeId::Integration,
-            firewall::member_flows(view, *set, *member),
-        ),
-        Owner::Rules(group) if hybrid::is_on(view) => {
-            plan.netfilter = hybrid::group_pieces(view, *group)
+        Owner::Member(set, member) => {
+            if view.admits_own_member(Enforcer::Flows, *set, *member) {
+                let flows = firewall::member_flows(view, *set, *member);
+                plan.add(BridgeId::Integration, flows);
+            }
+            if view.admits_own_member(Enforcer::Iptables, *set, *member) {
+                plan.netfilter = hybrid::member_pieces(view, *set, *member);
+            }
         }
-        Owner::Member(set, member) if hybrid::is_on(view) => {
-            plan.netfilter = hybrid::member_pieces(view, *set, *member)
-        }
-        Owner::Rules(_) | Owner::Member(..) => {}
         Owner::Host(mac) => routing::plan_host(view, *mac, &mut plan),
         Owner::Peer(peer) => tunnels::plan_peer(view, *peer, &mut plan),
         Owner::Station(vlan, mac) => {

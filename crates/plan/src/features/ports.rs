@@ -10,8 +10,8 @@ use crate::pipeline::{drop, from_port, integration, priority};
 use crate::state::MeshProgress;
 use crate::view::View;
 use crate::{
-    Awaited, BridgeId, Closure, FirewallDriver, Ofport, Owner, OwnerPlan, PortName, PortState,
-    PortStatus, Row, Scope, SwitchPort, Tagging, Vif, VlanRecord,
+    Awaited, BridgeId, Closure, Enforcer, FirewallDriver, Ofport, Owner, OwnerPlan, PortName,
+    PortState, PortStatus, Row, Scope, SwitchPort, Tagging, Vif, VlanRecord,
 };
 
 pub(super) fn plan(view: &View<'_>, name: &PortName, plan: &mut OwnerPlan) {
@@ -24,7 +24,7 @@ pub(super) fn plan(view: &View<'_>, name: &PortName, plan: &mut OwnerPlan) {
 
     let is_orphan = trunks::is_orphan(view, name, vif);
     let mut standing = Standing::Awaiting;
-    let state = match binding::judge(view, vif, port.tagging) {
+    let state = match binding::judge(view, name, vif, port.tagging) {
         _ if is_orphan => PortState::Closed(Closure::LeftTrunk),
         Verdict::Unknown(awaited) => {
             leave_as_found(view, name, port, vif, plan);
@@ -47,8 +47,11 @@ pub(super) fn plan(view: &View<'_>, name: &PortName, plan: &mut OwnerPlan) {
                 }
                 if firewall::is_on(view) {
                     firewall::plan_port(view, &bound, vif, ofport, record.vlan, plan);
-                } else if view.config().firewall.driver != FirewallDriver::Native {
-                    // As under the stock agent, the native driver has no anti-spoofing without security groups.
+                }
+                // As under the stock agent, the native driver has no anti-spoofing without security groups.
+                if view.config().firewall.driver != FirewallDriver::Native
+                    && bound.policy_in(Enforcer::Flows).is_none()
+                {
                     plan.add(
                         BridgeId::Integration,
                         port_security::flows(&view.config().firewall, bound.port, vif, ofport),
@@ -118,7 +121,7 @@ pub(super) fn prospect(view: &View<'_>, name: &PortName, id: PortId) -> Option<P
         .filter(|vif| vif.id == Some(id) && !view.is_remembered(id))?;
     // `admit` takes the port's rejection to be the planned owner's, and makes no note of it.
     view.rejection(Owner::Port(name.clone()));
-    let admitted = match binding::judge(view, vif, port.tagging) {
+    let admitted = match binding::judge(view, name, vif, port.tagging) {
         Verdict::Unknown(_) => return None,
         Verdict::Refused(closure) => Err(closure),
         Verdict::Bound(bound) => admit(view, name, port, &bound),
@@ -161,7 +164,7 @@ fn admit<'a>(
     port: &SwitchPort,
     bound: &Bound<'_>,
 ) -> Result<(OfPort, &'a VlanRecord), Closure> {
-    if let Some(closure) = hybrid::obstacle(view, name, bound) {
+    if let Some(closure) = hybrid::obstacle(view, bound) {
         return Err(closure);
     }
     let record = &view

@@ -11,7 +11,7 @@ use sha1::{Digest, Sha1};
 use super::{Use, Uses};
 use crate::facts::{Stale, Topic};
 use crate::policy::Summary;
-use crate::{FirewallConfig, Owner};
+use crate::{Enforcer, FirewallConfig, Owner};
 
 /// Two conjunction ids come of each, and those must stay below 2^31: the stock agent allocates
 /// above the highest that it finds.
@@ -174,7 +174,13 @@ impl Groups {
     /// Numbers the new rule sets of the groups in use, and frees the numbers of the rest.
     pub fn settle(&mut self, uses: &Uses, stale: &mut Stale) {
         for group in std::mem::take(&mut self.unsettled) {
-            let in_use = uses.contains(Use::Group(group));
+            let uses = |&enforcer: &Enforcer| uses.contains(Use::Group(group, enforcer));
+            let in_use = Enforcer::ALL.iter().any(uses);
+            let sets = self.group(group).into_iter().flat_map(Group::sets);
+            let sets = BTreeSet::from_iter(sets);
+            stale
+                .owners
+                .extend(sets.into_iter().flat_map(|set| self.member_owners(set)));
             let wanted: BTreeSet<_> = self
                 .rules(group)
                 .filter(|_| in_use)

@@ -6,11 +6,11 @@ use std::net::{IpAddr, Ipv4Addr};
 use neutron::{GroupId, MacAddr, SegmentId};
 use openflow::OfPort;
 
-use crate::{LocalVlan, PortName};
+use crate::{Enforcer, LocalVlan, PortName};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Use {
-    Group(GroupId),
+    Group(GroupId, Enforcer),
     /// The port may have MACs behind it that the server does not know.
     Promiscuous(SegmentId, OfPort),
     /// The port stays on this VLAN as it was found, until the server says what it is.

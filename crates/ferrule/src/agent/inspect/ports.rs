@@ -78,7 +78,7 @@ impl Agent {
             addresses: port.map(|port| port.fixed_ips.clone()).unwrap_or_default(),
             device_owner: port.map(|port| port.device_owner.clone()),
             active_on_server: port.map(|port| port.active),
-            security_groups: port.and_then(|port| self.planner.groups_of(port)),
+            security_groups: port.and_then(|port| self.planner.groups_of(name, port)),
         }
     }
 

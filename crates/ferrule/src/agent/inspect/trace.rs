@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use neutron::{Carrier, Direction, MacAddr, Packet, Probe};
-use plan::{FirewallDriver, LocalVlan, Planner};
+use plan::{Enforcer, LocalVlan, Planner};
 
 use super::only;
 use super::ports::{label, mac_text, rule};
@@ -71,13 +71,13 @@ impl Agent {
                 .bridges()
                 .map(|(id, name)| (id, name.to_owned()))
                 .collect(),
-            is_filtered_by_iptables: self.uses_iptables(),
             notes,
         })
     }
 
-    fn uses_iptables(&self) -> bool {
-        self.planner.config().firewall.enforcer() == FirewallDriver::Hybrid
+    fn enforcer_of(&self, port: &Port) -> Option<Enforcer> {
+        port.security_groups.as_ref()?;
+        self.planner.enforcer_of(&port.name, port.id?)
     }
 
     /// Ports here that may be what an address stands for: on another network, or by an address pair.
@@ -145,11 +145,10 @@ impl Agent {
             });
             format!("{what}; port {}", port.unwrap_or_default())
         };
-        let is_unknown =
-            |port: &Port| port.state == State::Waiting && port.security_groups.is_some();
-        if let Some(port) = sender.iter().chain(&receiver).find(|port| is_unknown(port))
-            && self.uses_iptables()
-        {
+        let is_unknown = |port: &Port| {
+            port.state == State::Waiting && self.enforcer_of(port) == Some(Enforcer::Iptables)
+        };
+        if let Some(port) = sender.iter().chain(&receiver).find(|port| is_unknown(port)) {
             return Err(format!(
                 "the rules of port {} are not known yet",
                 label(port)
@@ -175,17 +174,16 @@ impl Agent {
         };
         let end = |port: Port, direction, remote_mac| {
             let groups = port.security_groups.as_deref().unwrap_or_default();
-            let allowing = self
-                .planner
-                .rules_allowing(groups, direction, packet, remote_mac);
+            let enforcer = self.enforcer_of(&port);
+            let allowing = enforcer.into_iter().flat_map(|enforcer| {
+                (self.planner).rules_allowing(groups, enforcer, direction, packet, remote_mac)
+            });
             End {
                 device: (self.planner.behind_trunk(&port.name))
                     .map_or(port.name.clone(), ToString::to_string),
                 fixed_verdict: Planner::fixed_iptables_verdict(direction, packet),
-                allowing: allowing
-                    .into_iter()
-                    .map(|(it, id)| (rule(it), id))
-                    .collect(),
+                is_filtered_by_iptables: enforcer == Some(Enforcer::Iptables),
+                allowing: allowing.map(|(it, id)| (rule(it), id)).collect(),
                 port,
             }
         };

@@ -112,13 +112,14 @@ fn frame(leg: &Leg, destination_mac: &str, packet: &Packet) -> String {
 
 impl Verdict {
     fn new(plan: &TracePlan) -> Self {
+        let mut ends = (plan.legs.iter()).flat_map(|leg| leg.sender.iter().chain(&leg.receiver));
         let notes = [
             (
                 plan.legs.len() > 1,
                 "The ports are on different networks, and the router between them is not traced.",
             ),
             (
-                plan.is_filtered_by_iptables,
+                ends.any(|end| end.is_filtered_by_iptables),
                 "iptables is not traced: its verdict is worked out from the security groups.",
             ),
             (
@@ -161,7 +162,7 @@ impl Verdict {
             flow: step.text.clone(),
         }));
         let mut pass = |end: &Option<End>, direction| match end {
-            Some(end) => self.pass_filter(plan, end, direction, trace),
+            Some(end) => self.pass_filter(end, direction, trace),
             None => Ok(()),
         };
         pass(&leg.sender, Direction::Egress)?;
@@ -211,7 +212,6 @@ impl Verdict {
     /// Notes the rule that lets the packet through a port's filter. Only iptables can refuse here.
     fn pass_filter(
         &mut self,
-        plan: &TracePlan,
         end: &End,
         direction: Direction,
         trace: &Trace,
@@ -223,11 +223,11 @@ impl Verdict {
         if end.port.security_groups.is_none() {
             self.notes
                 .push(format!("No security group applies to {}.", end.port.name));
-        } else if let Some(passes) = end.fixed_verdict.filter(|_| plan.is_filtered_by_iptables) {
+        } else if let Some(passes) = end.fixed_verdict.filter(|_| end.is_filtered_by_iptables) {
             if !passes {
                 return Err("port security: no guest may send such a packet (iptables)".into());
             }
-        } else if plan.is_filtered_by_iptables {
+        } else if end.is_filtered_by_iptables {
             let (rule, _) = (end.allowing.first())
                 .ok_or_else(|| format!("no {side} security groups allows it (iptables)"))?;
             self.rules.push(rule.clone());

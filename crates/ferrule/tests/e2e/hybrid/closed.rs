@@ -22,21 +22,6 @@ pub fn ports_that_iptables_would_not_see_stay_closed(cloud: &Cloud) -> Result<()
         .nic()
         .never_receives((&server.nic(), &forged.tagged(0)), (&open.nic(), &control))?;
 
-    let direct = host.create_port(&scene.network)?;
-    let name = direct.tap();
-    shell(
-        &host,
-        &format!(
-            "ovs-vsctl add-port br-int {name} -- set Interface {name} type=internal external_ids:iface-id={} \
-        'external_ids:attached-mac=\"{}\"'",
-            direct.id, direct.mac
-        ),
-    )?;
-    host.wait_for_log("not plugged through a Linux bridge")?;
-    lab::wait_until("the dead VLAN", || {
-        Ok(host.switch().vsctl(&["get", "Port", &name, "tag"])? == "4095")
-    })?;
-
     host.run(&["sysctl", "-w", "net.bridge.bridge-nf-call-ip6tables=0"])?;
     neutron.wait_for_status(server.port(), "DOWN")?;
     host.wait_for_log("net.bridge.bridge-nf-call-ip6tables is off")?;

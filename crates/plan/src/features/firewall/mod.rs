@@ -19,7 +19,7 @@ pub(super) use self::switching::network_flow;
 use crate::binding::Bound;
 use crate::pipeline::{DEAD_VLAN, PORT_REGISTER, VLAN_REGISTER};
 use crate::view::View;
-use crate::{BridgeId, FirewallDriver, LocalVlan, OwnerPlan, Vif};
+use crate::{BridgeId, Enforcer, FirewallDriver, LocalVlan, OwnerPlan, Vif};
 
 const FAMILIES: [Family; 2] = [Family::V4, Family::V6];
 
@@ -27,8 +27,9 @@ const FAMILIES: [Family; 2] = [Family::V4, Family::V6];
 /// zone of the dead VLAN, in which nothing is ever committed.
 const REASSEMBLY_ZONE: u16 = DEAD_VLAN;
 
+/// Under either driver, since even a hybrid host has ports that only flows can filter.
 pub(super) fn is_on(view: &View<'_>) -> bool {
-    view.config().firewall.enforcer() == FirewallDriver::Native
+    view.config().firewall.enforcer() != FirewallDriver::Noop
 }
 
 pub(super) fn plan_port(
@@ -40,7 +41,7 @@ pub(super) fn plan_port(
     plan: &mut OwnerPlan,
 ) {
     let config = &view.config().firewall;
-    let Some(policy) = &bound.policy else {
+    let Some(policy) = bound.policy_in(Enforcer::Flows) else {
         return plan.add(
             BridgeId::Integration,
             switching::unfiltered_port(view, bound.port, ofport, vlan),

@@ -13,7 +13,7 @@ use openflow::{Action, CtState, Field, Flow, Match, OfPort};
 use super::{commit, deliver, fragment, ip, new_connection, of_port, with_family};
 use crate::pipeline::integration::{EGRESS_RULES, EGRESS_SWITCHING, INGRESS_RULES};
 use crate::pipeline::{Fragment, echo_reply, icmp_fields, only, priority};
-use crate::policy::{Policy, obstacle};
+use crate::policy::{Enforcer, Policy, obstacle};
 use crate::state::RuleSet;
 use crate::view::View;
 
@@ -240,7 +240,7 @@ pub(crate) fn group_flows(view: &View<'_>, group: GroupId) -> Vec<Flow> {
     let mut flows: Vec<_> = conjunctions(view, group)
         .flat_map(Conjunction::verdicts)
         .collect();
-    let fits = |allowance: &&Allowance| obstacle(allowance, &view.config().firewall).is_none();
+    let fits = |allowance: &&Allowance| obstacle(allowance, Enforcer::Flows).is_none();
     for allowance @ Allowance {
         service, remote, ..
     } in view.rules(group).filter(fits)
@@ -269,6 +269,7 @@ pub(crate) fn group_flows(view: &View<'_>, group: GroupId) -> Vec<Flow> {
 
 pub(crate) fn member_flows(view: &View<'_>, set: SetId, member: Member) -> Vec<Flow> {
     let admitting = view.own_admitting(set, member);
+    let admitting = admitting.filter(|(group, ..)| view.enforces(Enforcer::Flows, *group));
     let conjunctions =
         admitting.flat_map(|(group, rule_set, number)| Conjunction::legs(group, rule_set, number));
     let clauses = |conjunction: Conjunction| {

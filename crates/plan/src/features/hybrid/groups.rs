@@ -1,5 +1,7 @@
 //! A group's rules and a set's members, in chains and sets that all their ports share.
 
+use std::collections::BTreeSet;
+
 use netfilter::{ChainName, End, Family, Match, Piece, Reference, Rule, SetName, Target};
 use neutron::{Allowance, Direction, GroupId, Member, Remote, Service, SetId, Uuid};
 
@@ -62,18 +64,18 @@ fn set_name(set: SetId, family: Family) -> SetName {
 }
 
 pub(crate) fn group_pieces(view: &View<'_>, group: GroupId) -> Vec<Piece> {
-    let Some(rule_sets) = view.rule_sets(group) else {
-        return Vec::new();
-    };
     let ipset = view.config().firewall.ipset;
     // Every port of the group leads to this one of its chains.
     let own = Reference::Chain(openings(group, Direction::Ingress));
     let mut pieces = vec![Piece::Claim(own, group.0.into_bytes())];
-    for rule_set in rule_sets.keys() {
-        let Some(set) = rule_set.set else { continue };
+    let named = view.rules(group).filter_map(|it| match it.remote {
+        Remote::Set(set) => Some((set, it.family)),
+        Remote::Anywhere | Remote::Prefix(_) => None,
+    });
+    for (set, family) in BTreeSet::from_iter(named) {
         let claim = |name| Piece::Claim(name, id_of(set).into_bytes());
         if ipset {
-            let name = set_name(set, family_of(rule_set.family));
+            let name = set_name(set, family_of(family));
             pieces.push(claim(Reference::Set(name)));
         } else {
             let names = [End::Source, End::Destination].map(|end| members(set, end));
@@ -154,9 +156,7 @@ fn icmp_reply(family: Family, request: u8) -> Option<u8> {
 /// As under the stock driver, an address pair of length 0 admits every address, whatever its MAC.
 pub(crate) fn member_pieces(view: &View<'_>, set: SetId, member: Member) -> Vec<Piece> {
     let family = Family::of(member.prefix);
-    if view.own_admitting(set, member).next().is_none() {
-        Vec::new()
-    } else if view.config().firewall.ipset {
+    if view.config().firewall.ipset {
         vec![Piece::Member(set_name(set, family), member.prefix)]
     } else {
         let accept = |end| Rule::new([Match::Address(end, member.prefix)], Target::Accept);

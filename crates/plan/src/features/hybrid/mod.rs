@@ -21,7 +21,7 @@ pub(super) use self::groups::{group_pieces, member_pieces};
 use crate::binding::Bound;
 use crate::policy::Policy;
 use crate::view::View;
-use crate::{BridgeId, Closure, FirewallDriver, OwnerPlan, Scope, Vif, VlanRecord};
+use crate::{BridgeId, Closure, Enforcer, FirewallDriver, OwnerPlan, Scope, Vif, VlanRecord};
 
 /// How much of a port's id is in the names of its devices.
 const ID_IN_DEVICE: usize = 11;
@@ -56,22 +56,18 @@ pub fn is_hybrid_plug(switch_port: &str) -> bool {
     Plug::behind(switch_port).is_some()
 }
 
+pub(crate) fn has_linux_bridge(switch_port: &str, id: PortId) -> bool {
+    Plug::of(switch_port, id).is_some()
+}
+
 pub(super) fn is_on(view: &View<'_>) -> bool {
     view.config().firewall.enforcer() == FirewallDriver::Hybrid
 }
 
 /// Why a port would run unfiltered, though it must not.
-pub(super) fn obstacle(view: &View<'_>, name: &str, bound: &Bound<'_>) -> Option<Closure> {
-    if !is_on(view) || bound.policy.is_none() {
-        return None;
-    }
-    match Plug::of(name, bound.port.id) {
-        Some(_) => view
-            .bridging_fault()
-            .cloned()
-            .map(Closure::BridgesUnfiltered),
-        None => Some(Closure::NoLinuxBridge),
-    }
+pub(super) fn obstacle(view: &View<'_>, bound: &Bound<'_>) -> Option<Closure> {
+    bound.policy_in(Enforcer::Iptables)?;
+    Some(Closure::BridgesUnfiltered(view.bridging_fault()?.clone()))
 }
 
 /// Whether a port has filters in iptables that its bridge passes by.
@@ -83,8 +79,7 @@ pub(super) fn is_bypassed(view: &View<'_>, name: &str) -> bool {
 
 /// Whether a port needs filters, and iptables does not know it yet.
 pub(super) fn lacks_filters(view: &View<'_>, name: &str, bound: &Bound<'_>) -> bool {
-    is_on(view)
-        && bound.policy.is_some()
+    bound.policy_in(Enforcer::Iptables).is_some()
         && Plug::behind(name).is_some_and(|plug| view.guarded(plug.guest).is_none())
 }
 

@@ -7,14 +7,13 @@ use std::net::IpAddr;
 use neutron::{Carrier, MacAddr, Port};
 use openflow::{Action, Field, Flow, Match, OfPort, eth_type};
 
-use super::super::firewall;
 use super::{Uplink, is_on, is_router};
 use crate::binding::Bound;
 use crate::pipeline::icmpv6::ROUTER_ADVERTISEMENT;
 use crate::pipeline::integration::{PACKET_RATE, SWITCHING};
 use crate::pipeline::{PORT_REGISTER, drop, from_port, priority};
 use crate::view::View;
-use crate::{BridgeId, LocalVlan, OwnerPlan, Row, Scope, SwitchPort};
+use crate::{BridgeId, Enforcer, LocalVlan, OwnerPlan, Row, Scope, SwitchPort};
 
 /// An open port, and the way between it and the other hosts.
 struct Path<'a> {
@@ -89,7 +88,7 @@ fn plan_addressee(view: &View<'_>, bound: &Bound<'_>, path: &Path<'_>, plan: &mu
         return;
     }
     // Another port with one of these MACs may have chosen another router as the source.
-    if !firewall::is_on(view) || bound.policy.is_none() {
+    if bound.policy_in(Enforcer::Flows).is_none() {
         let routers: BTreeSet<_> = view.routers(bound.segment).map(|(_, mac)| mac).collect();
         for router in routers {
             plan.add(

@@ -5,15 +5,15 @@ use std::net::Ipv6Addr;
 use ipnet::IpNet;
 use neutron::Family;
 use openflow::ip_proto::UDP;
-use openflow::{Action, CtState, Field, Flow, Match, OfPort};
+use openflow::{Action, CtState, Field, Flow, Match};
 
-use super::{FAMILIES, REASSEMBLY_ZONE, commit, deliver, fragment, ip, new_connection, track};
+use super::{FAMILIES, REASSEMBLY_ZONE, deliver, fragment, ip, switching, track};
 use crate::FirewallConfig;
 use crate::pipeline::icmpv6::{
     MLD, NEIGHBOUR_ADVERTISEMENT, NEIGHBOUR_SOLICITATION, ROUTER_ADVERTISEMENT, ROUTER_SOLICITATION,
 };
 use crate::pipeline::integration::{
-    EGRESS_BASE, EGRESS_RULES, EGRESS_SWITCHING, INGRESS_BASE, INGRESS_RULES, NORMAL_OUTPUT,
+    EGRESS_BASE, EGRESS_RULES, EGRESS_SWITCHING, INGRESS_BASE, INGRESS_RULES,
 };
 use crate::pipeline::{
     Fragment, ICMP_REGISTER, default_drop, drop, echo_reply, goto, note_icmp_header, noted_icmp,
@@ -42,7 +42,7 @@ pub(crate) fn flows(config: &FirewallConfig) -> Vec<Flow> {
         );
     }
     flows.extend(egress_exemptions());
-    flows.extend(egress_switching());
+    flows.extend(switching::fixed_flows());
     flows.extend(ingress(config));
     flows
 }
@@ -165,42 +165,6 @@ fn related() -> Match {
         CtState::TRACKED | CtState::RELATED,
         CtState::NEW | CtState::INVALID,
     )
-}
-
-fn egress_switching() -> impl Iterator<Item = Flow> {
-    let again = || Action::Resubmit(EGRESS_SWITCHING);
-    // A connection to a local filtered port is committed only once that port has accepted it too.
-    let leaving = FAMILIES.map(|family| {
-        Flow::new(
-            EGRESS_SWITCHING,
-            priority::COMMIT,
-            new_connection(ip(family)),
-            [commit(), again()],
-        )
-    });
-    let reassembled = Match::any()
-        .ct_state(CtState::TRACKED, CtState::NONE)
-        .ct_zone(REASSEMBLY_ZONE);
-    leaving.into_iter().chain([
-        Flow::new(
-            EGRESS_SWITCHING,
-            priority::REASSEMBLED,
-            reassembled,
-            [Action::CtClear, again()],
-        ),
-        goto(
-            EGRESS_SWITCHING,
-            priority::PLAIN,
-            Match::any(),
-            NORMAL_OUTPUT,
-        ),
-        Flow::new(
-            NORMAL_OUTPUT,
-            priority::PLAIN,
-            Match::any(),
-            [Action::Output(OfPort::NORMAL)],
-        ),
-    ])
 }
 
 fn ingress(config: &FirewallConfig) -> impl Iterator<Item = Flow> {

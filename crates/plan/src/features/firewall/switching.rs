@@ -6,9 +6,9 @@ use std::net::Ipv4Addr;
 
 use ipnet::IpNet;
 use neutron::{MacAddr, Port};
-use openflow::{Action, Flow, Match, OfPort};
+use openflow::{Action, CtState, Flow, Match, OfPort};
 
-use super::of_port;
+use super::{FAMILIES, REASSEMBLY_ZONE, commit, ip, new_connection, of_port};
 use crate::features::routing;
 use crate::pipeline::integration::{
     EGRESS_BASE, EGRESS_SWITCHING, INGRESS_BASE, NORMAL_OUTPUT, SWITCHING,
@@ -54,6 +54,42 @@ fn entry(ofport: OfPort, vlan: LocalVlan, next: u8) -> Flow {
             .into_iter()
             .chain([Action::GotoTable(next)]),
     )
+}
+
+pub(super) fn fixed_flows() -> impl Iterator<Item = Flow> {
+    let again = || Action::Resubmit(EGRESS_SWITCHING);
+    // A connection to a local filtered port is committed only once that port has accepted it too.
+    let leaving = FAMILIES.map(|family| {
+        Flow::new(
+            EGRESS_SWITCHING,
+            priority::COMMIT,
+            new_connection(ip(family)),
+            [commit(), again()],
+        )
+    });
+    let reassembled = Match::any()
+        .ct_state(CtState::TRACKED, CtState::NONE)
+        .ct_zone(REASSEMBLY_ZONE);
+    leaving.into_iter().chain([
+        Flow::new(
+            EGRESS_SWITCHING,
+            priority::REASSEMBLED,
+            reassembled,
+            [Action::CtClear, again()],
+        ),
+        goto(
+            EGRESS_SWITCHING,
+            priority::PLAIN,
+            Match::any(),
+            NORMAL_OUTPUT,
+        ),
+        Flow::new(
+            NORMAL_OUTPUT,
+            priority::PLAIN,
+            Match::any(),
+            [Action::Output(OfPort::NORMAL)],
+        ),
+    ])
 }
 
 pub(super) fn filtered_port(

@@ -41,7 +41,7 @@ pub fn a_change_affects_only_what_it_names(cloud: &Cloud, driver: Driver) -> Res
         ),
         port_rules("ingress", BY_EGRESS_RULE, BY_EGRESS_RULE),
     ];
-    // As most do, the server may send anything: that must not keep a connection alive.
+    // As most do, the server may send anything: that must not keep a TCP connection alive.
     let servers = group(neutron, State::Stateful, Egress::Open, &ingress.concat())?;
     let ingress = Rules::add(
         neutron,
@@ -68,6 +68,15 @@ pub fn a_change_affects_only_what_it_names(cloud: &Cloud, driver: Driver) -> Res
         let mut kept = links(&[near, far], server, BY_TWO_RULES)?;
         delete_rules(neutron, &rules.ids)?;
         ensure_cut(&mut wire, &mut cut, &mut kept).context("a rule was removed")?;
+        let [near_udp, far_udp] = udp_by_client(&mut cut);
+        if port == BY_INGRESS_RULE {
+            ensure_reopened(far_udp).context("the server's rule was removed")?;
+        } else {
+            let mut udp: Vec<_> = near_udp.into_iter().chain(far_udp).collect();
+            for way in [Way::ToClient, Way::ToServer] {
+                ensure_silent(&mut wire, &mut udp, way).context("the clients' rule was removed")?;
+            }
+        }
         add_rules(neutron, &rules.group, &rules.fields)?;
         ensure_resumed(&mut cut).context("a rule was put back")?;
     }
@@ -118,12 +127,21 @@ fn links(clients: &[&Guest], server: &Guest, port: u16) -> Result<Vec<Link>> {
     Ok(links)
 }
 
+/// Of the [`links`] of two clients.
+fn udp_by_client(links: &mut [Link]) -> [Vec<&mut Link>; 2] {
+    let (first, second) = links.split_at_mut(links.len() / 2);
+    [first, second].map(|links| links.iter_mut().filter(|it| it.protocol == UDP).collect())
+}
+
+/// The server does not speak over UDP, since its egress rules would let it open the link anew.
 fn ensure_cut(wire: &mut Wire, cut: &mut [Link], kept: &mut [Link]) -> Result<()> {
+    let mut cut: Vec<_> = cut.iter_mut().collect();
     wait_until_within("connections to be cut", TIME_TO_APPLY, || {
-        ensure_silent(wire, cut, Way::ToClient).map(|()| true)
+        ensure_silent(wire, &mut cut, Way::ToServer).map(|()| true)
     })?;
-    for way in [Way::ToServer, Way::ToClient, Way::ToServer] {
-        ensure_silent(wire, cut, way)?;
+    cut.retain(|link| link.protocol == TCP);
+    for way in [Way::ToClient, Way::ToServer, Way::ToClient] {
+        ensure_silent(wire, &mut cut, way)?;
     }
     // The server speaks first, which it can only if the connection is still known.
     for link in kept {
@@ -133,7 +151,16 @@ fn ensure_cut(wire: &mut Wire, cut: &mut [Link], kept: &mut [Link]) -> Result<()
     Ok(())
 }
 
-fn ensure_silent(wire: &mut Wire, links: &mut [Link], way: Way) -> Result<()> {
+/// For a client on another host, to which the server's packets are still replies.
+fn ensure_reopened(links: Vec<&mut Link>) -> Result<()> {
+    for link in links {
+        link.carries(Way::ToClient, 0)?;
+        link.carries(Way::ToServer, 0)?;
+    }
+    Ok(())
+}
+
+fn ensure_silent(wire: &mut Wire, links: &mut [&mut Link], way: Way) -> Result<()> {
     let marks = links.iter_mut().map(|link| link.send(way));
     let marks = marks.collect::<Result<Vec<_>>>()?;
     wire.drain()?;

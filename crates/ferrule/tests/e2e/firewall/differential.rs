@@ -1,60 +1,69 @@
 //! Random groups, ports and packets: the switch must give the verdicts of the reference.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr};
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use lab::{Agent, Cloud, Hypervisor, Mac, Physnet, wait_until_within};
+use lab::{Agent, Cloud, Frame, Hypervisor, Mac, Physnet, wait_for};
 
 use super::Driver;
-use super::packet::{Packet, Step, TCP, Transport, UDP};
-use super::random::{Exchange, OUTSIDER};
-use super::reference::{Path, Reference, Verdict};
+use super::connection::{Connection, Side};
+use super::delivery::{Case, HIDDEN, OUTSIDER};
+use super::findings::{Fault, Findings};
+use super::packet::{Packet, TCP, Transport, UDP, marks};
+use super::random::{Aim, Exchange};
+use super::reference::{Reference, Rule, Station, Verdict};
 use super::support::{plug_all, silence};
-use super::wire::{Probe, TIME_TO_APPLY, Wire};
-use super::world::{LOCAL_PORTS, World};
+use super::wire::{TIME_TO_APPLY, Wire};
+use super::world::{LOCAL_PORTS, UNFILTERED_PORT, Vpn, World};
 
 const DEFAULT_SEED: u64 = 1;
-const EXCHANGES_A_ROUND: usize = 1500;
-const LIVE_CONNECTIONS: usize = 300;
+const FIRST_EXCHANGES: usize = 3000;
+const EXCHANGES_AFTER_A_CHANGE: usize = 1200;
+/// Of each of three sorts.
+const LIVE_CONNECTIONS: usize = 120;
+/// Requests that show when a change is in force.
+const WITNESSES: usize = 200;
+const DRAWS_FOR_ONE: usize = 60;
+const AT_ONCE: Duration = Duration::ZERO;
 
-/// `TEST_SEED` chooses other groups and packets.
+/// `TEST_SEED` chooses other groups and packets. The test goes on after a wrong verdict, so that
+/// its failure names every kind that is wrong.
 pub fn verdicts_are_those_of_the_reference(cloud: &Cloud, driver: Driver) -> Result<()> {
     let seed = std::env::var("TEST_SEED").map_or(Ok(DEFAULT_SEED), |seed| seed.parse())?;
     let host = driver.host(cloud, Agent::Ferrule).start()?;
     let mut trial = Trial::new(cloud, &host, driver, seed)?;
     let outcome = trial.run();
     // The ports and rules that a wrong verdict's message refers to.
-    let model = &trial.model;
-    let policy = format!(
-        "{:#?}\n{:#?}\n{:#?}",
-        model.ports, model.groups, model.address_groups
-    );
-    std::fs::write(cloud.logs().join("policy.txt"), policy)?;
-    outcome.with_context(|| format!("with seed {seed}"))
+    std::fs::write(cloud.logs().join("policy.txt"), trial.policies)?;
+    let findings = trial.findings;
+    std::fs::write(cloud.logs().join("verdicts.txt"), findings.in_full())?;
+    outcome
+        .and_then(|()| findings.ensure_none_is_wrong())
+        .and_then(|()| findings.ensure_enough_were_checked())
+        .with_context(|| format!("with seed {seed}"))
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Kind {
-    LocalRequest,
-    InboundRequest,
-    OutboundRequest,
-    Reply,
-    ReplyAfterChange,
-}
+type ConnectionKey = (u8, [(IpAddr, u16); 2]);
 
 struct Trial<'a> {
     host: &'a Hypervisor,
+    driver: Driver,
     world: World<'a>,
     model: Reference,
+    /// The text of each model so far.
+    policies: String,
     wire: Wire,
-    tally: BTreeMap<(Kind, Verdict), usize>,
+    /// What has been drawn since connection tracking was last emptied.
+    taken: HashSet<ConnectionKey>,
+    findings: Findings,
 }
 
 impl<'a> Trial<'a> {
     fn new(cloud: &'a Cloud, host: &'a Hypervisor, driver: Driver, seed: u64) -> Result<Self> {
-        let world = World::create(cloud.neutron(), host, seed)?;
+        let world = World::create(cloud, host, seed)?;
         let guests = plug_all(cloud.neutron(), &[host], &world.ports[..LOCAL_PORTS])?;
         guests.iter().try_for_each(silence)?;
         tune_conntrack(host)?;
@@ -68,147 +77,232 @@ impl<'a> Trial<'a> {
         let detach = ["link", "set", &cable, "nomaster"];
         let detached = Command::new("ip").args(detach).status()?;
         ensure!(detached.success(), "cannot detach {cable}");
+        let model = world.reference()?;
         Ok(Self {
             host,
-            model: world.reference(driver)?,
+            driver,
+            policies: format!("At first: {model:#?}\n"),
+            model,
             world,
             wire,
-            tally: BTreeMap::new(),
+            taken: HashSet::new(),
+            findings: Findings::default(),
         })
     }
 
     fn run(&mut self) -> Result<()> {
-        let exchanges = self.draw(2 * EXCHANGES_A_ROUND, |_, _| true);
-        self.exchange(&exchanges).context("once the ports are up")?;
-        self.count(&exchanges);
-        self.narrow()?;
-        self.world.stir(&self.model)?;
-        self.model = self.world.reference(self.model.driver)?;
-        self.exchange_soon("new rules, members and address pairs to apply")?;
-        self.narrow()?;
+        self.exchange("at first", FIRST_EXCHANGES, AT_ONCE)?;
+        self.narrow("after the first removal", Vpn::Ingress)?;
 
-        println!("{:?}: {:?}", self.model.driver, self.tally);
-        for (kind, least) in [
-            (Kind::LocalRequest, 200),
-            (Kind::InboundRequest, 200),
-            (Kind::OutboundRequest, 200),
-            (Kind::Reply, 100),
-            (Kind::ReplyAfterChange, 10),
-        ] {
-            for verdict in [Verdict::Pass, Verdict::Drop] {
-                let count = self.tally.get(&(kind, verdict)).copied().unwrap_or(0);
-                ensure!(count >= least, "only {count} of {kind:?} are {verdict:?}");
-            }
+        let when = "after new rules, members and pairs";
+        self.world.stir(&self.model)?;
+        self.read_model(when)?;
+        self.exchange(when, EXCHANGES_AFTER_A_CHANGE, TIME_TO_APPLY)?;
+
+        // This option of the native driver changes how frames are switched, but no verdict.
+        if self.driver == Driver::Native {
+            self.host.kill_agent();
+            self.host.set("agent", "explicitly_egress_direct", "true")?;
+            self.host.start_agent()?;
         }
-        Ok(())
+        self.narrow("after the second removal", Vpn::Egress)
+    }
+
+    /// Returns the old one.
+    fn read_model(&mut self, when: &str) -> Result<Reference> {
+        let model = self.world.reference()?;
+        self.policies += &format!("{when}: {model:#?}\n");
+        Ok(std::mem::replace(&mut self.model, model))
     }
 
     /// Takes rules and members away under live connections.
-    fn narrow(&mut self) -> Result<()> {
-        let live = self.draw(LIVE_CONNECTIONS, |model, exchange| {
-            exchange.request.protocol() == TCP
-                && reply_verdict(model, exchange).is_some_and(|(_, it)| it == Verdict::Pass)
+    fn narrow(&mut self, when: &str, vpn: Vpn) -> Result<()> {
+        let (vpn, others) = (
+            self.world.vpn(&self.model, vpn),
+            self.world.some_rules(&self.model),
+        );
+        let mut live = self.open_connections(
+            when,
+            &[
+                &|rule: &Rule| vpn.contains(&rule.id),
+                &|rule: &Rule| others.contains(&rule.id),
+                &|_: &Rule| true,
+            ],
+        )?;
+        self.world.narrow(&self.model, &[vpn, others].concat())?;
+        let old = self.read_model(when)?;
+
+        let model = &self.model;
+        let witnesses = draw(&mut self.taken, WITNESSES, || {
+            self.world.random.exchange(&old, &|_| true).filter(|it| {
+                old.request(it.path, &it.request) == Verdict::Pass
+                    && model.request(it.path, &it.request) == Verdict::Drop
+            })
         });
-        self.exchange(&live).context("opening connections")?;
-        let third = |exchange: &Exchange| {
-            let packet = exchange.request.clone().at(Step::Established);
-            self.probe(exchange.path, &packet, Verdict::Pass)
-        };
-        let handshakes: Vec<_> = live.iter().filter_map(third).collect();
-        self.wire.check(&handshakes).context("ending handshakes")?;
+        // Until the change is in force the clients alone speak, which opens nothing new.
+        let mut first = speak(model, &mut live, Side::Client);
+        first.extend(witnesses.iter().map(|it| Case::request(model, it)));
+        let turned = [Side::Server, Side::Client].map(|side| speak(model, &mut live, side));
+        let later = [Side::Client, Side::Server, Side::Server, Side::Client];
+        let later = later.map(|side| speak(model, &mut live, side));
+        self.check(when, &[first], TIME_TO_APPLY, Self::keep_connections)?;
+        // The agent may take a moment more to delete what conntrack has of a revoked connection.
+        self.check(when, &turned, TIME_TO_APPLY, Self::keep_connections)?;
+        self.check(when, &later, AT_ONCE, Self::keep_connections)?;
+        self.exchange(when, EXCHANGES_AFTER_A_CHANGE, TIME_TO_APPLY)
+    }
 
-        self.world.narrow(&self.model)?;
-        self.model = self.world.reference(self.model.driver)?;
-        // Only the accepting end speaks, since the other could open its connection anew.
-        let mut replies = Vec::new();
-        for Exchange { path, request, .. } in &live {
-            let reply = request.reply().context("no reply")?.at(Step::Established);
-            let verdict = self.model.reply(*path, request, &reply);
-            *self
-                .tally
-                .entry((Kind::ReplyAfterChange, verdict))
-                .or_default() += 1;
-            replies.push((reversed(*path), reply, verdict));
+    fn open_connections(&mut self, when: &str, aims: &[Aim]) -> Result<Vec<Connection>> {
+        self.taken.clear();
+        let (model, mut exchanges) = (&self.model, Vec::new());
+        for aim in aims {
+            exchanges.extend(draw(&mut self.taken, LIVE_CONNECTIONS, || {
+                let exchange = self.world.random.exchange(model, aim);
+                exchange.filter(|it| Connection::opened_by(model, it).is_some())
+            }));
         }
-        wait_until_within("the right connections to be cut", TIME_TO_APPLY, || {
-            let probe = |(path, reply, verdict): &_| self.probe(*path, reply, *verdict);
-            let probes: Vec<_> = replies.iter().filter_map(probe).collect();
-            self.wire.check(&probes).map(|()| true)
-        })?;
-        self.exchange_soon("the removal of rules and members to apply")
+        let opened = exchanges.iter().map(|it| Connection::opened_by(model, it));
+        let mut live: Vec<_> = opened.flatten().collect();
+        let [requests, replies] = stages(model, &exchanges);
+        let stages = [requests, replies, speak(model, &mut live, Side::Client)];
+        let when = format!("opening connections to be judged {when}");
+        self.check(&when, &stages, AT_ONCE, Self::start_afresh)?;
+        Ok(live)
     }
 
-    /// Exchanges that connection tracking cannot take for one another.
-    fn draw(&mut self, count: usize, wanted: fn(&Reference, &Exchange) -> bool) -> Vec<Exchange> {
-        let mut taken = HashSet::new();
-        std::iter::repeat_with(|| self.world.random.exchange(&self.model, LOCAL_PORTS))
-            .take(count * 100)
-            .filter(|it| wanted(&self.model, it) && taken.insert(connection(&it.request)))
-            .take(count)
-            .collect()
+    fn exchange(&mut self, when: &str, count: usize, patience: Duration) -> Result<()> {
+        self.taken.clear();
+        let random = &mut self.world.random;
+        let exchanges = draw(&mut self.taken, count, || {
+            let exchange = random.exchange(&self.model, &|_| true)?;
+            Some(random.vary(exchange))
+        });
+        let stages = stages(&self.model, &exchanges);
+        self.check(when, &stages, patience, Self::start_afresh)
     }
 
-    /// The same exchanges are tried until the agent has heard of a change.
-    fn exchange_soon(&mut self, what: &str) -> Result<()> {
-        let exchanges = self.draw(EXCHANGES_A_ROUND, |_, _| true);
-        wait_until_within(what, TIME_TO_APPLY, || {
-            self.exchange(&exchanges).map(|()| true)
-        })?;
-        self.count(&exchanges);
+    /// Empties connection tracking, and has the hidden machine show where it is.
+    fn start_afresh(&mut self) -> Result<()> {
+        self.driver.forget_connections(self.host)?;
+        let address = Ipv4Addr::new(10, 77, 0, 251);
+        let announcement = Frame::arp_request(HIDDEN, (HIDDEN, address), address);
+        self.wire
+            .spread(&[(self.mac(Some(UNFILTERED_PORT)), announcement)])
+    }
+
+    fn keep_connections(&mut self) -> Result<()> {
         Ok(())
     }
 
-    fn exchange(&mut self, exchanges: &[Exchange]) -> Result<()> {
-        self.model.driver.forget_connections(self.host)?;
-        let (mut requests, mut replies) = (Vec::new(), Vec::new());
-        for exchange in exchanges {
-            let verdict = self.model.request(exchange.path, &exchange.request);
-            requests.extend(self.probe(exchange.path, &exchange.request, verdict));
-            if let Some((reply, verdict)) = reply_verdict(&self.model, exchange) {
-                replies.extend(self.probe(reversed(exchange.path), reply, verdict));
+    /// Sends the stages in turn, and for `patience` again if they show a new kind of fault.
+    fn check(
+        &mut self,
+        when: &str,
+        stages: &[Vec<Case>],
+        patience: Duration,
+        prepare: fn(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let start = Instant::now();
+        let faults = wait_for(when, || {
+            prepare(self)?;
+            let mut faults = Vec::new();
+            for cases in stages {
+                faults.extend(self.send(cases)?);
+            }
+            let is_old = faults.iter().all(|it| self.findings.has_one_like(it));
+            Ok((is_old || start.elapsed() >= patience).then_some(faults))
+        })?;
+        self.findings.add(when, stages, faults);
+        Ok(())
+    }
+
+    fn send(&mut self, cases: &[Case]) -> Result<Vec<Fault>> {
+        let frame = |case: &Case| (self.mac(case.from), case.packet.frame());
+        let frames: Vec<_> = cases.iter().map(frame).collect();
+        self.wire.spread(&frames)?;
+        let mut faults = Vec::new();
+        for (case, (_, frame)) in cases.iter().zip(&frames) {
+            let mark = marks(frame).next().context("a frame has no mark")?;
+            for &(station, kind, expected) in &case.verdicts {
+                let arrived = self.wire.has_arrived(self.mac(station), mark)?;
+                if expected != Verdict::Unspecified && expected != arrived.into() {
+                    let what = self.describe(case, station);
+                    faults.push(Fault {
+                        kind,
+                        expected,
+                        what,
+                    });
+                }
             }
         }
-        self.wire.check(&requests).context("requests")?;
-        self.wire.check(&replies).context("replies")
+        Ok(faults)
     }
 
-    fn probe(&self, path: Path, packet: &Packet, verdict: Verdict) -> Option<Probe> {
-        let station = |port: Option<usize>| -> Mac {
-            port.map_or(OUTSIDER, |port| self.world.ports[port].mac)
-        };
-        let (from, to) = (packet.from, packet.to);
-        (verdict != Verdict::Unspecified).then(|| Probe {
-            what: format!(
-                "port {:?} ({} {}) to {:?} ({} {}), {:?}",
-                path.from, from.0, from.1, path.to, to.0, to.1, packet.transport
-            ),
-            from: station(path.from),
-            to: station(path.to),
-            frames: vec![packet.frame()],
-            expect: (verdict == Verdict::Pass).into(),
-        })
+    fn mac(&self, station: Station) -> Mac {
+        station.map_or(OUTSIDER, |port| self.world.ports[port].mac)
     }
 
-    fn count(&mut self, exchanges: &[Exchange]) {
-        for exchange in exchanges {
-            let kind = match (exchange.path.from, exchange.path.to) {
-                (None, _) => Kind::InboundRequest,
-                (_, None) => Kind::OutboundRequest,
-                _ => Kind::LocalRequest,
+    fn describe(&self, case: &Case, at: Station) -> String {
+        let name = |station: Station| {
+            let Some(index) = station else {
+                return "the uplink".to_owned();
             };
-            let verdict = self.model.request(exchange.path, &exchange.request);
-            *self.tally.entry((kind, verdict)).or_default() += 1;
-            if let Some((_, verdict)) = reply_verdict(&self.model, exchange) {
-                *self.tally.entry((Kind::Reply, verdict)).or_default() += 1;
-            }
-        }
+            let port = &self.model.ports[index];
+            let state = match (port.filtered, self.model.is_stateful(port)) {
+                (false, _) => "unfiltered",
+                (true, true) => "stateful",
+                (true, false) => "stateless",
+            };
+            let plug = if port.bridged { ", bridged" } else { "" };
+            format!("port {index} ({state}{plug})")
+        };
+        let Packet {
+            from,
+            to,
+            transport,
+            step,
+            ..
+        } = case.packet;
+        format!(
+            "from {} at {}: {} {} > {} {} {transport:?} {step:?}",
+            name(case.from),
+            name(at),
+            from.0,
+            from.1,
+            to.0,
+            to.1
+        )
     }
+}
+
+/// Up to `count` exchanges that connection tracking cannot take for one another.
+fn draw(
+    taken: &mut HashSet<ConnectionKey>,
+    count: usize,
+    next: impl FnMut() -> Option<Exchange>,
+) -> Vec<Exchange> {
+    let drawn = std::iter::repeat_with(next).take(count * DRAWS_FOR_ONE);
+    let distinct = drawn.flatten().filter(|it| taken.insert(key(&it.request)));
+    distinct.take(count).collect()
+}
+
+/// The requests, and then the replies.
+fn stages(model: &Reference, exchanges: &[Exchange]) -> [Vec<Case>; 2] {
+    let requests = exchanges.iter().map(|it| Case::request(model, it));
+    let replies = exchanges.iter().filter_map(|it| Case::reply(model, it));
+    [requests.collect(), replies.collect()]
+}
+
+fn speak(model: &Reference, live: &mut [Connection], side: Side) -> Vec<Case> {
+    let cases = live.iter_mut().filter_map(|it| it.send(model, side));
+    cases.collect()
 }
 
 /// Sets those options of the kernel's connection tracking that this kernel has.
 fn tune_conntrack(host: &Hypervisor) -> Result<()> {
     // A round's replies follow all its requests, which can outlast the usual 3 to 120 s.
-    let timeouts = "icmp_timeout icmpv6_timeout udp_timeout dccp_timeout_request \
+    let timeouts = "icmp_timeout icmpv6_timeout udp_timeout udp_timeout_stream gre_timeout \
+        dccp_timeout_request \
         sctp_timeout_closed sctp_timeout_cookie_wait tcp_timeout_syn_sent tcp_timeout_syn_recv";
     let lasting = timeouts.split(' ').map(|name| (name, 3600));
     // Linux checks UDP-Lite's checksum with UDP's protocol number, and so finds it invalid.
@@ -219,23 +313,9 @@ fn tune_conntrack(host: &Hypervisor) -> Result<()> {
     Ok(())
 }
 
-/// None if there is no reply, or its request does not arrive.
-fn reply_verdict<'a>(model: &Reference, exchange: &'a Exchange) -> Option<(&'a Packet, Verdict)> {
-    let (path, request, reply) = (exchange.path, &exchange.request, exchange.reply.as_ref()?);
-    let arrives = model.request(path, request) == Verdict::Pass;
-    arrives.then(|| (reply, model.reply(path, request, reply)))
-}
-
-fn reversed(path: Path) -> Path {
-    Path {
-        from: path.to,
-        to: path.from,
-    }
-}
-
 /// What tells a connection from others, in either direction. The userspace datapath knows the
 /// ports of TCP and UDP only.
-fn connection(packet: &Packet) -> (u8, [(IpAddr, u16); 2]) {
+fn key(packet: &Packet) -> ConnectionKey {
     let (from, to) = match packet.transport {
         Transport::Ports {
             protocol: TCP | UDP,

@@ -6,9 +6,13 @@ use anyhow::Result;
 use lab::{Agent, Cloud, Frame, Guest, Mac, NetworkType, json};
 
 use super::Driver;
+use super::messages::{
+    ALL_HOSTS, ALL_NODES, BROADCAST, MLD_DONE, MLD_QUERY, MLD_REPORT, MLD2_REPORT,
+    NEIGHBOUR_ADVERTISEMENT, NEIGHBOUR_SOLICITATION, ROUTER_ADVERTISEMENT, ROUTER_SOLICITATION,
+    arp, igmp_query, message,
+};
 use super::packet::{
-    DESTINATION_OPTIONS, Datagram, End, HOP_BY_HOP, ICMPV6, LARGE_FRAGMENT, Packet, TCP, UDP,
-    link_local, mark, octets,
+    DESTINATION_OPTIONS, DHCP, End, HOP_BY_HOP, LARGE_FRAGMENT, Packet, TCP, UDP, link_local,
 };
 use super::prefix::Prefix;
 use super::support::{
@@ -18,27 +22,8 @@ use super::wire::{Expect, Probe, Wire};
 
 const FOREIGN_MAC: Mac = Mac::new(2, 0, 0, 0, 0xbb, 1);
 const PAIRS: [&str; 2] = ["198.18.4.0/22", "2001:db8:aa::80/121"];
-const BROADCAST: End = (
-    Mac::new(0xff, 0xff, 0xff, 0xff, 0xff, 0xff),
-    IpAddr::V4(Ipv4Addr::BROADCAST),
-);
-const ALL_NODES: End = (
-    Mac::new(0x33, 0x33, 0, 0, 0, 1),
-    IpAddr::V6(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1)),
-);
 const NO_IPV4: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
 const NO_IPV6: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
-/// The client's port and the server's, for each IP version.
-const DHCP: [(u16, u16); 2] = [(68, 67), (546, 547)];
-
-const MLD_QUERY: u8 = 130;
-const MLD_REPORT: u8 = 131;
-const MLD_DONE: u8 = 132;
-const ROUTER_SOLICITATION: u8 = 133;
-const ROUTER_ADVERTISEMENT: u8 = 134;
-const NEIGHBOUR_SOLICITATION: u8 = 135;
-const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
-const MLD2_REPORT: u8 = 143;
 
 pub fn guests_cannot_lie_and_can_always_find_their_network(
     cloud: &Cloud,
@@ -88,11 +73,16 @@ pub fn guests_cannot_lie_and_can_always_find_their_network(
         let mut received = cases.between(&format!("to {name}, no rules"), witness, sealed)?;
         received.ordinary(Expect::Drop);
         received.disguised_unicast();
-        received.multicast((driver == Driver::Native).into());
+        received.multicast(Expect::Drop);
+        received.fragmented_multicast(Expect::Incomplete);
         received.server_messages();
         let mut received = cases.between(&format!("to {name}, open"), witness, open)?;
         received.ordinary(Expect::Pass);
         received.multicast(Expect::Pass);
+        // Linux can reassemble the copies on all the ports' bridges as one packet.
+        if driver == Driver::Native {
+            received.fragmented_multicast(Expect::Pass);
+        }
     }
     wire.check(&cases.0)?;
 
@@ -292,9 +282,16 @@ impl Between<'_> {
     fn rogue_servers(&mut self, expect: Expect) {
         for (at, (version, own, peer, (client, server))) in self.versions().into_iter().enumerate()
         {
-            for (whom, to) in [("one", peer), ("all", [BROADCAST, ALL_NODES][at])] {
-                let offer = Packet::between(own, to, UDP, (server, client));
-                let what = format!("{version} DHCP offer to {whom}");
+            let all = [BROADCAST, ALL_NODES][at];
+            // Clients do not look at an offer's source port.
+            for (port, whom, to) in [
+                (server, "one", peer),
+                (server, "all", all),
+                (1067, "one", peer),
+                (1067, "all", all),
+            ] {
+                let offer = Packet::between(own, to, UDP, (port, client));
+                let what = format!("from port {port}, {version} DHCP offer to {whom}");
                 self.add(&what, [offer.frame()], expect);
                 self.add(
                     &format!("{what}, priority-tagged"),
@@ -428,6 +425,7 @@ impl Between<'_> {
                 );
             }
         }
+        self.add("IGMP query", [igmp_query(self.own[0])], Expect::Pass);
         for kind in [ROUTER_ADVERTISEMENT, MLD_QUERY] {
             for to in [self.peer[1], ALL_NODES] {
                 let frame = message(kind, self.link_local, to, NO_IPV6).frame();
@@ -479,6 +477,10 @@ impl Between<'_> {
                     "two priority tags",
                     udp(own, peer).frame().tagged(0).tagged(0),
                 ),
+                (
+                    "a broadcast frame and two priority tags",
+                    udp(own, (BROADCAST.0, peer.1)).frame().tagged(0).tagged(0),
+                ),
             ] {
                 self.add(&format!("{version} UDP with {what}"), [frame], Expect::Drop);
             }
@@ -486,43 +488,20 @@ impl Between<'_> {
     }
 
     fn multicast(&mut self, expect: Expect) {
-        for (own, to) in self.own.into_iter().zip([BROADCAST, ALL_NODES]) {
-            self.add(&format!("UDP to {}", to.1), [udp(own, to).frame()], expect);
+        for to in [BROADCAST, ALL_HOSTS, ALL_NODES] {
+            let packet = udp(self.own[usize::from(to.1.is_ipv6())], to);
+            self.add(&format!("UDP to {}", to.1), [packet.frame()], expect);
+        }
+    }
+
+    fn fragmented_multicast(&mut self, expect: Expect) {
+        for (own, to) in self.own.into_iter().zip([ALL_HOSTS, ALL_NODES]) {
+            let what = format!("UDP to {} in fragments", to.1);
+            self.add(&what, udp(own, to).fragments(), expect);
         }
     }
 }
 
 fn udp(from: End, to: End) -> Packet {
     Packet::to_port(from, to, UDP, 5000)
-}
-
-fn arp(operation: u8, from: End, to: End) -> Frame {
-    let head = [0, 1, 8, 0, 6, 4, 0, operation];
-    let (sender, target) = (octets(from.1), octets(to.1));
-    let parts = [
-        &head,
-        from.0.as_bytes(),
-        &sender,
-        to.0.as_bytes(),
-        &target,
-        &mark(),
-    ];
-    Frame::ethernet(from.0, to.0, 0x0806, &parts.concat())
-}
-
-/// A message of MLD or neighbour discovery, with its mark in an experimental option.
-fn message(kind: u8, from: End, to: End, target: IpAddr) -> Datagram {
-    let fields = match kind {
-        ROUTER_SOLICITATION | MLD2_REPORT => Vec::new(),
-        ROUTER_ADVERTISEMENT => vec![0; 8],
-        NEIGHBOUR_SOLICITATION | NEIGHBOUR_ADVERTISEMENT => octets(target),
-        _ => octets(ALL_NODES.1),
-    };
-    let (head, option) = ([kind, 0, 0, 0, 0, 0, 0, 0], [253, 2, 0, 0, 0, 0, 0, 0]);
-    let body = [&head[..], &fields, &option, &mark()].concat();
-    let datagram = Datagram::new(from, to, ICMPV6, body);
-    match kind {
-        MLD_QUERY | MLD_REPORT | MLD_DONE | MLD2_REPORT => datagram.behind(HOP_BY_HOP, 16),
-        _ => datagram,
-    }
 }

@@ -22,6 +22,7 @@ enum Socket {
 
 pub struct Link {
     pub name: String,
+    pub protocol: u8,
     /// The client's and the server's, each with all that it has received.
     ends: [(Socket, Vec<u8>); 2],
 }
@@ -37,7 +38,11 @@ impl Link {
             _ => udp(client, server, address),
         };
         let ends = sockets.context(name.clone())?.map(|end| (end, Vec::new()));
-        let mut link = Self { name, ends };
+        let mut link = Self {
+            name,
+            protocol,
+            ends,
+        };
         link.carries(Way::ToServer, 0)?;
         link.carries(Way::ToClient, 0)?;
         Ok(link)

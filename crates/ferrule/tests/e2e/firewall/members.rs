@@ -1,16 +1,19 @@
-//! Remote groups: members that come and go, and very many of them.
+//! Remote groups: members that come and go, and very many of them. And what a deleted port leaves
+//! to the next owner of its address.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::sync::{Mutex, PoisonError};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use lab::{Agent, Cloud, Guest, NetworkType, Neutron, json, wait_until};
 
 use super::Driver;
-use super::packet::{Packet, TCP};
+use super::packet::{Packet, Step, TCP, UDP};
 use super::reference::text;
-use super::support::{Egress, State, add_rules, boot, group, on, port_rule, unfiltered_on, with};
+use super::support::{
+    Egress, State, add_rules, boot, group, on, port_rule, silence, unfiltered_on, with,
+};
 use super::wire::{Probe, Wire};
 
 pub fn only_present_members_are_admitted(cloud: &Cloud, driver: Driver) -> Result<()> {
@@ -34,6 +37,7 @@ fn members_come_and_go(cloud: &Cloud, driver: Driver, crowd_size: u32) -> Result
     let servers = group(neutron, State::Stateful, Egress::Open, &rules)?;
     let fields = [on(&host, &[&servers]), unfiltered_on(&host)];
     let [server, router] = &boot(neutron, &[&host], &network, fields)?;
+    [server, router].into_iter().try_for_each(silence)?;
     let mut wire = Wire::new([server, router])?;
     let knock = |server: &Guest, address: Ipv4Addr, admitted: bool| {
         let to = (server.mac(), server.port().ips[0]);
@@ -96,17 +100,54 @@ fn members_come_and_go(cloud: &Cloud, driver: Driver, crowd_size: u32) -> Result
         "the crowd is not where it is looked for"
     );
 
+    open_connections(&mut wire, server, router).context("before the port is deleted")?;
     server.unplug()?;
     neutron.delete_port(server.port())?;
     let rules = with(&ssh, "remote_ip_prefix", &shared.to_string());
     let successors = group(neutron, State::Stateful, Egress::Open, &rules)?;
-    let [successor] = &boot(neutron, &[&host], &network, [on(&host, &[&successors])])?;
+    let mut fields = on(&host, &[&successors]);
+    fields["fixed_ips"] = json!([{"ip_address": server.ip()?}]);
+    let [successor] = &boot(neutron, &[&host], &network, [fields])?;
+    silence(successor)?;
     let probes = [
         knock(successor, shared, true),
         knock(successor, nth(0), false),
     ];
-    Wire::new([successor, router])?.check(&probes)?;
+    let mut wire = Wire::new([successor, router])?;
+    wire.check(&probes)?;
+    wire.check(&answers(successor, router, Step::Established, false)?)
+        .context("the connections of the address's last owner")?;
+    open_connections(&mut wire, successor, router).context("the same connections, opened anew")?;
     wait_until("the crowd to be forgotten", || Ok(traces()? == 0))
+}
+
+/// The first packets of a TCP and a UDP connection, whose ports are always the same.
+fn requests(client: &Guest, peer: &Guest) -> [Packet; 2] {
+    let end = |guest: &Guest| (guest.mac(), guest.port().ips[0]);
+    [TCP, UDP].map(|protocol| Packet::between(end(client), end(peer), protocol, (40_000, 5000)))
+}
+
+fn answers(client: &Guest, peer: &Guest, step: Step, passes: bool) -> Result<Vec<Probe>> {
+    let probe = |request: &Packet| {
+        let frame = request.reply().context("no reply")?.at(step).frame();
+        let what = format!("an answer over protocol {}", request.protocol());
+        Ok(Probe::new(what, (peer, client), [frame], passes))
+    };
+    requests(client, peer).iter().map(probe).collect()
+}
+
+fn open_connections(wire: &mut Wire, client: &Guest, peer: &Guest) -> Result<()> {
+    for (step, answer) in [
+        (Step::Open, Step::Accept),
+        (Step::Established, Step::Established),
+    ] {
+        wire.check(&requests(client, peer).map(|request| {
+            let what = format!("a request over protocol {}", request.protocol());
+            Probe::new(what, (client, peer), [request.at(step).frame()], true)
+        }))?;
+        wire.check(&answers(client, peer, answer, true)?)?;
+    }
+    Ok(())
 }
 
 fn nth(index: u32) -> Ipv4Addr {

@@ -1,10 +1,14 @@
 //! What security groups mean, under both drivers.
 
 mod changes;
+mod connection;
+mod delivery;
 mod differential;
+mod findings;
 mod guards;
 mod link;
 mod members;
+mod messages;
 mod packet;
 mod prefix;
 mod random;
@@ -29,7 +33,7 @@ pub fn tests() -> Vec<Test> {
         under_both(members::thousands_of_members_come_and_go),
         under_both(renumbering::policy_follows_the_port),
     ];
-    let native_only = Test::shared(traffic::stateless_groups_are_stateful_unless_honoured);
+    let native_only = Test::shared(traffic::stateless_groups_are_honoured_unless_turned_off);
     tests.into_iter().flatten().chain([native_only]).collect()
 }
 
@@ -49,15 +53,13 @@ enum Driver {
 
 impl Driver {
     fn host(self, cloud: &Cloud, agent: Agent) -> HostBuilder<'_> {
-        let (host, section) = (cloud.host(agent), "securitygroup");
-        match self {
-            Self::Native => host.set(section, "firewall_driver", "openvswitch").set(
-                section,
-                "honor_stateless_groups",
-                "true",
-            ),
-            Self::Hybrid => host.set(section, "firewall_driver", "iptables_hybrid"),
-        }
+        let name = match self {
+            Self::Native => "openvswitch",
+            Self::Hybrid => "iptables_hybrid",
+        };
+        cloud
+            .host(agent)
+            .set("securitygroup", "firewall_driver", name)
     }
 
     fn forget_connections(self, host: &Hypervisor) -> Result<()> {

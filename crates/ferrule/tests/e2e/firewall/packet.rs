@@ -7,15 +7,20 @@ use lab::{Frame, Mac};
 
 pub const HOP_BY_HOP: u8 = 0;
 pub const ICMP: u8 = 1;
+pub const IGMP: u8 = 2;
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
 pub const DCCP: u8 = 33;
 pub const FRAGMENT: u8 = 44;
+pub const ESP: u8 = 50;
 pub const ICMPV6: u8 = 58;
 pub const NO_NEXT_HEADER: u8 = 59;
 pub const DESTINATION_OPTIONS: u8 = 60;
 pub const SCTP: u8 = 132;
 pub const UDP_LITE: u8 = 136;
+
+/// The client's port and the server's, for each IP version.
+pub const DHCP: [(u16, u16); 2] = [(68, 67), (546, 547)];
 
 /// The userspace datapath reassembles no smaller fragments.
 pub const LARGE_FRAGMENT: usize = 1280;
@@ -75,6 +80,8 @@ pub struct Packet {
     pub to: End,
     pub transport: Transport,
     pub step: Step,
+    /// How many tags of VLAN 0 its frame has. A guest reads through them.
+    pub priority_tags: u8,
     /// What an ICMP error is about.
     quoted: Option<Box<Packet>>,
 }
@@ -86,6 +93,7 @@ impl Packet {
             to,
             transport,
             step: Step::Open,
+            priority_tags: 0,
             quoted: None,
         }
     }
@@ -119,6 +127,15 @@ impl Packet {
             Transport::Icmp { .. } if self.is_ipv6() => ICMPV6,
             Transport::Icmp { .. } => ICMP,
         }
+    }
+
+    pub fn is_for_dhcp_client(&self) -> bool {
+        let (client, _) = DHCP[usize::from(self.is_ipv6())];
+        matches!(self.transport, Transport::Ports { protocol: UDP, to, .. } if to == client)
+    }
+
+    pub fn is_icmp_error(&self) -> bool {
+        self.quoted.is_some()
     }
 
     /// None for an ICMP message that asks for nothing.
@@ -161,7 +178,8 @@ impl Packet {
             Some(quoted) => quoted.frame().payload(),
             None => mark().to_vec(),
         };
-        self.datagram(&payload).frame()
+        let frame = self.datagram(&payload).frame();
+        (0..self.priority_tags).fold(frame, |frame, _| frame.tagged(0))
     }
 
     /// The UDP or ICMP packet, grown to three fragments.
@@ -241,7 +259,7 @@ impl Datagram {
         ];
         let whole = checksum(&[&pseudo_header.concat()[..], &body].concat());
         let (offset, sum) = match protocol {
-            ICMP => (2, checksum(&body).to_vec()),
+            ICMP | IGMP => (2, checksum(&body).to_vec()),
             ICMPV6 => (2, whole.to_vec()),
             TCP => (16, whole.to_vec()),
             UDP | UDP_LITE if whole == [0, 0] => (6, vec![0xff, 0xff]),

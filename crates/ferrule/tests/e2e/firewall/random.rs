@@ -6,14 +6,15 @@ use fastrand::Rng;
 use lab::{Mac, json};
 use serde_json::Value;
 
+use super::delivery::{HIDDEN, NOBODY, OUTSIDER, SUBNET_BROADCAST};
 use super::packet::{
-    DCCP, End, ICMP, ICMPV6, Packet, SCTP, TCP, Transport, UDP, UDP_LITE, link_local,
+    DCCP, DHCP, End, ICMP, ICMPV6, IGMP, Packet, SCTP, TCP, Transport, UDP, UDP_LITE, link_local,
 };
 use super::prefix::Prefix;
-use super::reference::{Direction, PROTOCOLS, Path, Reference, Remote, Rule};
+use super::reference::{Direction, PROTOCOLS, Path, Reference, Remote, Rule, Station};
+use super::world::{LOCAL_PORTS, UNFILTERED_PORT};
 
 pub const SUBNETS: [&str; 2] = ["10.77.0.0/24", "2001:db8:77::/64"];
-pub const OUTSIDER: Mac = Mac::new(2, 0x77, 0, 0, 0xff, 1);
 
 /// Both drivers look through these for the protocol behind, so no packet is of their kind.
 const IPV6_EXTENSION_HEADERS: [u8; 5] = [0, 43, 44, 51, 60];
@@ -25,6 +26,29 @@ const ICMP_TYPES: [&[u8]; 2] = [
     &[128, 128, 129, 1, 0, 255],
 ];
 const ICMP_CODES: [u8; 7] = [0, 0, 0, 1, 3, 4, 255];
+/// All hosts, VRRP, and groups that reach beyond the link.
+const IPV4_GROUPS: [[u8; 4]; 4] = [
+    [224, 0, 0, 1],
+    [224, 0, 0, 18],
+    [232, 9, 8, 7],
+    [239, 1, 2, 3],
+];
+const IPV6_GROUPS: [(u16, u16); 4] = [
+    (0xff02, 1),
+    (0xff02, 0x12),
+    (0xff05, 0xfb),
+    (0xff0e, 0x4321),
+];
+/// The last is of a load balancer's cluster.
+const GROUP_MACS: [Mac; 4] = [
+    Mac::broadcast(),
+    Mac::new(1, 0, 0x5e, 0, 0, 1),
+    Mac::new(0x33, 0x33, 0, 0, 0, 1),
+    Mac::new(3, 0xbf, 10, 77, 0, 200),
+];
+
+/// Chooses the rules that exchanges are aimed at.
+pub type Aim<'a> = &'a dyn Fn(&Rule) -> bool;
 
 pub struct Random {
     pub rng: Rng,
@@ -105,7 +129,7 @@ impl Random {
             "any" => Value::Null,
             name => name.into(),
         };
-        if [TCP, UDP, SCTP].contains(&number) && self.percent(85) {
+        if [TCP, UDP, SCTP, DCCP, UDP_LITE].contains(&number) && self.percent(85) {
             let (one, other) = (self.port(), self.port());
             let other = self.pick(&[one, one.saturating_add(5), other, other]);
             rule["port_range_min"] = one.min(other).into();
@@ -153,29 +177,23 @@ impl Random {
         }
     }
 
-    /// A packet to or from one of the first `local` ports, which are those on the host.
-    pub fn exchange(&mut self, model: &Reference, local: usize) -> Exchange {
-        loop {
-            if let Some(exchange) = self.try_exchange(model, local) {
-                return exchange;
-            }
-        }
-    }
-
-    fn try_exchange(&mut self, model: &Reference, local: usize) -> Option<Exchange> {
-        let subject = self.rng.usize(..local);
+    /// Unicast to or from a port on the host. None if the dice gave no such packet.
+    pub fn exchange(&mut self, model: &Reference, aim: Aim) -> Option<Exchange> {
+        let subject = self.rng.usize(..LOCAL_PORTS);
         // Another port's rule must do nothing for this one.
         let owner = match self.percent(85) {
             true => subject,
-            false => self.rng.usize(..local),
+            false => self.rng.usize(..LOCAL_PORTS),
         };
-        let rules: Vec<_> = model.rules(&model.ports[owner]).collect();
+        let rules = model.rules(&model.ports[owner]);
+        let rules: Vec<_> = rules.filter(|rule| aim(rule)).collect();
         let rule = self.rng.choice(rules)?;
         let ipv6 = rule.ipv6 != self.percent(5);
         let own = self.end_of(model, subject, ipv6)?;
-        let (peer, far) = self.peer(model, local, rule, ipv6)?;
+        let (peer, far) = self.peer(model, rule, ipv6)?;
         let transport = self.transport(rule, ipv6)?;
-        if peer == Some(subject) || own.1 == far.1 || !is_unicast(own.1) || !is_unicast(far.1) {
+        let is_same = peer == Some(subject) || own.0 == far.0 || own.1 == far.1;
+        if is_same || !is_unicast(own.1) || !is_unicast(far.1) {
             return None;
         }
         let inbound = (rule.direction == Direction::Ingress) != self.percent(10);
@@ -199,6 +217,52 @@ impl Random {
         })
     }
 
+    /// Now and then gives the request another destination, or tags.
+    pub fn vary(&mut self, mut exchange: Exchange) -> Exchange {
+        let request = &mut exchange.request;
+        let ipv6 = request.is_ipv6();
+        match self.rng.u8(..100) {
+            // IGMP to a group needs no rule.
+            0..16 if request.protocol() != IGMP => {
+                let (mac, ip) = self.group(ipv6);
+                request.to = (self.pick(&[mac, mac, mac, mac, request.to.0]), ip);
+                exchange.reply = None;
+            }
+            16..22 => request.to.0 = self.pick(&GROUP_MACS),
+            22..26 => request.to.0 = NOBODY,
+            26..30 => {
+                let (from, (to, _)) = (self.rng.u16(1024..), DHCP[usize::from(ipv6)]);
+                *request = Packet::between(request.from, request.to, UDP, (from, to));
+                if self.percent(30) {
+                    request.to = self.group(ipv6);
+                }
+                exchange.reply = None;
+            }
+            _ => {}
+        }
+        // More often under a group's MAC, which takes a frame past a filter that goes by MACs.
+        if self.percent(if request.to.0.is_multicast() { 25 } else { 5 }) {
+            request.priority_tags = self.rng.u8(1..=2);
+        }
+        exchange
+    }
+
+    /// A broadcast or multicast address, with its MAC.
+    fn group(&mut self, ipv6: bool) -> End {
+        if ipv6 {
+            let (scope, id) = self.pick(&IPV6_GROUPS);
+            let [high, low] = id.to_be_bytes();
+            let ip = Ipv6Addr::new(scope, 0, 0, 0, 0, 0, 0, id);
+            (Mac::new(0x33, 0x33, 0, 0, high, low), ip.into())
+        } else if self.percent(55) {
+            let ip = self.pick(&[SUBNET_BROADCAST, Ipv4Addr::BROADCAST]);
+            (Mac::broadcast(), ip.into())
+        } else {
+            let ip @ [_, a, b, c] = self.pick(&IPV4_GROUPS);
+            (Mac::new(1, 0, 0x5e, a, b, c), ip.into())
+        }
+    }
+
     /// An address of the port, or now and then one just outside its address pairs.
     fn end_of(&mut self, model: &Reference, port: usize, ipv6: bool) -> Option<End> {
         let mut addresses = model.ports[port].addresses.clone();
@@ -219,13 +283,7 @@ impl Random {
         }
     }
 
-    fn peer(
-        &mut self,
-        model: &Reference,
-        local: usize,
-        rule: &Rule,
-        ipv6: bool,
-    ) -> Option<(Option<usize>, End)> {
+    fn peer(&mut self, model: &Reference, rule: &Rule, ipv6: bool) -> Option<(Station, End)> {
         let mut admitted: Vec<_> = match &rule.remote {
             Remote::Any => Vec::new(),
             Remote::Prefix(prefix) => vec![*prefix],
@@ -236,16 +294,19 @@ impl Random {
         if self.percent(if admitted.is_empty() { 60 } else { 20 }) {
             let port = self.rng.usize(..model.ports.len());
             let end = self.end_of(model, port, ipv6)?;
-            return Some(((port < local).then_some(port), end));
+            return Some(((port < LOCAL_PORTS).then_some(port), end));
         }
         let ip = match self.rng.choice(admitted) {
             Some(prefix) => self.edge(prefix, 25),
             None => self.address(ipv6),
         };
-        let mut owners = vec![(None, OUTSIDER)];
+        let mut owners = vec![match self.percent(25) {
+            true => (Some(UNFILTERED_PORT), HIDDEN),
+            false => (None, OUTSIDER),
+        }];
         for (index, port) in model.ports.iter().enumerate() {
             let owned = port.addresses.iter().filter(|(_, own)| own.contains(ip));
-            owners.extend(owned.map(|(mac, _)| ((index < local).then_some(index), *mac)));
+            owners.extend(owned.map(|(mac, _)| ((index < LOCAL_PORTS).then_some(index), *mac)));
         }
         let (port, mac) = self.pick(&owners);
         Some((port, (mac, ip)))
@@ -278,7 +339,11 @@ impl Random {
                 let inside = self.rng.u16(first..=last);
                 let edges = [first.wrapping_sub(1), last.wrapping_add(1)];
                 let mut to = self.pick(&[first, last, inside, inside, edges[0], edges[1]]);
-                let mut from = self.port();
+                // With equal ports, as in IKE, an answer looks like a request.
+                let mut from = match first == last && self.percent(60) {
+                    true => to,
+                    false => self.port(),
+                };
                 // The source port must count for nothing.
                 if self.percent(10) {
                     (from, to) = (to, from);

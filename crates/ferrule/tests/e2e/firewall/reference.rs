@@ -1,5 +1,6 @@
 //! What security groups mean, worked out from the Networking API's own answers. It shares no code
-//! with the agent, and judges unicast packets other than DHCP and neighbour discovery.
+//! with the agent, and judges IP packets other than those of DHCP, IGMP, MLD and neighbour discovery
+//! that need no rule.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -8,8 +9,9 @@ use anyhow::{Context, Result};
 use lab::Mac;
 use serde_json::Value;
 
-use super::Driver;
-use super::packet::{ICMP, ICMPV6, NO_NEXT_HEADER, Packet, Transport, link_local};
+use super::packet::{
+    DCCP, End, ICMP, ICMPV6, NO_NEXT_HEADER, Packet, TCP, Transport, UDP_LITE, link_local,
+};
 use super::prefix::Prefix;
 
 /// The API's names for protocols. Number 0 stands for any protocol, unless it is named `hopopt`.
@@ -45,7 +47,7 @@ pub const PROTOCOLS: [(&str, u8); 25] = [
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict {
     Drop,
-    /// The API does not say, and the stock drivers disagree.
+    /// The API does not say, or a driver may grant less than it says.
     Unspecified,
     Pass,
 }
@@ -92,16 +94,30 @@ pub struct Group {
 #[derive(Debug)]
 pub struct Port {
     pub filtered: bool,
+    /// Whether it is plugged through a Linux bridge, where iptables filters it.
+    pub bridged: bool,
     pub groups: Vec<String>,
     /// Its fixed addresses and allowed address pairs.
     pub addresses: Vec<(Mac, Prefix)>,
 }
 
-/// The ports at the ends of a packet's way. None is a machine outside the host.
+/// A port on the host, or None for all that is behind the uplink.
+pub type Station = Option<usize>;
+
+/// The ends of a packet's way.
 #[derive(Debug, Clone, Copy)]
 pub struct Path {
-    pub from: Option<usize>,
-    pub to: Option<usize>,
+    pub from: Station,
+    pub to: Station,
+}
+
+impl Path {
+    pub fn reversed(self) -> Self {
+        Self {
+            from: self.to,
+            to: self.from,
+        }
+    }
 }
 
 /// Whether a /0 address pair is held to its MAC. A reply's way need not be its request's.
@@ -111,19 +127,21 @@ enum Macs {
     Ignored,
 }
 
+#[derive(Debug)]
 pub struct Reference {
-    pub driver: Driver,
     pub ports: Vec<Port>,
     pub groups: BTreeMap<String, Group>,
     pub address_groups: BTreeMap<String, Vec<Prefix>>,
 }
 
 impl Reference {
-    /// The first packet of a connection.
+    /// The first packet of a connection, if the network brings it to the end of `path`.
     pub fn request(&self, path: Path, packet: &Packet) -> Verdict {
         let verdict = |(port, direction)| match self.allows(port, direction, packet) {
-            true if self.is_stateful(port) && !can_be_tracked(packet) => Verdict::Unspecified,
-            allowed => allowed.into(),
+            Verdict::Pass if self.is_stateful(port) && !can_be_tracked(packet) => {
+                Verdict::Unspecified
+            }
+            verdict => verdict,
         };
         let honest = self.may_send(path.from, packet).into();
         self.filters(path).map(verdict).fold(honest, Ord::min)
@@ -134,17 +152,61 @@ impl Reference {
         let verdict = |(port, direction): (&Port, Direction)| {
             let on_its_own = self.allows(port, direction.opposite(), reply);
             if !self.is_stateful(port) {
-                on_its_own.into()
-            } else if self.allows_by(port, direction, request, Macs::Ignored) {
-                Verdict::Pass
-            } else if on_its_own {
-                Verdict::Unspecified
-            } else {
-                Verdict::Drop
+                return on_its_own;
+            }
+            match self.still_allows(port, direction, request) {
+                // A segment in mid-stream opens nothing.
+                Verdict::Drop if request.protocol() != TCP => on_its_own.min(Verdict::Unspecified),
+                verdict => verdict,
             }
         };
         let honest = self.may_send(path.to, reply).into();
         self.filters(path).map(verdict).fold(honest, Ord::min)
+    }
+
+    /// A reply as it meets a port that did not send the request. The port may have heard that too,
+    /// or share its source address, and so take the connection for its own.
+    pub fn overheard(&self, port: usize, request: &Packet, reply: &Packet) -> Verdict {
+        let port = &self.ports[port];
+        let on_its_own = self.allows(port, Direction::Ingress, reply);
+        if !port.filtered {
+            Verdict::Pass
+        } else if !self.is_stateful(port) {
+            on_its_own
+        } else if reply.is_icmp_error() && port.has_address(reply.to.1) {
+            Verdict::Unspecified
+        } else {
+            [Direction::Ingress, Direction::Egress]
+                .map(|direction| self.still_allows(port, direction, request))
+                .into_iter()
+                .fold(on_its_own, Ord::max)
+                .min(Verdict::Unspecified)
+        }
+    }
+
+    /// Whether the ports leave no doubt that the connection could not be opened today.
+    pub fn is_revoked(&self, path: Path, request: &Packet) -> bool {
+        let verdict = |(port, direction)| self.still_allows(port, direction, request);
+        let verdicts: Vec<_> = self.filters(path).map(verdict).collect();
+        verdicts.contains(&Verdict::Drop) && !verdicts.contains(&Verdict::Unspecified)
+    }
+
+    /// Whether a port on the way could take the packet for the start of a connection.
+    pub fn may_be_noted(&self, path: Path, packet: &Packet) -> bool {
+        self.filters(path).any(|(port, direction)| {
+            self.is_stateful(port) && self.allows(port, direction, packet) != Verdict::Drop
+        })
+    }
+
+    /// Whether only its MAC keeps the packet from passing by a member's /0 address pair.
+    pub fn lacks_only_a_mac(&self, path: Path, packet: &Packet) -> bool {
+        let passes = |macs| {
+            let verdict = |(port, direction)| self.allows_by(port, direction, packet, macs);
+            self.filters(path)
+                .map(verdict)
+                .all(|it| it != Verdict::Drop)
+        };
+        !passes(Macs::Checked) && passes(Macs::Ignored)
     }
 
     fn filters(&self, path: Path) -> impl Iterator<Item = (&Port, Direction)> {
@@ -157,17 +219,17 @@ impl Reference {
         .filter(|(port, _)| port.filtered)
     }
 
-    fn may_send(&self, port: Option<usize>, packet: &Packet) -> bool {
+    fn may_send(&self, station: Station, packet: &Packet) -> bool {
         let (mac, ip) = packet.from;
-        port.map(|port| &self.ports[port]).is_none_or(|port| {
+        station.map(|port| &self.ports[port]).is_none_or(|port| {
             let owns = |(own, prefix): &(Mac, Prefix)| {
                 *own == mac && (prefix.contains(ip) || ip == link_local(mac))
             };
-            !port.filtered || port.addresses.iter().any(owns)
+            !port.filtered || port.addresses.iter().any(owns) && !packet.is_for_dhcp_client()
         })
     }
 
-    fn is_stateful(&self, port: &Port) -> bool {
+    pub fn is_stateful(&self, port: &Port) -> bool {
         port.groups.iter().all(|id| self.groups[id].stateful)
     }
 
@@ -175,32 +237,48 @@ impl Reference {
         port.groups.iter().flat_map(|id| &self.groups[id].rules)
     }
 
-    fn allows(&self, port: &Port, direction: Direction, packet: &Packet) -> bool {
+    fn allows(&self, port: &Port, direction: Direction, packet: &Packet) -> Verdict {
         self.allows_by(port, direction, packet, Macs::Checked)
     }
 
-    fn allows_by(&self, port: &Port, direction: Direction, packet: &Packet, macs: Macs) -> bool {
+    /// For the first packet of a connection that is open, whose MACs need not be remembered.
+    fn still_allows(&self, port: &Port, direction: Direction, packet: &Packet) -> Verdict {
+        let by_address = self.allows_by(port, direction, packet, Macs::Ignored);
+        self.allows(port, direction, packet)
+            .max(by_address.min(Verdict::Unspecified))
+    }
+
+    fn allows_by(&self, port: &Port, direction: Direction, packet: &Packet, macs: Macs) -> Verdict {
         let peer = match direction {
             Direction::Ingress => packet.from,
             Direction::Egress => packet.to,
         };
-        self.rules(port).any(|rule| {
-            rule.direction == direction
-                && rule.covers(packet)
-                && self.admits(&rule.remote, peer, macs)
-        })
+        let by_mac = match direction {
+            // iptables cannot match a destination MAC.
+            Direction::Egress if port.bridged => Verdict::Unspecified,
+            _ => Verdict::Pass,
+        };
+        self.rules(port)
+            .filter(|rule| rule.direction == direction && rule.covers(packet))
+            .map(|rule| (self.admits(&rule.remote, peer, macs, by_mac)).min(rule.at_best()))
+            .fold(Verdict::Drop, Ord::max)
     }
 
-    fn admits(&self, remote: &Remote, (mac, ip): (Mac, IpAddr), macs: Macs) -> bool {
+    /// `by_mac` is the verdict for a peer that is a member by a /0 address pair.
+    fn admits(&self, remote: &Remote, (mac, ip): End, macs: Macs, by_mac: Verdict) -> Verdict {
         match remote {
-            Remote::Any => true,
-            Remote::Prefix(prefix) => prefix.contains(ip),
-            Remote::AddressGroup(id) => self.address_groups[id].iter().any(|p| p.contains(ip)),
-            Remote::Group(id) => self.members(id).any(|(own, prefix)| {
-                let by_mac =
-                    prefix.length == 0 && self.driver == Driver::Native && macs == Macs::Checked;
-                prefix.contains(ip) && (!by_mac || own == mac)
-            }),
+            Remote::Any => Verdict::Pass,
+            Remote::Prefix(prefix) => prefix.contains(ip).into(),
+            Remote::AddressGroup(id) => {
+                (self.address_groups[id].iter().any(|it| it.contains(ip))).into()
+            }
+            Remote::Group(id) => (self.members(id).filter(|(_, prefix)| prefix.contains(ip)))
+                .map(|(own, prefix)| match prefix.length {
+                    0 if own == mac || macs == Macs::Ignored => by_mac,
+                    0 => Verdict::Drop,
+                    _ => Verdict::Pass,
+                })
+                .fold(Verdict::Drop, Ord::max),
         }
     }
 
@@ -230,6 +308,14 @@ impl Direction {
 }
 
 impl Rule {
+    /// A rule that a driver cannot express exactly is left out.
+    fn at_best(&self) -> Verdict {
+        match (self.protocol, self.min) {
+            (Some(DCCP | UDP_LITE), Some(_)) => Verdict::Unspecified,
+            _ => Verdict::Pass,
+        }
+    }
+
     fn covers(&self, packet: &Packet) -> bool {
         let within = match packet.transport {
             Transport::Icmp { kind, code, .. } => {
@@ -293,7 +379,12 @@ impl Group {
 }
 
 impl Port {
-    pub fn read(json: &Value) -> Result<Self> {
+    pub fn has_address(&self, ip: IpAddr) -> bool {
+        let has = |(mac, prefix): &(Mac, Prefix)| prefix.contains(ip) || ip == link_local(*mac);
+        self.addresses.iter().any(has)
+    }
+
+    pub fn read(json: &Value, bridged: bool) -> Result<Self> {
         let mut addresses = Vec::new();
         for entry in items(&json["fixed_ips"]).chain(items(&json["allowed_address_pairs"])) {
             let mac = entry.get("mac_address").unwrap_or(&json["mac_address"]);
@@ -304,6 +395,7 @@ impl Port {
         Ok(Self {
             filtered: json["port_security_enabled"] == true
                 && !text(&json["device_owner"])?.starts_with("network:"),
+            bridged,
             groups: groups.collect::<Result<_>>()?,
             addresses,
         })

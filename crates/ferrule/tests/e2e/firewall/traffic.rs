@@ -166,12 +166,11 @@ pub fn guests_without_rules_configure_themselves(cloud: &Cloud, driver: Driver) 
     Ok(())
 }
 
-/// The native driver's default, as under the stock agent.
-pub fn stateless_groups_are_stateful_unless_honoured(cloud: &Cloud) -> Result<()> {
+/// The other tests' hosts have the default. Turned off, it is as under the stock native driver.
+pub fn stateless_groups_are_honoured_unless_turned_off(cloud: &Cloud) -> Result<()> {
     let neutron = cloud.neutron();
-    let host = cloud
-        .host(Agent::Ferrule)
-        .set("securitygroup", "firewall_driver", "openvswitch")
+    let host = (Driver::Native.host(cloud, Agent::Ferrule))
+        .set("securitygroup", "honor_stateless_groups", "false")
         .start()?;
     host.wait_for_log("stateless security groups are enforced as stateful")?;
     let network = neutron.network(NetworkType::Vxlan)?;

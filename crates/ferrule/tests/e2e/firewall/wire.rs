@@ -134,6 +134,27 @@ impl Wire {
         Ok(())
     }
 
+    /// Sends each frame from its station, and waits until it has reached all that it will.
+    pub fn spread(&mut self, frames: &[(Mac, Frame)]) -> Result<()> {
+        let all: BTreeSet<_> = self.0.keys().copied().collect();
+        for from in &all {
+            let own: Vec<_> = frames.iter().filter(|(sender, _)| sender == from).collect();
+            for batch in own.chunks(FRAMES_AT_ONCE) {
+                for (_, frame) in batch {
+                    self.station(*from)?.send(frame)?;
+                }
+                self.follow(*from, &all)?;
+            }
+        }
+        // A sender is not waited for, but may have got its own frames back.
+        self.0.values_mut().try_for_each(Station::read)
+    }
+
+    /// For a frame that has been [spread](Self::spread).
+    pub fn has_arrived(&mut self, at: Mac, mark: Mark) -> Result<bool> {
+        Ok(self.station(at)?.seen.contains(&mark))
+    }
+
     /// Waits for a change to take effect: until all probes get their verdicts in one go.
     pub fn check_soon(&mut self, what: &str, probes: impl Fn() -> Vec<Probe>) -> Result<()> {
         wait_until_within(what, TIME_TO_APPLY, || self.check(&probes()).map(|()| true))
@@ -176,12 +197,17 @@ impl Station {
         }
     }
 
-    fn has_seen(&mut self, mark: Mark) -> Result<bool> {
+    fn read(&mut self) -> Result<()> {
         let frames = self.capture.frames()?;
         let new = frames[self.frames_read..].iter();
         let ours = new.filter(|frame| self.vlan.is_none() || frame.vlan() == self.vlan);
         self.seen.extend(ours.flat_map(marks));
         self.frames_read = frames.len();
+        Ok(())
+    }
+
+    fn has_seen(&mut self, mark: Mark) -> Result<bool> {
+        self.read()?;
         Ok(self.seen.contains(&mark))
     }
 

@@ -2,9 +2,12 @@
 //! docs/performance.md has the method.
 
 mod bill;
+mod bus;
 mod busy;
 mod chart;
 mod data_path;
+mod heavy_groups;
+mod heavy_tenant;
 mod host;
 mod large_cloud;
 mod meter;
@@ -106,6 +109,7 @@ fn measure(cloud: &Cloud, recorder: &mut Recorder) -> Result<()> {
     match recorder.work {
         Work::LargeGroup => large_cloud::large_group(&scene, recorder)?,
         Work::LargeCloud => large_cloud::replay(&scene, recorder)?,
+        work if Work::HEAVY.contains(&work) => heavy_tenant::measure(&scene, recorder)?,
         _ => {
             host::at_rest(&scene, recorder)?;
             data_path::measure(&scene, recorder)?;

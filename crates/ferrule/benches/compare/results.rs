@@ -27,11 +27,21 @@ pub enum Work {
     Hybrid250,
     LargeGroup,
     LargeCloud,
+    #[value(name = "heavy-10")]
+    #[serde(rename = "heavy-10")]
+    Heavy10,
+    #[value(name = "heavy-100")]
+    #[serde(rename = "heavy-100")]
+    Heavy100,
+    HeavyRanges,
 }
 
 impl Work {
+    pub const HEAVY: [Self; 3] = [Self::Heavy10, Self::Heavy100, Self::HeavyRanges];
+
     pub fn ports(self) -> usize {
         match self {
+            Self::Heavy10 | Self::Heavy100 | Self::HeavyRanges => 2,
             Self::Native10 | Self::LargeGroup => 10,
             Self::Native250 | Self::Hybrid250 | Self::LargeCloud => 250,
             Self::Native2500 => 2500,
@@ -39,7 +49,7 @@ impl Work {
     }
 
     pub fn is_a_host(self) -> bool {
-        !matches!(self, Self::LargeGroup | Self::LargeCloud)
+        !matches!(self, Self::LargeGroup | Self::LargeCloud) && !Self::HEAVY.contains(&self)
     }
 
     /// Its work grows with the square of the ports, so it gets 2,500 only when asked.
@@ -108,13 +118,19 @@ measures! {
     ReplayLag: "Last message to its flows", "ms";
     MemoryAfterGrowth: "Memory after the growth", "MiB";
     MemoryAfterChurn: "Memory after the churn", "MiB";
+    PeakMemory: "Peak memory", "MiB";
+    WideRuleCpu: "CPU for one more rule", "ms";
+    OtherRevocation: "Another tenant's longest revocation", "ms";
+    OtherPlug: "Another tenant's longest plug", "ms";
+    HeavyInstall: "The heavy groups, API call to first packet", "ms";
+    HeavyServerCpu: "Server CPU for the heavy groups", "ms";
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Figure {
     pub value: f64,
     pub unit: String,
-    /// In the order taken. The value is their median, but for a percentile and the replay's worse phase.
+    /// In the order taken. The value is their median, unless it is a percentile or the worst.
     pub samples: Vec<f64>,
 }
 
@@ -206,7 +222,10 @@ impl Recorder {
         figure.value = match measure {
             Measure::BusyPlugP99 => sorted[(count * 99).div_ceil(100) - 1],
             Measure::MessageRate => sorted[0],
-            Measure::ReplayCpu | Measure::ReplayLag => sorted[count - 1],
+            Measure::ReplayCpu
+            | Measure::ReplayLag
+            | Measure::OtherRevocation
+            | Measure::OtherPlug => sorted[count - 1],
             _ => sorted[(count - 1) / 2].midpoint(sorted[count / 2]),
         };
     }

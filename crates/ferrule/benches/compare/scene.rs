@@ -45,7 +45,7 @@ impl<'a> Scene<'a> {
         // Copied ports are not pushed, so an agent that ran meanwhile would lack them.
         host.kill_agent();
         let (group, loners_group) = (neutron.busy_group()?, neutron.security_group(&[])?);
-        let networks = (0..NETWORKS).map(|number| network(cloud, number));
+        let networks = (0..NETWORKS.min(work.ports())).map(|number| network(cloud, number));
         let networks = networks.collect::<Result<Vec<_>>>()?;
         let port = |network, group: &str| {
             host.create_port_with(network, json!({"security_groups": [group]}))

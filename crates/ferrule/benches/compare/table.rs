@@ -109,6 +109,7 @@ fn hosts(results: &Results) -> Option<String> {
 fn large(results: &Results) -> Option<String> {
     let rows = [Work::LargeGroup, Work::LargeCloud]
         .into_iter()
+        .chain(Work::HEAVY)
         .flat_map(|work| {
             Measure::ALL.iter().filter_map(move |&measure| {
                 let value = results.get(work, Agent::Ferrule, measure)?;

@@ -39,6 +39,7 @@ pub const TARGETS: &[Target] = &[
     Target(Native250, DatapathFlows, BeatsStock(1.0)),
     Target(Native250, Plug, Within(2.0, Native250, PlugAlone)),
     Target(Native250, BusyPlugP99, Within(2.0, Native250, Plug)),
+    Target(Native250, Flows, AtMost(6500.0)),
     Target(Native250, RuleToBarrier, AtMost(10.0)),
     Target(
         Native250,
@@ -66,6 +67,17 @@ pub const TARGETS: &[Target] = &[
         MemoryAfterChurn,
         Within(1.1, LargeCloud, MemoryAfterGrowth),
     ),
+    Target(Heavy10, Flows, AtMost(25_000.0)),
+    Target(Heavy100, Flows, AtMost(25_000.0)),
+    Target(Heavy10, PeakMemory, AtMost(80.0)),
+    Target(Heavy100, PeakMemory, AtMost(80.0)),
+    Target(HeavyRanges, WideRuleCpu, AtMost(20.0)),
+    Target(Heavy10, OtherRevocation, AtMost(250.0)),
+    Target(Heavy100, OtherRevocation, AtMost(250.0)),
+    Target(HeavyRanges, OtherRevocation, AtMost(250.0)),
+    Target(Heavy10, OtherPlug, AtMost(250.0)),
+    Target(Heavy100, OtherPlug, AtMost(250.0)),
+    Target(HeavyRanges, OtherPlug, AtMost(250.0)),
 ];
 
 pub struct Verdict {

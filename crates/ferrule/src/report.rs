@@ -223,6 +223,6 @@ pub struct End {
     pub is_filtered_by_iptables: bool,
     /// What iptables makes of the packet before it comes to the rules.
     pub fixed_verdict: Option<bool>,
-    /// The rules that allow the packet here, each with its conjunction.
-    pub allowing: Vec<(Rule, Option<u32>)>,
+    /// The rules that allow the packet here.
+    pub allowing: Vec<Rule>,
 }

@@ -112,6 +112,8 @@ impl Action {
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ct {
     pub commit: bool,
+    /// With `commit`, a reply ends its connection and opens one the other way.
+    pub force: bool,
     /// Where the tracked copy of the packet continues.
     pub table: Option<u8>,
     pub zone: CtZone,

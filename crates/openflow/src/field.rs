@@ -186,6 +186,7 @@ fields! {
     CtState:    nx(105),            4,  8,   CtState, "ct_state",    "ct_state",    "NXM_NX_CT_STATE";
     CtZone:     nx(106),            2,  16,  Decimal, "ct_zone",     "ct_zone",     "NXM_NX_CT_ZONE";
     CtMark:     nx(107),            4,  32,  Hex,     "ct_mark",     "ct_mark",     "NXM_NX_CT_MARK";
+    CtLabel:    nx(108),            16, 128, Hex,     "ct_label",    "ct_label",    "NXM_NX_CT_LABEL";
     CtProto:    nx(119),            1,  8,   Decimal, "ct_nw_proto", "ct_nw_proto", "NXM_NX_CT_NW_PROTO";
     CtSrcPort:  nx(124),            2,  16,  Decimal, "ct_tp_src",   "ct_tp_src",   "NXM_NX_CT_TP_SRC";
     CtDstPort:  nx(125),            2,  16,  Decimal, "ct_tp_dst",   "ct_tp_dst",   "NXM_NX_CT_TP_DST";

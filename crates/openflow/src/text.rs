@@ -250,6 +250,7 @@ impl Display for Ct {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         let mut list = List::new(f);
         list.item_if(self.commit, "commit")?;
+        list.item_if(self.force, "force")?;
         if let Some(table) = self.table {
             list.item(format_args!("table={table}"))?;
         }

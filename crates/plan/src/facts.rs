@@ -94,7 +94,8 @@ pub(crate) enum Topic {
     Lag(BridgeId),
     GroupSummary(GroupId),
     Rules(GroupId),
-    RuleSets(GroupId),
+    /// Whether all of a group's flows are planned.
+    Loaded(GroupId),
     /// The tunnel ports to one peer.
     Tunnel(Peer),
     /// Which peers of a type there are, in the full mesh or on the switch.
@@ -124,6 +125,8 @@ pub(crate) struct Facts {
     pub config: Config,
     pub host: String,
     pub switch_ports: BTreeMap<PortName, SwitchPort>,
+    /// Those that this agent has planned to be on their VLANs.
+    pub open_ports: BTreeSet<PortName>,
     pub ancillary_ports: BTreeMap<PortName, AncillaryPort>,
     pub trunks: Trunks,
     pub tunnel_ports: BTreeMap<Peer, BTreeSet<PortName>>,
@@ -158,6 +161,7 @@ impl Facts {
             config,
             host,
             switch_ports: BTreeMap::new(),
+            open_ports: BTreeSet::new(),
             ancillary_ports: BTreeMap::new(),
             trunks: Trunks::default(),
             tunnel_ports: BTreeMap::new(),
@@ -317,7 +321,7 @@ impl Facts {
                 !self.switch_ports.contains_key(name) && !self.ancillary_ports.contains_key(name)
             }
             Owner::Trunk(name) => !self.trunks.bridges.contains_key(name),
-            Owner::Rules(group) => self.groups.rule_sets(*group).is_none(),
+            Owner::Rules(group) => !self.groups.is_in_use(*group),
             Owner::Peer(peer) => {
                 !self.tunnel_ports.contains_key(peer)
                     && !self.mesh.contains(*peer)

@@ -7,7 +7,6 @@ use neutron::{Direction, Group, GroupId, MacAddr, Packet, Peer, Port, PortId, Re
 use openflow::OfPort;
 
 use crate::binding::{self, Verdict};
-use crate::state::RuleSet;
 use crate::view::View;
 use crate::{
     Enforcer, LocalVlan, Planner, PortName, SwitchPort, VlanRecord, features, policy, trunk,
@@ -96,8 +95,8 @@ impl Planner {
         View::new(&self.facts).link_ofports(bridge).0
     }
 
-    /// The rules of `groups` that let `packet` open a connection, each with the `conj_id` by which
-    /// the native firewall accepts it. `remote_mac` is the frame's, at the other end from the port.
+    /// The rules of `groups` that let `packet` open a connection, in the order in which the groups
+    /// are tried. `remote_mac` is the frame's, at the other end from the port.
     pub fn rules_allowing(
         &self,
         groups: &[GroupId],
@@ -105,7 +104,7 @@ impl Planner {
         direction: Direction,
         packet: &Packet,
         remote_mac: MacAddr,
-    ) -> Vec<(&Arc<Rule>, Option<u32>)> {
+    ) -> Vec<&Arc<Rule>> {
         let remote = packet.remote(direction);
         let rules = groups.iter().filter_map(|&id| self.group(id));
         let allowing = rules.flat_map(|group| &group.rules).filter_map(|rule| {
@@ -121,10 +120,7 @@ impl Planner {
                         && member.mac.is_none_or(|mac| mac == remote_mac)
                 }),
             };
-            let numbers = self.facts.groups.rule_sets(rule.group);
-            let number = numbers.and_then(|numbers| numbers.get(&RuleSet::of(allows)));
-            (is_admitted && allows.direction == direction && packet.is_of(allows))
-                .then(|| (rule, number.copied().map(features::firewall::opening_id)))
+            (is_admitted && allows.direction == direction && packet.is_of(allows)).then_some(rule)
         });
         allowing.collect()
     }

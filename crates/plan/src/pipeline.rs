@@ -15,6 +15,8 @@ pub const DEAD_VLAN: u16 = 4095;
 pub const PORT_REGISTER: u8 = 5;
 /// In the firewall's tables, the packet's local VLAN, which is also its conntrack zone.
 pub const VLAN_REGISTER: u8 = 6;
+/// In tables 72 and 82, the number of the group whose rules a packet is tried against.
+pub const GROUP_REGISTER: u8 = 11;
 /// A first fragment's ICMP type and code: see [`note_icmp_header`].
 pub(crate) const ICMP_REGISTER: u8 = 8;
 /// Tells a noted header of zeros from none.
@@ -152,15 +154,27 @@ pub(crate) mod priority {
     pub const OWN_TARGET: u16 = 170;
     pub const FOREIGN_TARGET: u16 = 160;
     pub const RELATED: u16 = 150;
-    pub const ACCEPT_NEW: u16 = 121;
-    pub const ACCEPT: u16 = 120;
-    /// The first of `RULE_LANES` priorities.
-    pub const RULES: u16 = 100;
-    pub const RULE_LANES: u16 = 16;
+    pub const SIGN_ACCEPTED: u16 = 148;
+    pub const ACCEPT_AS_IS: u16 = 147;
+    pub const ACCEPT_NEW: u16 = 146;
+    pub const ACCEPT: u16 = 145;
+    pub const JUDGE: u16 = 144;
+    pub const GROUP_LIST: u16 = 143;
+    pub const SKIP_GROUP: u16 = 142;
+    pub const RULE: u16 = 141;
+    /// The first of `CLAUSE_LANES` priorities.
+    pub const CLAUSES: u16 = 125;
+    pub const CLAUSE_LANES: u16 = 16;
+    /// Keeps a look-up for the port's groups or rules from any other agent's flows.
+    pub const NO_MATCH: u16 = 124;
+    // Below the stock agent's flows, which decide while they are there.
+    pub const STAYS_CUT: u16 = 21;
+    pub const REOPEN: u16 = 20;
 
     // EGRESS_SWITCHING.
     pub const REASSEMBLED: u16 = 110;
     pub const TO_LOCAL_PORT: u16 = 100;
+    pub const SIGN_SWITCHED: u16 = 91;
     pub const COMMIT: u16 = 90;
     pub const TO_UNFILTERED_PORT: u16 = 85;
     pub const FROM_UNFILTERED_PORT: u16 = 80;
@@ -209,6 +223,19 @@ pub fn table_name(bridge: BridgeId, table: u8) -> Option<&'static str> {
     })
 }
 
+/// Whether a flow of the rules' tables only passes over a group.
+pub fn skips_group(table: u8, priority: u16) -> bool {
+    matches!(
+        table,
+        integration::EGRESS_RULES | integration::INGRESS_RULES
+    ) && matches!(priority, priority::NO_MATCH | priority::SKIP_GROUP)
+}
+
+/// Whether a flow of the rules' tables finds that a rule allows the packet.
+pub fn is_rule(priority: u16) -> bool {
+    priority == priority::RULE
+}
+
 /// Why a packet whose last flow was this one went no further, in Neutron's terms.
 pub fn drop_reason(bridge: BridgeId, table: u8, priority: u16) -> Option<&'static str> {
     use BridgeId::{Integration, Tunnel};
@@ -220,7 +247,7 @@ pub fn drop_reason(bridge: BridgeId, table: u8, priority: u16) -> Option<&'stati
         (Integration, NEIGHBOUR_CHECK | MAC_CHECK | EGRESS_BASE, _) => {
             "port security: the source is not one of the sender's addresses"
         }
-        (Integration, EGRESS_RULES, ..priority::RULES) => {
+        (Integration, EGRESS_RULES, ..priority::NO_MATCH) => {
             "no egress rule of the sender's security groups allows it"
         }
         (Integration, EGRESS_RULES, _) => "port security: no guest may send such a packet",

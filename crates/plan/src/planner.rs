@@ -8,7 +8,7 @@ use crate::binding::{self, Verdict};
 use crate::facts::{Fact, Facts, Stale, Topic};
 use crate::state::{Need, Use, VlanChange};
 use crate::view::View;
-use crate::{Config, LocalVlan, Ofport, Owner, OwnerPlan, PortName, VlanRecord, features};
+use crate::{Config, LocalVlan, Ofport, Owner, OwnerPlan, PortName, Row, VlanRecord, features};
 
 /// Counts revisions of the plan. Something that must follow its flows waits until the switch has
 /// caught up with the generation in which it was planned.
@@ -104,9 +104,18 @@ impl Planner {
         self.facts.vlans.spare_zone(&self.facts.switch_ports)
     }
 
+    /// Until the next call, rules and members change about this many flows at most. The rest wait.
+    pub fn limit_rule_flows(&mut self, flows: usize) {
+        self.facts.groups.loading.credit = flows;
+    }
+
+    pub fn has_waiting_rules(&self) -> bool {
+        self.facts.groups.loading.is_unfinished()
+    }
+
     pub fn replan(&mut self) -> Revision {
         self.spread_staleness();
-        if self.stale.owners.is_empty() {
+        if self.stale.owners.is_empty() && !self.facts.groups.loading.can_advance() {
             return Revision::default();
         }
         self.generation.0 += 1;
@@ -131,6 +140,16 @@ impl Planner {
                 false => view.into_reads(),
             };
             self.set_reads(&owner, reads);
+            if let Owner::Port(name) = &owner {
+                match plan
+                    .rows
+                    .iter()
+                    .any(|(_, row)| matches!(row, Row::Access { .. }))
+                {
+                    true => self.facts.open_ports.insert(name.clone()),
+                    false => self.facts.open_ports.remove(name),
+                };
+            }
             revision.plans.push((owner, plan));
         }
         revision

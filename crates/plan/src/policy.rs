@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use neutron::{Allowance, Group, GroupId, Known, Port, PortId, Service};
+use neutron::{Allowance, Group, GroupId, Known, Port, PortId, RuleId, Service};
 use openflow::ip_proto::{SCTP, TCP, UDP};
 
 use crate::binding::Verdict;
@@ -91,9 +91,13 @@ pub(crate) fn rules_left_out(view: &View<'_>, id: GroupId) -> Vec<String> {
             Ok(allowance) => enforcers.iter().find_map(|&it| obstacle(allowance, it))?,
             Err(reason) => reason.clone(),
         };
-        Some(format!("rule {} is left out: {reason}", rule.id))
+        Some(left_out(rule.id, &reason))
     });
     warnings.collect()
+}
+
+pub(crate) fn left_out(rule: RuleId, reason: &str) -> String {
+    format!("rule {rule} is left out: {reason}")
 }
 
 pub(crate) fn pairs_left_out(view: &View<'_>, id: PortId) -> Vec<String> {

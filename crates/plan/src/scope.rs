@@ -20,6 +20,8 @@ pub enum Scope {
     RoutedTo(MacAddr),
     /// What recognises the hosts' MACs for distributed routing.
     HostMacs,
+    /// The rules and members in the firewall's tables.
+    Rules,
     /// Flows that any port may depend on.
     Shared,
 }
@@ -80,9 +82,10 @@ impl Scope {
                     .get_in_port()
                     .or(matches.get_reg(PORT_REGISTER).map(OfPort));
                 let port = sender.or_else(|| addressee(flow));
-                from_provider
-                    .or(port.map(Self::Port))
-                    .or(Some(Self::Shared))
+                from_provider.or(port.map(Self::Port)).or(Some(match table {
+                    integration::EGRESS_RULES | integration::INGRESS_RULES => Self::Rules,
+                    _ => Self::Shared,
+                }))
             }
             // The mark of a minimum bandwidth is its port's number.
             (BridgeId::Physical(_), _) if let Some(mark) = matches.get_exact(Field::PktMark) => {

@@ -18,7 +18,7 @@ use openflow::OfPort;
 use crate::facts::{Facts, Topic};
 use crate::names::{self, Link};
 use crate::policy::Summary;
-use crate::state::{Assignment, Fdb, MeshProgress, RuleSet, Use};
+use crate::state::{Assignment, Fdb, Loading, MeshProgress, Use};
 use crate::{
     AncillaryPort, BridgeId, Config, Enforcer, LocalVlan, Owner, PortName, Role, SwitchPort, trunk,
 };
@@ -133,22 +133,22 @@ impl<'a> View<'a> {
     /// For the plan of `Owner::Member(set, member)` alone: whether it is in the set, and one of the
     /// enforcer's rules names that.
     pub fn admits_own_member(&self, enforcer: Enforcer, set: SetId, member: Member) -> bool {
-        let mut admitting = self.own_admitting(set, member);
-        admitting.any(|(group, ..)| self.enforces(enforcer, group))
+        self.facts.groups.admits(enforcer, set, member)
     }
 
-    /// The group's rule sets with their numbers, if a port uses it.
-    pub fn rule_sets(&self, id: GroupId) -> Option<&'a BTreeMap<RuleSet, u32>> {
-        self.read(Topic::RuleSets(id)).groups.rule_sets(id)
+    /// The group's number, once all its flows are planned.
+    pub fn loaded_group(&self, id: GroupId) -> Option<u32> {
+        self.read(Topic::Loaded(id)).groups.loading.whole_group(id)
     }
 
-    /// For the plan of `Owner::Member(set, member)` alone. Empty once it has left the set.
-    pub fn own_admitting(
-        &self,
-        set: SetId,
-        member: Member,
-    ) -> impl Iterator<Item = (GroupId, RuleSet, u32)> + use<'a> {
-        self.facts.groups.admitting(set, member)
+    /// For the rule, set or member being planned alone.
+    pub fn own_loading(&self) -> &'a Loading {
+        &self.facts.groups.loading
+    }
+
+    /// For the plan of `Owner::Port(name)` alone: whether its last plan had it open.
+    pub fn was_own_port_open(&self, name: &PortName) -> bool {
+        self.facts.open_ports.contains(name)
     }
 
     /// For the plan of `Owner::Network(vlan)` alone. `None` while a port on it is held.

@@ -5,7 +5,7 @@ use std::fmt;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use neutron::{GroupId, MacAddr, Member, NetworkId, Peer, PortId, SetId, TunnelType};
+use neutron::{GroupId, MacAddr, Member, NetworkId, Peer, PortId, RuleId, SetId, TunnelType};
 use openflow::{Flow, Meter, MeterId, OfPort};
 
 use crate::{BridgeId, LocalVlan, PortName, Scope, Shaping, VlanRecord, names, trunk};
@@ -22,7 +22,11 @@ pub enum Owner {
     Network(LocalVlan),
     /// A security group that some port uses.
     Rules(GroupId),
-    /// An element of a set that such a group names.
+    /// One of its rules, if flows enforce them.
+    Rule(GroupId, RuleId),
+    /// A set that such a rule names.
+    Set(SetId),
+    /// An element of a set that a group in use names.
     Member(SetId, Member),
     Peer(Peer),
     /// A MAC on another host.
@@ -48,6 +52,8 @@ impl fmt::Display for Owner {
             Self::Trunk(name) => write!(f, "trunk bridge {name}"),
             Self::Network(vlan) => write!(f, "the network on {vlan}"),
             Self::Rules(group) => write!(f, "security group {group}"),
+            Self::Rule(group, id) => write!(f, "rule {id} of security group {group}"),
+            Self::Set(set) => write!(f, "the members of {set}"),
             Self::Member(set, member) => write!(f, "member {} of {set}", member.prefix),
             Self::Peer(peer) => peer.fmt(f),
             Self::Host(mac) => write!(f, "the host with DVR MAC {mac}"),
@@ -163,6 +169,8 @@ pub enum Awaited {
     Confirmation,
     #[error("its rules to be written to iptables")]
     Filters,
+    #[error("the flows of its security groups, which go in a slice at a time")]
+    Rules,
     #[error("the switch to apply its tag")]
     Tag,
     #[error("the bridges to be rid of a local VLAN's last network")]

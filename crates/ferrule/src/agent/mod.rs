@@ -145,6 +145,7 @@ impl Agent {
         self.switch.retry_rejected(&mut self.planner, turn);
         self.switch.give_up_vacant_bridges(&mut self.planner, turn);
         self.netfilter.retry_rejected(&mut self.planner, turn);
+        self.planner.limit_rule_flows(self.switch.room_for_rules());
         let installed = loop {
             // A plan can release cached resources, or prove impossible to filter: those are facts again.
             while {
@@ -157,6 +158,10 @@ impl Agent {
                 break installed;
             }
         };
+        // The switch may have had the last slice already. Other events still go before the next.
+        if self.planner.has_waiting_rules() && self.switch.room_for_rules() > 0 {
+            turn.is_due(turn.now + Duration::from_micros(1));
+        }
         self.switch
             .flush_zones(self.generation, installed, &self.planner, turn);
         self.history.flows_installed(installed, turn.now);

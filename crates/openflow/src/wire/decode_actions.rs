@@ -4,7 +4,7 @@
 //! that does something else.
 
 use super::{
-    CT_COMMIT, ETH_TYPE_VLAN, NICIRA, NO_TABLE, RESUBMIT_SAME_PORT, Reader, WHOLE_PACKET,
+    CT_COMMIT, CT_FORCE, ETH_TYPE_VLAN, NICIRA, NO_TABLE, RESUBMIT_SAME_PORT, Reader, WHOLE_PACKET,
     action_type, instruction_type, learn_spec, nicira_action,
 };
 use crate::field::{FieldCode, low_bits, number};
@@ -122,13 +122,14 @@ fn ct(mut body: Reader) -> Option<Ct> {
     let (flags, zone_header, zone, table) = (body.u16()?, body.u32()?, body.u16()?, body.u8()?);
     body.skip(3)?;
     let application_gateway = body.u16()?;
-    if flags & !CT_COMMIT != 0 || application_gateway != 0 {
+    if flags & !(CT_COMMIT | CT_FORCE) != 0 || application_gateway != 0 {
         return None;
     }
     let mut exec = Vec::new();
     push_actions(&mut exec, body.0, Place::InsideCt);
     Some(Ct {
-        commit: flags == CT_COMMIT,
+        commit: flags & CT_COMMIT != 0,
+        force: flags & CT_FORCE != 0,
         table: (table != NO_TABLE).then_some(table),
         zone: match zone_header {
             0 => CtZone::Value(zone),

@@ -1,8 +1,8 @@
 //! Actions to bytes.
 
 use super::{
-    CT_COMMIT, ETH_TYPE_VLAN, EncodeError, NICIRA, NO_TABLE, RESUBMIT_SAME_PORT, WHOLE_PACKET,
-    Writer, action_type, instruction_type, learn_spec, nicira_action,
+    CT_COMMIT, CT_FORCE, ETH_TYPE_VLAN, EncodeError, NICIRA, NO_TABLE, RESUBMIT_SAME_PORT,
+    WHOLE_PACKET, Writer, action_type, instruction_type, learn_spec, nicira_action,
 };
 use crate::field::{low_bits, put_number};
 use crate::{Action, Ct, CtZone, Field, Learn, LearnSource, LearnSpec, OfPort, Subfield};
@@ -149,7 +149,8 @@ fn begin_nicira(out: &mut Vec<u8>, subtype: u16) {
 
 fn put_ct(out: &mut Vec<u8>, ct: &Ct) -> Result {
     begin_nicira(out, nicira_action::CT);
-    out.u16(if ct.commit { CT_COMMIT } else { 0 });
+    let flag = |is_set, bit| if is_set { bit } else { 0 };
+    out.u16(flag(ct.commit, CT_COMMIT) | flag(ct.force, CT_FORCE));
     match ct.zone {
         CtZone::Value(zone) => {
             out.u32(0);

@@ -51,6 +51,7 @@ const ETH_TYPE_VLAN: u16 = 0x8100;
 const WHOLE_PACKET: u16 = 0xffff;
 const RESUBMIT_SAME_PORT: u16 = 0xfff8;
 const CT_COMMIT: u16 = 1;
+const CT_FORCE: u16 = 2;
 /// Means all tables or no table, so it never names one.
 const NO_TABLE: u8 = 0xff;
 

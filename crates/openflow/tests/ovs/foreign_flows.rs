@@ -141,6 +141,7 @@ fn neutron_shapes() -> Vec<(&'static str, Match, Vec<Action>)> {
                 .reg(5, 4),
             vec![Action::from(Ct {
                 commit: true,
+                force: false,
                 table: None,
                 zone,
                 exec: vec![Action::set(Field::CtMark, 1)],
@@ -221,7 +222,7 @@ async fn what_is_not_modelled_is_kept_and_can_be_deleted_or_put_back() {
     let lines = [
         "tcp,tcp_flags=+syn,nw_ttl=9,metadata=5/7 actions=dec_ttl,set_queue:3,controller:128",
         "ip,ct_state=+trk+est,ct_label=9,ct_nw_src=10.0.0.1 actions=ct(table=1,nat)",
-        "tcp,in_port=1 actions=ct(commit,alg=ftp),ct(commit,force),resubmit(7,),resubmit:8",
+        "tcp,in_port=1 actions=ct(commit,alg=ftp),ct(commit,nat),resubmit(7,),resubmit:8",
         "in_port=2 actions=meter:1,output:1,write_metadata:1/1,goto_table:5",
         "in_port=3 actions=clear_actions,write_actions(output:1)",
         "in_port=4 actions=load:0->NXM_OF_IN_PORT[],set_field:1->xxreg0,clone(output:1)",

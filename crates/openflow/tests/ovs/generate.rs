@@ -70,7 +70,11 @@ fn matches(rng: &mut Rng) -> Match {
     let mut matches = some_exact(rng, Match::any(), &[InPort, Field::CtZone, ConjId]);
     let registers = [Reg(rng.u8(..16)), Reg(rng.u8(..16))];
     matches = some_masked(rng, matches, &registers);
-    matches = some_masked(rng, matches, &[EthSrc, EthDst, TunnelId, PktMark, CtMark]);
+    matches = some_masked(
+        rng,
+        matches,
+        &[EthSrc, EthDst, TunnelId, PktMark, CtMark, CtLabel],
+    );
     if rng.bool() {
         // OVS refuses to commit a connection that is matched as invalid.
         let set = rng.u8(..) & !openflow::CtState::INVALID.0;
@@ -211,12 +215,14 @@ fn ct(rng: &mut Rng) -> Ct {
     let commit = rng.bool();
     let register = Subfield::bits(Field::Reg(rng.u8(..16)), rng.u16(..=16), 16);
     let zones = [CtZone::Value(rng.u16(..)), CtZone::Field(register)];
+    let field = pick(rng, &[Field::CtMark, Field::CtLabel]);
     let mark = Action::Load {
         value: 1,
-        dst: part_of(rng, Field::CtMark),
+        dst: part_of(rng, field),
     };
     Ct {
         commit,
+        force: commit && rng.bool(),
         table: rng.bool().then(|| rng.u8(..254)),
         zone: pick(rng, &zones),
         exec: Vec::from_iter((commit && rng.bool()).then_some(mark)),

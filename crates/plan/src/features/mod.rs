@@ -41,18 +41,23 @@ pub(crate) fn plan(view: &View<'_>, owner: &Owner) -> OwnerPlan {
         Owner::Trunk(name) => trunks::plan(view, name, &mut plan),
         Owner::Network(vlan) => plan_network(view, *vlan, &mut plan),
         Owner::Rules(group) => {
-            if view.enforces(Enforcer::Flows, *group) {
-                plan.add(BridgeId::Integration, firewall::group_flows(view, *group));
-            }
             if view.enforces(Enforcer::Iptables, *group) {
                 plan.netfilter = hybrid::group_pieces(view, *group);
             }
         }
+        Owner::Rule(group, id) => {
+            plan.add(
+                BridgeId::Integration,
+                firewall::rule_flows(view, *group, *id),
+            );
+            let refusal = view.own_rejection(owner).filter(|_| !plan.is_empty());
+            plan.warnings
+                .extend(refusal.map(|reason| policy::left_out(*id, reason)));
+        }
+        Owner::Set(set) => plan.add(BridgeId::Integration, firewall::set_flows(view, *set)),
         Owner::Member(set, member) => {
-            if view.admits_own_member(Enforcer::Flows, *set, *member) {
-                let flows = firewall::member_flows(view, *set, *member);
-                plan.add(BridgeId::Integration, flows);
-            }
+            let flows = firewall::member_flows(view, *set, *member);
+            plan.add(BridgeId::Integration, flows);
             if view.admits_own_member(Enforcer::Iptables, *set, *member) {
                 plan.netfilter = hybrid::member_pieces(view, *set, *member);
             }

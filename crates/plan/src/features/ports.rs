@@ -41,6 +41,10 @@ pub(super) fn plan(view: &View<'_>, name: &PortName, plan: &mut OwnerPlan) {
                 leave_as_found(view, name, port, vif, plan);
                 PortState::Awaiting(Awaited::Filters)
             }
+            Ok(_) if firewall::lacks_rules(view, &bound) && !view.was_own_port_open(name) => {
+                leave_as_found(view, name, port, vif, plan);
+                PortState::Awaiting(Awaited::Rules)
+            }
             Ok((ofport, record)) => {
                 if hybrid::is_on(view) {
                     hybrid::plan_port(name, &bound, vif, ofport, record, plan);
@@ -67,13 +71,13 @@ pub(super) fn plan(view: &View<'_>, name: &PortName, plan: &mut OwnerPlan) {
                         tx_steering: bound.port.tx_steering,
                     },
                 ));
+                let awaited = awaited(view, port, &bound, record);
                 standing = Standing::Open(OpenPort {
                     bound,
                     ofport,
                     vlan: record.vlan,
                 });
-                awaited(view, port, record)
-                    .map_or(PortState::Forwarding(record.vlan), PortState::Awaiting)
+                awaited.map_or(PortState::Forwarding(record.vlan), PortState::Awaiting)
             }
             Err(Closure::NoLocalVlan) if view.vlans_are_in_quarantine() => {
                 close(name, port, vif, plan);
@@ -121,15 +125,14 @@ pub(super) fn prospect(view: &View<'_>, name: &PortName, id: PortId) -> Option<P
         .filter(|vif| vif.id == Some(id) && !view.is_remembered(id))?;
     // `admit` takes the port's rejection to be the planned owner's, and makes no note of it.
     view.rejection(Owner::Port(name.clone()));
-    let admitted = match binding::judge(view, name, vif, port.tagging) {
+    let bound = match binding::judge(view, name, vif, port.tagging) {
         Verdict::Unknown(_) => return None,
-        Verdict::Refused(closure) => Err(closure),
-        Verdict::Bound(bound) => admit(view, name, port, &bound),
+        Verdict::Refused(closure) => return Some(PortState::Closed(closure)),
+        Verdict::Bound(bound) => bound,
     };
-    match admitted {
-        Ok((_, record)) => {
-            (awaited(view, port, record).is_none()).then_some(PortState::Forwarding(record.vlan))
-        }
+    match admit(view, name, port, &bound) {
+        Ok((_, record)) => (awaited(view, port, &bound, record).is_none())
+            .then_some(PortState::Forwarding(record.vlan)),
         Err(Closure::OfportPending) => None,
         Err(Closure::NoLocalVlan) if view.vlans_are_in_quarantine() => None,
         Err(closure) => Some(PortState::Closed(closure)),
@@ -150,6 +153,7 @@ fn leave_as_found(
                 Scope::Port(ofport),
                 Scope::Vlan(vlan),
                 Scope::Remote(vlan),
+                Scope::Rules,
                 Scope::Shared,
             ];
         }
@@ -186,7 +190,15 @@ fn admit<'a>(
 }
 
 /// What still stands between an admitted port and the rest of its network.
-fn awaited(view: &View<'_>, port: &SwitchPort, record: &VlanRecord) -> Option<Awaited> {
+fn awaited(
+    view: &View<'_>,
+    port: &SwitchPort,
+    bound: &Bound<'_>,
+    record: &VlanRecord,
+) -> Option<Awaited> {
+    if firewall::lacks_rules(view, bound) {
+        return Some(Awaited::Rules);
+    }
     if port.tagging != Tagging::Access(record.vlan) || !port.settled {
         return Some(Awaited::Tag);
     }
@@ -217,6 +229,7 @@ fn lagging_bridge(view: &View<'_>, carrier: &Carrier) -> Option<Awaited> {
 fn is_ready_for_guest(view: &View<'_>, bound: &Bound<'_>) -> bool {
     let home = bound.port.active_binding();
     bound.port.is_compute()
+        && !firewall::lacks_rules(view, bound)
         && home.is_some_and(|binding| binding.host != view.host())
         && awaited_by_network(view, bound.carrier).is_none()
 }

@@ -1,74 +1,28 @@
-//! Security groups and their sets, and the numbering of the rule sets of those in use.
+//! Security groups and their sets, and which of them each enforcer needs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use neutron::{
-    Allowance, Direction, Family, Group, GroupId, Member, PolicyChange, PortId, Remote, SetId,
-};
-use sha1::{Digest, Sha1};
+use neutron::{Allowance, Family, Group, GroupId, Member, PolicyChange, PortId, Remote, SetId};
 
-use super::{Use, Uses};
+use super::{Loading, Use, Uses};
 use crate::facts::{Stale, Topic};
 use crate::policy::Summary;
 use crate::{Enforcer, FirewallConfig, Owner};
 
-/// Two conjunction ids come of each, and those must stay below 2^31: the stock agent allocates
-/// above the highest that it finds.
-const RULE_SET_NUMBERS: u32 = 1 << 30;
-
-/// The rules of a group that differ only in their service and prefix.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct RuleSet {
-    pub set: Option<SetId>,
-    pub direction: Direction,
-    pub family: Family,
-}
-
-impl RuleSet {
-    pub fn of(allowance: &Allowance) -> Self {
-        let set = match allowance.remote {
-            Remote::Set(set) => Some(set),
-            Remote::Anywhere | Remote::Prefix(_) => None,
-        };
-        Self {
-            set,
-            direction: allowance.direction,
-            family: allowance.family,
-        }
-    }
-
-    /// Hashed, so that a restart arrives at the same number with nothing stored.
-    fn preferred_number(self, group: GroupId) -> u32 {
-        let (kind, set) = match self.set {
-            None => (0, 0),
-            Some(SetId::Group(id)) => (1, id.0.as_u128()),
-            Some(SetId::AddressGroup(id)) => (2, id.0.as_u128()),
-        };
-        let flags = [
-            kind,
-            (self.direction == Direction::Egress).into(),
-            (self.family == Family::V6).into(),
-        ];
-        let hash = Sha1::new()
-            .chain_update(group.0)
-            .chain_update(set.to_be_bytes())
-            .chain_update(flags)
-            .finalize();
-        u32::from_be_bytes([hash[0], hash[1], hash[2], hash[3]]) % RULE_SET_NUMBERS
-    }
-}
+/// The members of one family in a set, as one enforcer has them.
+type Naming = (SetId, Enforcer, Family);
 
 #[derive(Default)]
 pub(crate) struct Groups {
     of_port: BTreeMap<PortId, Arc<[GroupId]>>,
     groups: BTreeMap<GroupId, (Summary, Option<Arc<Group>>)>,
     members: BTreeMap<SetId, BTreeSet<Member>>,
-    /// Of the groups that some port uses.
-    rule_sets: BTreeMap<GroupId, BTreeMap<RuleSet, u32>>,
-    numbers: BTreeSet<u32>,
-    named_by: BTreeMap<SetId, BTreeSet<(GroupId, RuleSet)>>,
+    /// What the rules name, of each group that some port uses.
+    in_use: BTreeMap<GroupId, BTreeSet<Naming>>,
+    named_by: BTreeMap<Naming, BTreeSet<GroupId>>,
     unsettled: BTreeSet<GroupId>,
+    pub loading: Loading,
 }
 
 impl Groups {
@@ -95,50 +49,24 @@ impl Groups {
         self.members.get(&set).into_iter().flatten()
     }
 
-    /// `None` unless a port uses the group.
-    pub fn rule_sets(&self, group: GroupId) -> Option<&BTreeMap<RuleSet, u32>> {
-        self.rule_sets.get(&group)
+    pub fn is_in_use(&self, group: GroupId) -> bool {
+        self.in_use.contains_key(&group)
     }
 
-    /// The rule sets that admit `member` by way of `set`, each with its group and number.
-    pub fn admitting(
-        &self,
-        set: SetId,
-        member: Member,
-    ) -> impl Iterator<Item = (GroupId, RuleSet, u32)> + use<'_> {
-        let is_member = self
-            .members
-            .get(&set)
-            .is_some_and(|members| members.contains(&member));
-        let naming = self
-            .named_by
-            .get(&set)
-            .filter(|_| is_member)
-            .into_iter()
-            .flatten();
-        naming
-            .filter(move |(_, rule_set)| rule_set.family == Family::of(member.prefix))
-            .filter_map(|&(group, rule_set)| {
-                Some((
-                    group,
-                    rule_set,
-                    *self.rule_sets.get(&group)?.get(&rule_set)?,
-                ))
-            })
+    /// Whether `member` is in the set, and one of the enforcer's rules names that.
+    pub fn admits(&self, enforcer: Enforcer, set: SetId, member: Member) -> bool {
+        let naming = (set, enforcer, Family::of(member.prefix));
+        self.named_by.contains_key(&naming)
+            && (self.members.get(&set)).is_some_and(|members| members.contains(&member))
     }
 
     pub fn owners(&self) -> impl Iterator<Item = Owner> {
-        let members = self.members.keys().flat_map(|&set| self.member_owners(set));
-        self.rule_sets
-            .keys()
-            .copied()
-            .map(Owner::Rules)
-            .chain(members)
-    }
-
-    fn member_owners(&self, set: SetId) -> impl Iterator<Item = Owner> {
-        self.members(set)
-            .map(move |&member| Owner::Member(set, member))
+        let members = self
+            .members
+            .iter()
+            .flat_map(|(&set, members)| members.iter().map(move |&it| Owner::Member(set, it)));
+        let groups = self.in_use.keys().copied().map(Owner::Rules);
+        groups.chain(members).chain(self.loading.owners())
     }
 
     pub fn learn(&mut self, change: PolicyChange, config: &FirewallConfig, stale: &mut Stale) {
@@ -160,7 +88,14 @@ impl Groups {
             }
             PolicyChange::Member(set, member, present) => {
                 toggle(&mut self.members, set, member, present);
-                stale.owners.insert(Owner::Member(set, member));
+                let family = Family::of(member.prefix);
+                let is_named = |enforcer| self.named_by.contains_key(&(set, enforcer, family));
+                if is_named(Enforcer::Iptables) {
+                    stale.owners.insert(Owner::Member(set, member));
+                }
+                if is_named(Enforcer::Flows) {
+                    self.loading.want_member(set, member, present);
+                }
             }
         }
     }
@@ -171,53 +106,54 @@ impl Groups {
         stale.owners.insert(Owner::Rules(group));
     }
 
-    /// Numbers the new rule sets of the groups in use, and frees the numbers of the rest.
+    /// Follows the groups that changed through to the rules and members that they need.
     pub fn settle(&mut self, uses: &Uses, stale: &mut Stale) {
-        for group in std::mem::take(&mut self.unsettled) {
-            let uses = |&enforcer: &Enforcer| uses.contains(Use::Group(group, enforcer));
-            let in_use = Enforcer::ALL.iter().any(uses);
-            let sets = self.group(group).into_iter().flat_map(Group::sets);
-            let sets = BTreeSet::from_iter(sets);
-            stale
-                .owners
-                .extend(sets.into_iter().flat_map(|set| self.member_owners(set)));
-            let wanted: BTreeSet<_> = self
-                .rules(group)
-                .filter(|_| in_use)
-                .map(RuleSet::of)
-                .collect();
-            let mut numbered = self.rule_sets.remove(&group).unwrap_or_default();
-            let mut changed = Vec::new();
-            for (rule_set, number) in
-                numbered.extract_if(.., |rule_set, _| !wanted.contains(rule_set))
-            {
-                self.numbers.remove(&number);
-                changed.push((rule_set, false));
-            }
-            for rule_set in wanted {
-                numbered.entry(rule_set).or_insert_with(|| {
-                    changed.push((rule_set, true));
-                    self.take_number(rule_set.preferred_number(group))
-                });
-            }
-            for (rule_set, present) in changed {
-                stale.topics.insert(Topic::RuleSets(group));
-                if let Some(set) = rule_set.set {
-                    toggle(&mut self.named_by, set, (group, rule_set), present);
-                    stale.owners.extend(self.member_owners(set));
+        let unsettled = std::mem::take(&mut self.unsettled);
+        let mut were_named = BTreeMap::new();
+        for &group in &unsettled {
+            let mut enforcers = Vec::from(Enforcer::ALL);
+            enforcers.retain(|&enforcer| uses.contains(Use::Group(group, enforcer)));
+            let mut named = BTreeSet::new();
+            for allowance in self.rules(group) {
+                if let Remote::Set(set) = allowance.remote {
+                    named.extend(enforcers.iter().map(|&it| (set, it, allowance.family)));
                 }
             }
-            self.rule_sets.extend(in_use.then_some((group, numbered)));
+            let before = self.in_use.remove(&group).unwrap_or_default();
+            for naming in named.symmetric_difference(&before) {
+                (were_named.entry(*naming)).or_insert(self.named_by.contains_key(naming));
+                toggle(&mut self.named_by, *naming, group, named.contains(naming));
+            }
+            if !enforcers.is_empty() {
+                self.in_use.insert(group, named);
+            }
         }
+        for (naming, was_named) in were_named {
+            if was_named != self.named_by.contains_key(&naming) {
+                self.renamed(naming, !was_named, stale);
+            }
+        }
+        for id in unsettled {
+            let group = self.groups.get(&id).and_then(|(_, group)| group.as_ref());
+            let rules = group.into_iter().flat_map(|group| &group.rules);
+            let rules = rules.filter_map(|rule| Some((rule.id, rule.allows.as_ref().ok()?)));
+            let in_use = uses.contains(Use::Group(id, Enforcer::Flows));
+            (self.loading).want_rules(id, in_use.then(|| rules.collect()), stale);
+        }
+        self.loading.advance(stale);
     }
 
-    /// Zero is left out, since `conj_id=0` matches every packet.
-    fn take_number(&mut self, preferred: u32) -> u32 {
-        let mut number = preferred;
-        while number == 0 || !self.numbers.insert(number) {
-            number = (number + 1) % RULE_SET_NUMBERS;
+    /// The first rule has come to name these members, or the last has gone.
+    fn renamed(&mut self, (set, enforcer, family): Naming, is_named: bool, stale: &mut Stale) {
+        let members = self.members.get(&set).into_iter().flatten().copied();
+        let members = members.filter(|member| Family::of(member.prefix) == family);
+        if enforcer == Enforcer::Iptables {
+            return (stale.owners).extend(members.map(|member| Owner::Member(set, member)));
         }
-        number
+        let mut namings = [Family::V4, Family::V6].into_iter();
+        let in_use = namings.any(|family| self.named_by.contains_key(&(set, enforcer, family)));
+        self.loading.want_set(set, in_use, stale);
+        members.for_each(|member| self.loading.want_member(set, member, is_named));
     }
 }
 
@@ -235,20 +171,5 @@ fn toggle<K: Ord + Copy, V: Ord>(
     }
     if set.is_empty() {
         sets.remove(&key);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn numbers_that_collide_are_kept_apart_and_in_range() {
-        let mut groups = Groups::default();
-        let last = RULE_SET_NUMBERS - 1;
-        assert_eq!(
-            [last, last, 0, 1].map(|preferred| groups.take_number(preferred)),
-            [last, 1, 2, 3]
-        );
     }
 }

@@ -2,6 +2,7 @@
 
 mod fdb;
 mod groups;
+mod loading;
 mod local_vlans;
 mod mesh;
 mod routing;
@@ -12,7 +13,8 @@ mod zones;
 use std::collections::BTreeMap;
 
 pub(crate) use fdb::Fdb;
-pub(crate) use groups::{Groups, RuleSet};
+pub(crate) use groups::Groups;
+pub(crate) use loading::{LoadedRule, Loading};
 pub(crate) use local_vlans::{Assignment, LocalVlans, Need, VlanChange};
 pub(crate) use mesh::{Mesh, MeshProgress};
 pub(crate) use routing::Routing;

@@ -302,15 +302,15 @@ pub fn admit(service: Service, remote: Remote) -> Allowance {
 
 pub fn group(group: u16, stateful: bool, allowances: Vec<Allowance>) -> Fact {
     let group = group_id(group);
-    let rule = |allowance| {
+    let rule = |(place, allowance)| {
         Rule {
-            id: RuleId(Uuid::nil()),
+            id: RuleId(Uuid::from_u128(place)),
             group,
             allows: Ok(allowance),
         }
         .into()
     };
-    let rules = allowances.into_iter().map(rule).collect();
+    let rules = (0..).zip(allowances).map(rule).collect();
     Fact::Policy(PolicyChange::Group(
         group,
         Known::Is(Group { stateful, rules }.into()),

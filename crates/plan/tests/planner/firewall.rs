@@ -1,9 +1,13 @@
 //! The native firewall's plan, where the lab cannot go: thousands of groups, and ports on two hosts.
 
 use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr};
+use std::ops::RangeInclusive;
 
-use neutron::{Member, PolicyChange, Port, Remote, Service, SetId};
-use plan::{BridgeId, Fact, Owner, PortState};
+use neutron::{
+    AddressGroupId, Allowance, Member, PolicyChange, Port, Remote, RuleId, Service, SetId, Uuid,
+};
+use plan::{Awaited, BridgeId, Fact, Owner, PortState, Scope, Tagging};
 
 use crate::build::*;
 use crate::host::Host;
@@ -18,25 +22,135 @@ fn describe_filtered(host: &mut Host, number: u16, groups: &[u16]) {
     host.put(tap(number), new_vif(number));
 }
 
+fn address_group(number: u128) -> SetId {
+    SetId::AddressGroup(AddressGroupId(Uuid::from_u128(number)))
+}
+
+fn join(set: SetId, number: u32) -> Fact {
+    let prefix = IpAddr::from(Ipv4Addr::from_bits(0x0a00_0000 + number)).into();
+    Fact::Policy(PolicyChange::Member(
+        set,
+        Member { prefix, mac: None },
+        true,
+    ))
+}
+
+fn tcp(ports: RangeInclusive<u16>, remote: Remote) -> Allowance {
+    admit(Service::Ports(6, ports), remote)
+}
+
+fn claims(host: &Host) -> usize {
+    host.plans.values().map(|plan| plan.flows.len()).sum()
+}
+
+/// One round with the switch, as the agent paces it.
+fn slice(host: &mut Host) -> Vec<Owner> {
+    host.planner.limit_rule_flows(100);
+    let revised = host.replan();
+    host.hear([]);
+    revised
+}
+
 #[test]
-fn a_service_that_thousands_of_groups_share_still_fits_a_message() {
+fn a_member_of_thousands_of_sets_still_fits_a_message() {
     let mut host = Host::new(Mode::NativeFirewall);
-    let groups: Vec<_> = (0..5000).collect();
-    for &number in &groups {
-        host.learn(group(
-            number,
-            true,
-            vec![admit(Service::Any, Remote::Anywhere)],
-        ));
-    }
-    describe_filtered(&mut host, 1, &groups);
+    let sets = Vec::from_iter((0..5000).map(address_group));
+    sets.iter().for_each(|&set| host.learn(join(set, 1)));
+    let rules = sets
+        .iter()
+        .map(|&set| admit(Service::Any, Remote::Set(set)));
+    host.learn(group(1, true, rules.collect()));
+    describe_filtered(&mut host, 1, &[1]);
     host.replan();
     let mut claims = BTreeMap::<_, usize>::new();
     for (_, flow) in host.plans.values().flat_map(|plan| &plan.flows) {
         *claims.entry(&flow.key).or_default() += 1;
     }
     // A conjunction action takes 16 bytes of a message's 65,535.
-    assert_eq!(claims.into_values().max(), Some(5000_usize.div_ceil(16)));
+    let most = claims.into_values().max().unwrap();
+    assert!((5000 / 16..400).contains(&most), "{most}");
+}
+
+#[test]
+fn groups_that_name_one_set_share_its_members_flows() {
+    let with_groups = |count| {
+        let mut host = Host::new(Mode::NativeFirewall);
+        let set = address_group(1);
+        (0..500).for_each(|number| host.learn(join(set, number)));
+        for number in 0..count {
+            host.learn(group(number, true, vec![tcp(22..=22, Remote::Set(set))]));
+        }
+        describe_filtered(&mut host, 1, &Vec::from_iter(0..count));
+        host.hear([]);
+        claims(&host)
+    };
+    // Each leg of a rule: whole packets, first fragments and later ones.
+    assert_eq!(with_groups(100) - with_groups(1), 99 * 6);
+    assert!(with_groups(1) > 2 * 500);
+}
+
+#[test]
+fn a_new_rule_plans_no_other() {
+    let mut host = Host::new(Mode::NativeFirewall);
+    let rules = |count| Vec::from_iter((0..count).map(|it| tcp(it + 1..=9000, Remote::Anywhere)));
+    host.learn(group(1, true, rules(20)));
+    describe_filtered(&mut host, 1, &[1]);
+    host.hear([]);
+    host.learn(group(1, true, rules(21)));
+    let new = Owner::Rule(group_id(1), RuleId(Uuid::from_u128(20)));
+    assert_eq!(host.replan(), [Owner::Rules(group_id(1)), new]);
+}
+
+#[test]
+fn a_revocation_and_a_plug_overtake_another_tenants_load() {
+    let mut host = Host::new(Mode::NativeFirewall);
+    host.learn(group(2, true, vec![tcp(22..=22, Remote::Anywhere)]));
+    describe_filtered(&mut host, 2, &[2]);
+    host.hear([]);
+    let set = address_group(1);
+    (0..500).for_each(|number| host.learn(join(set, number)));
+    let rules = (1..30).map(|port| tcp(port..=9000, Remote::Set(set)));
+    host.learn(group(1, true, rules.collect()));
+    describe_filtered(&mut host, 1, &[1]);
+    let before = claims(&host);
+    slice(&mut host);
+    assert!((before + 100..before + 120).contains(&claims(&host)));
+    assert_eq!(host.state(1), PortState::Awaiting(Awaited::Rules));
+    assert_eq!(host.tagging(1), Tagging::Dead);
+
+    host.learn(group(2, true, Vec::new()));
+    host.learn(group(3, true, vec![tcp(80..=80, Remote::Anywhere)]));
+    describe_filtered(&mut host, 3, &[3]);
+    slice(&mut host);
+    let revoked = Owner::Rule(group_id(2), RuleId(Uuid::nil()));
+    assert!(!host.plans.contains_key(&revoked));
+    assert_eq!(host.state(3), PortState::Forwarding(local(1)));
+    while host.planner.has_waiting_rules() {
+        assert_eq!(host.state(1), PortState::Awaiting(Awaited::Rules));
+        slice(&mut host);
+    }
+    assert_eq!(host.state(1), PortState::Forwarding(local(1)));
+}
+
+#[test]
+fn an_open_port_keeps_its_old_groups_until_the_new_have_all_their_flows() {
+    let mut host = Host::new(Mode::NativeFirewall);
+    host.learn(group(1, true, vec![tcp(22..=22, Remote::Anywhere)]));
+    describe_filtered(&mut host, 1, &[1]);
+    host.hear([]);
+    let rules = (1..100).map(|port| tcp(port..=port, Remote::Anywhere));
+    host.learn(group(2, true, rules.collect()));
+    host.learn(port_groups(1, &[2]));
+    let lists_groups = |host: &Host| {
+        (host.flows(BridgeId::Integration).iter()).any(|flow| flow.contains("->reg11"))
+    };
+    slice(&mut host);
+    assert_eq!(host.tagging(1), Tagging::Access(local(1)));
+    assert!(host.holds(Scope::Rules) && !host.holds(Scope::Shared) && !lists_groups(&host));
+    while host.planner.has_waiting_rules() {
+        slice(&mut host);
+    }
+    assert!(!host.holds(Scope::Rules) && lists_groups(&host));
 }
 
 #[test]
@@ -138,9 +252,10 @@ fn a_members_catch_all_pair_opens_by_its_mac_and_is_answered_by_any_way() {
     assert_eq!(
         matches,
         [
-            "ct_state=-rpl,ip,dl_src=fa:16:3e:00:00:09",
-            "ct_state=+rpl,ip,nw_dst=0.0.0.0/1",
-            "ct_state=+rpl,ip,nw_dst=128.0.0.0/1"
+            "ip,reg9=0x12/0x3f,dl_dst=fa:16:3e:00:00:09",
+            "ip,reg9=0x22/0x3f",
+            "ip,reg10=0x12/0x3f,dl_src=fa:16:3e:00:00:09",
+            "ip,reg10=0x22/0x3f"
         ]
     );
 }

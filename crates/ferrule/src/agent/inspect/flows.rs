@@ -48,8 +48,8 @@ impl Agent {
                     self.planner.group(id).into_iter().flat_map(|it| it.sets()),
                 );
                 self.flows_of(|owner| match owner {
-                    Owner::Rules(group) => *group == id,
-                    Owner::Member(set, _) => sets.contains(set),
+                    Owner::Rule(group, _) => *group == id,
+                    Owner::Set(set) | Owner::Member(set, _) => sets.contains(set),
                     _ => false,
                 })
             }

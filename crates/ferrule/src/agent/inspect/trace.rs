@@ -183,7 +183,7 @@ impl Agent {
                     .map_or(port.name.clone(), ToString::to_string),
                 fixed_verdict: Planner::fixed_iptables_verdict(direction, packet),
                 is_filtered_by_iptables: enforcer == Some(Enforcer::Iptables),
-                allowing: allowing.map(|(it, id)| (rule(it), id)).collect(),
+                allowing: allowing.map(|it| rule(it)).collect(),
                 port,
             }
         };

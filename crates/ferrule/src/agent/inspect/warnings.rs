@@ -23,7 +23,12 @@ impl Agent {
         let own = self.plans.get(&Owner::Port(port.name.as_str().into()));
         let own = own.filter(|plan| plan.status.as_ref().is_some_and(|it| it.id == port.id));
         let groups = port.security_groups.iter().flatten();
-        let groups = groups.filter_map(|&id| self.plans.get(&Owner::Rules(id)));
+        let groups = groups.flat_map(|&id| {
+            let rules = self.planner.group(id).into_iter().flat_map(|it| &it.rules);
+            let rules = rules.map(move |rule| Owner::Rule(id, rule.id));
+            rules.chain([Owner::Rules(id)])
+        });
+        let groups = groups.filter_map(|owner| self.plans.get(&owner));
         let no_uplink = own.and_then(|plan| match &plan.shaping {
             Some(Shaping::Limits(limits)) => self.switch.uplink_warning(limits.guarantee?.bridge),
             _ => None,

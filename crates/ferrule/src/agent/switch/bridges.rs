@@ -179,6 +179,12 @@ impl Bridges {
         Some(self.bridges.get(&id)?.connection.as_ref()?.0)
     }
 
+    /// Whether the bridge has yet to answer. `None` if it is not connected.
+    pub fn is_busy(&self, id: BridgeId) -> Option<bool> {
+        let (_, activity) = self.bridges.get(&id)?.connection.as_ref()?;
+        Some(!matches!(activity, Activity::Idle | Activity::Resting(_)))
+    }
+
     /// Whether the bridge is connected, and took its last bundle.
     pub fn takes_flows(&self, id: BridgeId) -> bool {
         (self.bridges.get(&id)).is_some_and(|bridge| bridge.installed.is_some() && !bridge.rejects)

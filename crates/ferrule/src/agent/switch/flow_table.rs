@@ -4,7 +4,7 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
 use openflow::{Action, Field, Flow, FlowKey, FlowMod, InstalledFlow, Match};
-use plan::pipeline::{self, COOKIE, tunnel};
+use plan::pipeline::{self, COOKIE, GROUP_REGISTER, tunnel};
 use plan::{BridgeId, LocalVlan, Owner, Scope};
 
 use crate::agent::drift::FlowDrift;
@@ -22,6 +22,27 @@ pub struct Listed<'a> {
     pub is_installed: bool,
 }
 
+/// A share of the rules' tables that is planned whole or not at all, by its number.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Part {
+    Group(u128),
+    Conjunction(u128),
+}
+
+impl Part {
+    /// The groups that a port's flow lists, or the conjunction that a flow concludes.
+    fn used_by(key: &FlowKey, actions: &[Action]) -> impl Iterator<Item = Self> {
+        let groups = actions.iter().filter_map(|action| match *action {
+            Action::SetField {
+                field: Field::Reg(GROUP_REGISTER),
+                value,
+            } => Some(Self::Group(value)),
+            _ => None,
+        });
+        groups.chain(key.matches.get_exact(Field::ConjId).map(Self::Conjunction))
+    }
+}
+
 pub(super) struct FlowTable {
     bridge: BridgeId,
     /// Each flow's claims, in the order of their owners.
@@ -35,8 +56,8 @@ pub(super) struct FlowTable {
     foreign: BTreeSet<FlowKey>,
     /// Unwanted flows that stay until their scope is released.
     held: BTreeMap<Scope, BTreeSet<FlowKey>>,
-    /// How many wanted flows give the verdict of each conjunction.
-    conjunctions: BTreeMap<u128, usize>,
+    /// How many wanted flows put each of these into effect. What is left of one is held no longer.
+    planned: BTreeMap<Part, usize>,
     recycled: BTreeSet<LocalVlan>,
     wipe: bool,
 }
@@ -52,17 +73,18 @@ impl FlowTable {
             drifted: BTreeSet::new(),
             foreign: BTreeSet::new(),
             held: BTreeMap::new(),
-            conjunctions: BTreeMap::new(),
+            planned: BTreeMap::new(),
             recycled: BTreeSet::new(),
             wipe,
         }
     }
 
     pub fn want(&mut self, owner: &Owner, flow: &Flow) {
-        if let Some(id) = flow.key.matches.get_exact(Field::ConjId) {
-            *self.conjunctions.entry(id).or_default() += 1;
-            // What an earlier agent left of this conjunction is no longer needed.
-            self.release(Scope::Shared);
+        for part in Part::used_by(&flow.key, &flow.actions) {
+            *self.planned.entry(part).or_default() += 1;
+            if self.planned.get(&part) == Some(&1) {
+                self.release(Scope::Rules);
+            }
         }
         let claims = self
             .wanted
@@ -74,16 +96,15 @@ impl FlowTable {
     }
 
     pub fn unwant(&mut self, owner: &Owner, key: &FlowKey) {
-        if let Some(id) = key.matches.get_exact(Field::ConjId)
-            && let Entry::Occupied(mut verdicts) = self.conjunctions.entry(id)
-        {
-            *verdicts.get_mut() -= 1;
-            if *verdicts.get() == 0 {
-                verdicts.remove();
-            }
-        }
         if let Entry::Occupied(mut claims) = self.wanted.entry(key.clone()) {
-            claims.get_mut().retain(|(other, _)| other != owner);
+            for (_, actions) in claims.get_mut().extract_if(.., |(other, _)| other == owner) {
+                for part in Part::used_by(key, &actions) {
+                    match self.planned.get_mut(&part) {
+                        Some(users) if *users > 1 => *users -= 1,
+                        _ => drop(self.planned.remove(&part)),
+                    }
+                }
+            }
             if claims.get().is_empty() {
                 claims.remove();
             }
@@ -266,7 +287,8 @@ impl FlowTable {
     }
 
     /// What must stay of an installed flow for the sake of a held scope: all of a flow that nobody
-    /// wants, and of a shared clause, its part in the conjunctions that nobody has planned yet.
+    /// wants, and of a clause, its share in the conjunctions that nobody has planned yet. Nothing
+    /// stays of a group that is planned.
     fn kept(
         &self,
         key: &FlowKey,
@@ -283,9 +305,18 @@ impl FlowTable {
             actions: found.actions.clone(),
         };
         let scope = Scope::of(self.bridge, &flow).filter(|&scope| is_held(scope))?;
-        if scope == Scope::Shared && is_clause {
-            let is_planned = |action: &Action| matches!(action, Action::Conjunction { id, .. } if self.conjunctions.contains_key(&(*id).into()));
-            flow.actions.retain(|action| !is_planned(action));
+        let group = key.matches.get_exact(Field::Reg(GROUP_REGISTER));
+        if let Some(group) = group {
+            let is_planned = self.planned.contains_key(&Part::Group(group));
+            return (!is_planned).then_some((scope, flow.actions));
+        }
+        if scope == Scope::Rules && is_clause {
+            flow.actions.retain(|action| match *action {
+                Action::Conjunction { id, .. } => {
+                    !self.planned.contains_key(&Part::Conjunction(id.into()))
+                }
+                _ => true,
+            });
             return (!flow.actions.is_empty()).then_some((scope, flow.actions));
         }
         (!is_wanted).then_some((scope, flow.actions))

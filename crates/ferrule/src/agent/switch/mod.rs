@@ -34,6 +34,8 @@ use zones::ZoneFlusher;
 use super::{BridgeEvent, ConnectionId, DatabaseEvent, Effect, Generation, Options, Refusal, Turn};
 use crate::report::{Link, LinkKind};
 
+/// A bundle of this many flows holds the next up for some tens of milliseconds.
+const SLICE: usize = 1000;
 const RETRY_REJECTED: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -147,6 +149,16 @@ impl Switch {
     /// Why minimum bandwidths have no effect on a physical bridge, if they have none.
     pub fn uplink_warning(&self, bridge: BridgeId) -> Option<&String> {
         self.shaper.as_ref()?.uplink_warning(bridge)
+    }
+
+    /// How many flows of rules and members the next bundle has room for.
+    pub fn room_for_rules(&self) -> usize {
+        match self.bridges.is_busy(BridgeId::Integration) {
+            Some(true) => 0,
+            Some(false) => SLICE,
+            // Nothing could overtake them.
+            None => usize::MAX,
+        }
     }
 
     pub fn knows_ports(&self) -> bool {

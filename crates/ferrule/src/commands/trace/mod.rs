@@ -6,7 +6,7 @@ use std::path::Path;
 
 use neutron::{Direction, Packet, Probe};
 use plan::pipeline::integration::{EGRESS_RULES, INGRESS_RULES};
-use plan::pipeline::{drop_reason, table_name};
+use plan::pipeline::{drop_reason, is_rule, skips_group, table_name};
 use serde::Serialize;
 use vswitchd::Trace;
 
@@ -155,7 +155,8 @@ impl Verdict {
         datapath: &str,
     ) -> Result<String, String> {
         let bridge_id = |name: &str| Some(plan.bridges.iter().find(|known| known.1 == name)?.0);
-        self.steps.extend(trace.steps.iter().map(|step| Step {
+        let telling = (trace.steps.iter()).filter(|step| !skips_group(step.table, step.priority));
+        self.steps.extend(telling.map(|step| Step {
             bridge: step.bridge.clone(),
             table: step.table,
             table_name: bridge_id(&step.bridge).and_then(|id| table_name(id, step.table)),
@@ -192,7 +193,7 @@ impl Verdict {
             INGRESS_RULES => &leg.receiver,
             _ => &None,
         };
-        if let Some((rule, _)) = dropping_end.as_ref().and_then(|end| end.allowing.first()) {
+        if let Some(rule) = dropping_end.as_ref().and_then(|end| end.allowing.first()) {
             self.notes.push(format!(
                 "Rule {} would allow it, but that flow comes first.",
                 rule.id
@@ -228,15 +229,11 @@ impl Verdict {
                 return Err("port security: no guest may send such a packet (iptables)".into());
             }
         } else if end.is_filtered_by_iptables {
-            let (rule, _) = (end.allowing.first())
+            let rule = (end.allowing.first())
                 .ok_or_else(|| format!("no {side} security groups allows it (iptables)"))?;
             self.rules.push(rule.clone());
-        } else {
-            let taken = |id| {
-                (trace.steps.iter()).any(|step| step.table == table && step.conjunction == Some(id))
-            };
-            let rule = end.allowing.iter().find(|(_, id)| id.is_some_and(taken));
-            self.rules.extend(rule.map(|(rule, _)| rule.clone()));
+        } else if (trace.steps.iter()).any(|step| step.table == table && is_rule(step.priority)) {
+            self.rules.extend(end.allowing.first().cloned());
         }
         Ok(())
     }

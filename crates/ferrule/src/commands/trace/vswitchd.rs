@@ -59,7 +59,6 @@ pub(super) struct Step {
     pub bridge: String,
     pub table: u8,
     pub priority: u16,
-    pub conjunction: Option<u32>,
     pub is_the_agents: bool,
     /// Its actions include `NORMAL`.
     pub switches: bool,
@@ -98,7 +97,6 @@ impl Trace {
                     bridge: (*bridge).to_owned(),
                     table,
                     priority: number_after(flow, "priority ").unwrap_or_default(),
-                    conjunction: number_after(flow, "conj_id="),
                     is_the_agents: flow.ends_with(&format!("cookie {COOKIE:#x}")),
                     switches: false,
                     text: flow.split(", cookie").next().unwrap_or(flow).to_owned(),

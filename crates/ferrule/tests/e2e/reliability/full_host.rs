@@ -164,6 +164,7 @@ fn numbers<'a>(flow: &'a str, label: &'a str) -> impl Iterator<Item = u32> + 'a 
 
 fn ensure_stock_can_take_over(flows: &str) -> Result<()> {
     let (mut clauses, mut verdicts) = (BTreeSet::new(), BTreeSet::new());
+    let (mut read, mut written) = (BTreeSet::new(), BTreeSet::new());
     for flow in flows
         .lines()
         .filter(|flow| !flow.ends_with("table=94, priority=1 actions=NORMAL"))
@@ -179,19 +180,24 @@ fn ensure_stock_can_take_over(flows: &str) -> Result<()> {
             STOCK_TABLES.contains(&table),
             "the stock agent does not sweep {flow}"
         );
-        let is_default = priority == 0 && flow.ends_with("actions=drop");
+        // Below all that the stock agent has, a flow drops or tries the rules again.
+        let is_last_resort = priority < 40 && !flow.contains("output") && !flow.contains("goto");
         ensure!(
-            ![72, 82].contains(&table) || priority > 77 || is_default,
+            ![72, 82].contains(&table) || priority > 77 || is_last_resort,
             "the stock agent's drops could cover {flow}"
         );
-        ensure!(
-            numbers(flow, "reg").all(|register| register == 5 || register == 6)
-                || flow.ends_with(&format!("resubmit(,{table})")),
-            "a foreign register leaves the table in {flow}"
-        );
+        let (matches, actions) = flow.split_once("actions=").context("no actions")?;
+        let foreign = |register: &_| ![5, 6].contains(register);
+        read.extend((numbers(matches, "reg").filter(foreign)).map(|register| (table, register)));
+        written.extend(numbers(actions, "->reg").map(|register| (table, register)));
         clauses.extend(numbers(flow, "conjunction("));
         verdicts.extend(numbers(flow, "conj_id="));
     }
+    let carried = Vec::from_iter(read.difference(&written));
+    ensure!(
+        carried.is_empty(),
+        "these tables read another's register: {carried:?}"
+    );
     ensure!(
         clauses.last().is_some_and(|&highest| highest < 1 << 31),
         "conjunction ids: {clauses:?}"

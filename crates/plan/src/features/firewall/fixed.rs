@@ -7,6 +7,7 @@ use neutron::Family;
 use openflow::ip_proto::UDP;
 use openflow::{Action, CtState, Field, Flow, Match};
 
+use super::verdicts::{Leg, tracked};
 use super::{FAMILIES, REASSEMBLY_ZONE, deliver, fragment, ip, switching, track};
 use crate::FirewallConfig;
 use crate::pipeline::icmpv6::{
@@ -41,6 +42,7 @@ pub(crate) fn flows(config: &FirewallConfig) -> Vec<Flow> {
                 .flat_map(|family| stateless_echo_replies(table, family)),
         );
     }
+    flows.extend(super::verdicts::fixed_flows());
     flows.extend(egress_exemptions());
     flows.extend(switching::fixed_flows());
     flows.extend(ingress(config));
@@ -72,20 +74,20 @@ fn dhcp_reply(family: Family) -> Match {
     udp(family, server, client)
 }
 
-/// What only a DHCP server or a router may send, whole or in fragments.
+/// What only a DHCP server or a router may send, whole or in fragments. A client takes an answer
+/// from any source port.
 fn impersonations() -> impl Iterator<Item = Match> {
-    let fragmented_replies = FAMILIES.into_iter().flat_map(|family| {
-        let (client, server) = dhcp_ports(family);
-        let connection = move |set, unset, source: u16, destination: u16| {
-            fragment(ip(family), true)
-                .ct_state(CtState::TRACKED | set, CtState::INVALID | unset)
+    let to_dhcp_clients = FAMILIES.into_iter().flat_map(|family| {
+        let client = dhcp_ports(family).0.into();
+        let fragments = |leg, field| {
+            tracked(fragment(ip(family), true), leg)
                 .exact(Field::CtProto, UDP.into())
-                .exact(Field::CtSrcPort, source.into())
-                .exact(Field::CtDstPort, destination.into())
+                .exact(field, client)
         };
         [
-            connection(CtState::NONE, CtState::REPLY, server, client),
-            connection(CtState::REPLY, CtState::NONE, client, server),
+            ip(family).ip_proto(UDP).exact(Field::UdpDst, client),
+            fragments(Leg::Opening, Field::CtDstPort),
+            fragments(Leg::Reply, Field::CtSrcPort),
         ]
     });
     // Fragments that conntrack cannot place could be any of these.
@@ -97,11 +99,7 @@ fn impersonations() -> impl Iterator<Item = Match> {
         unplaced(ip(Family::V4).ip_proto(UDP)),
         unplaced(ip(Family::V6)),
     ];
-    FAMILIES
-        .map(dhcp_reply)
-        .into_iter()
-        .chain(fragmented_replies)
-        .chain(others)
+    to_dhcp_clients.chain(others)
 }
 
 /// Reassembly knows of no request, so it finds a stateless port's echo reply invalid. The rules

@@ -7,19 +7,20 @@ mod fixed;
 mod rules;
 mod sources;
 mod switching;
+mod verdicts;
 
 use neutron::Family;
 use openflow::{Action, Ct, CtState, CtZone, Field, Match, OfPort, Subfield, eth_type};
 
 pub(super) use self::fixed::flows as fixed_flows;
-pub(crate) use self::rules::opening_id;
-pub(super) use self::rules::{group_flows, member_flows};
+pub(super) use self::rules::{member_flows, rule_flows, set_flows};
 pub(crate) use self::switching::is_promiscuous;
 pub(super) use self::switching::network_flow;
 use crate::binding::Bound;
 use crate::pipeline::{DEAD_VLAN, PORT_REGISTER, VLAN_REGISTER};
+use crate::policy::Policy;
 use crate::view::View;
-use crate::{BridgeId, Enforcer, FirewallDriver, LocalVlan, OwnerPlan, Vif};
+use crate::{BridgeId, Enforcer, FirewallDriver, LocalVlan, OwnerPlan, Scope, Vif};
 
 const FAMILIES: [Family; 2] = [Family::V4, Family::V6];
 
@@ -56,10 +57,32 @@ pub(super) fn plan_port(
         BridgeId::Integration,
         sources::flows(config, &sources, ofport, policy.stateful),
     );
-    plan.add(
-        BridgeId::Integration,
-        rules::port_flows(view, policy, ofport),
-    );
+    let id = bound.port.id;
+    if policy.stateful {
+        plan.add(BridgeId::Integration, verdicts::own_connections(id, ofport));
+    }
+    match group_numbers(view, policy) {
+        Some(groups) => plan.add(
+            BridgeId::Integration,
+            verdicts::group_lists(id, ofport, &groups),
+        ),
+        // The port keeps its old groups meanwhile.
+        None => plan.holds.extend([Scope::Port(ofport), Scope::Rules]),
+    }
+}
+
+/// Whether some of the flows of the port's groups are not planned yet.
+pub(super) fn lacks_rules(view: &View<'_>, bound: &Bound<'_>) -> bool {
+    let policy = bound.policy_in(Enforcer::Flows);
+    policy.is_some_and(|policy| group_numbers(view, policy).is_none())
+}
+
+fn group_numbers(view: &View<'_>, policy: &Policy<'_>) -> Option<Vec<u32>> {
+    policy
+        .groups
+        .iter()
+        .map(|&id| view.loaded_group(id))
+        .collect()
 }
 
 fn ip(family: Family) -> Match {

@@ -1,156 +1,71 @@
-//! Rules as conjunctions of ports, services and members, so that flows grow as their sum.
-//!
-//! Replies are judged against the rules too, mirrored. So a rule that goes stops its connections
-//! at once, in both directions, and no conntrack entry has to be marked or deleted.
+//! A rule's flows, which all the group's ports share, and a member's, which all the groups share.
 
 use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
-use neutron::{Allowance, Direction, Family, GroupId, Member, Remote, Service, SetId};
+use neutron::{Direction, Family, GroupId, Member, Remote, RuleId, Service, SetId};
 use openflow::ip_proto::{SCTP, TCP};
-use openflow::{Action, CtState, Field, Flow, Match, OfPort};
+use openflow::{Action, CtState, Field, Flow, Match};
 
-use super::{commit, deliver, fragment, ip, new_connection, of_port, with_family};
-use crate::pipeline::integration::{EGRESS_RULES, EGRESS_SWITCHING, INGRESS_RULES};
-use crate::pipeline::{Fragment, echo_reply, icmp_fields, only, priority};
-use crate::policy::{Enforcer, Policy, obstacle};
-use crate::state::RuleSet;
+use super::verdicts::{ARRIVING, LEAVING, Leg, Side, tracked};
+use super::{fragment, ip};
+use crate::pipeline::{Fragment, GROUP_REGISTER, echo_reply, icmp_fields, only, priority};
+use crate::policy::{Enforcer, obstacle};
+use crate::state::LoadedRule;
 use crate::view::View;
 
-/// Which way a packet travels within its connection.
-#[derive(Clone, Copy, PartialEq)]
-enum Leg {
-    Opening,
-    Reply,
-}
-
+/// A set is a conjunction of its members with the rules that name it.
 #[derive(Clone, Copy)]
 enum Clause {
-    Port = 1,
-    Service = 2,
-    Member = 3,
+    Rule = 1,
+    Member = 2,
 }
 
-/// The conjunction that accepts the packets of whoever opens a connection.
-pub(crate) fn opening_id(rule_set_number: u32) -> u32 {
-    2 * rule_set_number
+fn clause(side: Side, set: u32, clause: Clause, matches: Match) -> Flow {
+    // A flow that many sets share would outgrow a message, so sets are spread over priorities.
+    let lane = (set % u32::from(priority::CLAUSE_LANES)) as u16;
+    let action = Action::Conjunction {
+        id: set,
+        clause: clause as u8,
+        clauses: 2,
+    };
+    Flow::new(side.table, priority::CLAUSES + lane, matches, [action])
 }
 
-/// One leg of one rule set.
+fn with_remote(side: Side, matches: Match, prefix: IpNet) -> Match {
+    match side {
+        ARRIVING => matches.ip_src(prefix),
+        _ => matches.ip_dst(prefix),
+    }
+}
+
+/// One leg of the connections of one family.
 #[derive(Clone, Copy)]
-struct Conjunction {
-    id: u32,
-    priority: u16,
-    rule_set: RuleSet,
+struct Packets {
+    family: Family,
     leg: Leg,
 }
 
-impl Conjunction {
-    fn legs(group: GroupId, rule_set: RuleSet, number: u32) -> [Self; 2] {
-        // A flow that many groups share would outgrow a message, so groups are spread over priorities.
-        let lane = u16::from(group.0.as_bytes()[15]) % priority::RULE_LANES;
-        let leg = |id, leg| Self {
-            id,
-            priority: priority::RULES + lane,
-            rule_set,
-            leg,
-        };
-        [
-            leg(opening_id(number), Leg::Opening),
-            leg(opening_id(number) + 1, Leg::Reply),
-        ]
-    }
-
-    /// Whether its packets go to the port.
-    fn is_inbound(self) -> bool {
-        (self.rule_set.direction == Direction::Ingress) == (self.leg == Leg::Opening)
-    }
-
-    fn table(self) -> u8 {
-        if self.is_inbound() {
-            INGRESS_RULES
-        } else {
-            EGRESS_RULES
-        }
-    }
-
-    fn clause(self, clause: Clause, matches: Match) -> Flow {
-        let clauses = if self.rule_set.set.is_some() { 3 } else { 2 };
-        let action = Action::Conjunction {
-            id: self.id,
-            clause: clause as u8,
-            clauses,
-        };
-        Flow::new(self.table(), self.priority, matches, [action])
-    }
-
-    /// Every clause names its leg, so that the switch caches a packet without regard to the other's fields.
-    fn on_leg(self, matches: Match, set: CtState, unset: CtState) -> Match {
-        match self.leg {
-            Leg::Opening => matches.ct_state(set, unset | CtState::REPLY),
-            Leg::Reply => matches.ct_state(set | CtState::REPLY, unset),
-        }
-    }
-
-    fn valid(self, matches: Match) -> Match {
-        self.on_leg(matches, CtState::TRACKED, CtState::INVALID)
-    }
-
-    fn any_packet(self) -> Match {
-        self.on_leg(
-            with_family(Match::any(), self.rule_set.family),
-            CtState::NONE,
-            CtState::NONE,
-        )
-    }
-
-    fn with_remote(self, matches: Match, prefix: IpNet) -> Match {
-        if self.is_inbound() {
-            matches.ip_src(prefix)
-        } else {
-            matches.ip_dst(prefix)
-        }
-    }
-
-    fn verdicts(self) -> Vec<Flow> {
-        let matched = || Match::any().conj_id(self.id);
-        let pass = if self.is_inbound() {
-            deliver()
-        } else {
-            Action::GotoTable(EGRESS_SWITCHING)
-        };
-        let mut flows = vec![Flow::new(self.table(), priority::ACCEPT, matched(), [pass])];
-        if self.is_inbound() && self.leg == Leg::Opening {
-            let first = new_connection(with_family(matched(), self.rule_set.family));
-            flows.push(Flow::new(
-                self.table(),
-                priority::ACCEPT_NEW,
-                first,
-                [commit(), deliver()],
-            ));
-        }
-        flows
-    }
-
+impl Packets {
     /// The packets of a service. Where a packet's own header does not tell (a first fragment, or
     /// the answer to an ICMP message), its connection's first packet does.
-    fn service(self, service: &Service) -> Vec<Match> {
-        let family = self.rule_set.family;
-        let whole = |protocol| fragment(self.any_packet(), false).ip_proto(protocol);
-        let connection =
-            |matches, protocol: u8| self.valid(matches).exact(Field::CtProto, protocol.into());
-        let fragments = |protocol| connection(fragment(self.any_packet(), true), protocol);
+    fn of(self, service: &Service) -> Vec<Match> {
+        let family = self.family;
+        let whole = |protocol| fragment(ip(family), false).ip_proto(protocol);
+        let connection = |matches, protocol: u8| {
+            tracked(matches, self.leg).exact(Field::CtProto, protocol.into())
+        };
+        let fragments = |protocol| connection(fragment(ip(family), true), protocol);
         // The switch shows no ports for a later fragment, not even its connection's. Such a
         // fragment passes by its protocol, and is of no use without the first.
-        let later_fragments =
-            |protocol| connection(only(self.any_packet(), Fragment::Later), protocol);
+        let later_fragments = |protocol| connection(only(ip(family), Fragment::Later), protocol);
         // Of all fragments, only those that may be a stateless port's echo reply come untracked.
         let echo_replies = (self.leg == Leg::Opening)
-            .then(|| self.on_leg(fragment(ip(family), true), CtState::NONE, CtState::TRACKED));
+            .then(|| fragment(ip(family), true).ct_state(CtState::NONE, CtState::TRACKED));
         match *service {
-            Service::Any => vec![self.any_packet()],
+            Service::Any => vec![ip(family)],
             Service::Protocol(protocol) if family == Family::V4 => {
-                vec![self.any_packet().ip_proto(protocol)]
+                vec![ip(family).ip_proto(protocol)]
             }
             // No connection has protocol 0, and the switch would dump such a match without it.
             Service::Protocol(0) => vec![whole(0)],
@@ -188,13 +103,13 @@ impl Conjunction {
                             matches.exact(code_field, code.into())
                         })
                 };
-                let tracked = [Field::CtSrcPort, Field::CtDstPort];
+                let first = [Field::CtSrcPort, Field::CtDstPort];
                 let mut packets = match self.leg {
                     Leg::Opening => vec![
                         message(whole(protocol), icmp_fields(family)),
-                        message(fragments(protocol), tracked),
+                        message(fragments(protocol), first),
                     ],
-                    Leg::Reply => vec![message(connection(self.any_packet(), protocol), tracked)],
+                    Leg::Reply => vec![message(connection(ip(family), protocol), first)],
                 };
                 packets.push(later_fragments(protocol));
                 let is_echo_reply = kind == echo_reply(family) && code.unwrap_or(0) == 0;
@@ -205,97 +120,65 @@ impl Conjunction {
     }
 }
 
-/// A port's part in the rule sets of its groups.
-pub(super) fn port_flows(view: &View<'_>, policy: &Policy<'_>, ofport: OfPort) -> Vec<Flow> {
-    let conjunctions = policy
-        .groups
-        .iter()
-        .flat_map(|&group| conjunctions(view, group));
-    let clause = |conjunction: Conjunction| {
-        let matches = match (policy.stateful, conjunction.leg) {
-            (true, _) => conjunction.valid(of_port(ofport)),
-            (false, Leg::Opening) => {
-                conjunction.on_leg(of_port(ofport), CtState::NONE, CtState::NONE)
-            }
-            (false, Leg::Reply) => return None,
-        };
-        Some(conjunction.clause(Clause::Port, matches))
-    };
-    conjunctions.filter_map(clause).collect()
-}
-
-fn conjunctions<'a>(
-    view: &View<'a>,
-    group: GroupId,
-) -> impl Iterator<Item = Conjunction> + use<'a> {
-    let rule_sets = view.rule_sets(group).into_iter().flatten();
-    rule_sets.flat_map(move |(&rule_set, &number)| Conjunction::legs(group, rule_set, number))
-}
-
-/// A group's services and verdicts, which all its ports share.
-pub(crate) fn group_flows(view: &View<'_>, group: GroupId) -> Vec<Flow> {
-    let Some(rule_sets) = view.rule_sets(group) else {
+pub(crate) fn rule_flows(view: &View<'_>, group: GroupId, id: RuleId) -> Vec<Flow> {
+    let rule = view.own_loading().rule(group, id);
+    let fits = |(_, rule): &(_, &LoadedRule)| obstacle(&rule.allows, Enforcer::Flows).is_none();
+    let Some((group, LoadedRule { allows, set })) = rule.filter(fits) else {
         return Vec::new();
     };
-    let mut flows: Vec<_> = conjunctions(view, group)
-        .flat_map(Conjunction::verdicts)
-        .collect();
-    let fits = |allowance: &&Allowance| obstacle(allowance, Enforcer::Flows).is_none();
-    for allowance @ Allowance {
-        service, remote, ..
-    } in view.rules(group).filter(fits)
-    {
-        let rule_set = RuleSet::of(allowance);
-        let legs = rule_sets
-            .get(&rule_set)
-            .map(|&number| Conjunction::legs(group, rule_set, number));
-        for conjunction in legs.into_iter().flatten() {
-            flows.extend(
-                conjunction
-                    .service(service)
-                    .into_iter()
-                    .map(|matches| match *remote {
-                        Remote::Prefix(prefix) => conjunction
-                            .clause(Clause::Service, conjunction.with_remote(matches, prefix)),
-                        Remote::Anywhere | Remote::Set(_) => {
-                            conjunction.clause(Clause::Service, matches)
-                        }
-                    }),
-            );
+    let legs = match allows.direction {
+        Direction::Ingress => [(ARRIVING, Leg::Opening), (LEAVING, Leg::Reply)],
+        Direction::Egress => [(LEAVING, Leg::Opening), (ARRIVING, Leg::Reply)],
+    };
+    let mut flows = Vec::new();
+    for (side, leg) in legs {
+        let family = allows.family;
+        for packets in (Packets { family, leg }).of(&allows.service) {
+            let matches = side.on_trial(packets, Some(leg)).reg(GROUP_REGISTER, group);
+            let allow = |matches| Flow::new(side.table, priority::RULE, matches, [side.allow()]);
+            flows.extend(match allows.remote {
+                Remote::Anywhere => Some(allow(matches)),
+                Remote::Prefix(prefix) => Some(allow(with_remote(side, matches, prefix))),
+                Remote::Set(_) => set.map(|set| clause(side, set, Clause::Rule, matches)),
+            });
         }
     }
     flows
 }
 
-pub(crate) fn member_flows(view: &View<'_>, set: SetId, member: Member) -> Vec<Flow> {
-    let admitting = view.own_admitting(set, member);
-    let admitting = admitting.filter(|(group, ..)| view.enforces(Enforcer::Flows, *group));
-    let conjunctions =
-        admitting.flat_map(|(group, rule_set, number)| Conjunction::legs(group, rule_set, number));
-    let clauses = |conjunction: Conjunction| {
-        let packet = || conjunction.any_packet();
-        // A reply can take another way than its request, as through a router, and so has any MAC.
-        let matches = match member.mac.filter(|_| conjunction.leg == Leg::Opening) {
-            // One port's address pair must not open the group to the whole world.
-            Some(mac) if conjunction.is_inbound() => vec![packet().eth_src(mac)],
-            Some(mac) => vec![packet().eth_dst(mac)],
-            None => {
-                // A /0 goes in halves: whole, it would be the same flow as the service "any".
-                let parts = member
-                    .prefix
-                    .subnets(member.prefix.prefix_len().max(1))
-                    .into_iter()
-                    .flatten();
-                parts
-                    .map(|prefix| conjunction.with_remote(packet(), prefix))
-                    .collect()
-            }
-        };
-        matches
-            .into_iter()
-            .map(move |matches| conjunction.clause(Clause::Member, matches))
+pub(crate) fn set_flows(view: &View<'_>, id: SetId) -> Vec<Flow> {
+    let Some(set) = view.own_loading().whole_set(id) else {
+        return Vec::new();
     };
-    conjunctions.flat_map(clauses).collect()
+    let allow = |side: Side| {
+        let matches = Match::any().conj_id(set);
+        Flow::new(side.table, priority::RULE, matches, [side.allow()])
+    };
+    [LEAVING, ARRIVING].map(allow).into()
+}
+
+pub(crate) fn member_flows(view: &View<'_>, id: SetId, member: Member) -> Vec<Flow> {
+    let Some(set) = view.own_loading().member(id, member) else {
+        return Vec::new();
+    };
+    let mut flows = Vec::new();
+    for side in [LEAVING, ARRIVING] {
+        let packets = |leg| side.on_trial(ip(Family::of(member.prefix)), leg);
+        let matches = match member.mac {
+            None => vec![with_remote(side, packets(None), member.prefix)],
+            // One port's address pair must not open the group to the whole world. But a reply can
+            // take another way than its request, as through a router, and so has any MAC.
+            Some(mac) => vec![
+                match side {
+                    ARRIVING => packets(Some(Leg::Opening)).eth_src(mac),
+                    _ => packets(Some(Leg::Opening)).eth_dst(mac),
+                },
+                packets(Some(Leg::Reply)),
+            ],
+        };
+        flows.extend((matches.into_iter()).map(|it| clause(side, set, Clause::Member, it)));
+    }
+    flows
 }
 
 /// The fewest values with masks that cover a range exactly.

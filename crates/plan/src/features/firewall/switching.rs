@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use neutron::{MacAddr, Port};
 use openflow::{Action, CtState, Flow, Match, OfPort};
 
-use super::{FAMILIES, REASSEMBLY_ZONE, commit, ip, new_connection, of_port};
+use super::{FAMILIES, REASSEMBLY_ZONE, ip, new_connection, of_port};
 use crate::features::routing;
 use crate::pipeline::integration::{
     EGRESS_BASE, EGRESS_SWITCHING, INGRESS_BASE, NORMAL_OUTPUT, SWITCHING,
@@ -64,7 +64,7 @@ pub(super) fn fixed_flows() -> impl Iterator<Item = Flow> {
             EGRESS_SWITCHING,
             priority::COMMIT,
             new_connection(ip(family)),
-            [commit(), again()],
+            [super::verdicts::commit_switched(), again()],
         )
     });
     let reassembled = Match::any()

@@ -86,7 +86,7 @@ impl History {
             self.reached.extend(plan.meters.first().map(|_| "metered"));
             self.reached.extend(restores.then_some("routed"));
             self.reached.extend(match owner {
-                Owner::Rules(_) => Some("rules"),
+                Owner::Rules(_) | Owner::Rule(..) => Some("rules"),
                 Owner::Member(..) => Some("member"),
                 _ if plan.flows.is_empty() => None,
                 Owner::Host(_) => Some("host"),

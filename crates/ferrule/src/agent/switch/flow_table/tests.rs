@@ -136,17 +136,39 @@ fn a_shared_clause_keeps_its_part_in_conjunctions_that_are_not_planned_yet() {
     table.dumped(flows.iter().map(|flow| found(flow, COOKIE)).collect(), true);
     table.want(&owner("a"), &verdict(2));
     table.want(&owner("a"), &member(&[2]));
-    assert_commits(&mut table, &[Scope::Shared], &[]);
+    assert_commits(&mut table, &[Scope::Rules], &[]);
 
     // The member has left the second group's set, which takes effect though the third is unknown.
     table.want(&owner("b"), &verdict(4));
-    assert_commits(&mut table, &[Scope::Shared], &[add(member(&[2, 6]))]);
-    table.release(Scope::Shared);
+    assert_commits(&mut table, &[Scope::Rules], &[add(member(&[2, 6]))]);
+    table.release(Scope::Rules);
     assert_commits(
         &mut table,
         &[],
         &[FlowMod::DeleteStrict(verdict(6).key), add(member(&[2]))],
     );
+}
+
+#[test]
+fn a_revoked_rule_is_held_only_until_a_port_lists_its_group() {
+    let rule = Flow::new(
+        82,
+        141,
+        Match::any().reg(GROUP_REGISTER, 7),
+        [Action::set_reg(10, 1)],
+    );
+    let list = Flow::new(
+        82,
+        143,
+        Match::any().reg(5, 1),
+        [Action::set_reg(GROUP_REGISTER, 7)],
+    );
+    let mut table = FlowTable::new(BridgeId::Integration, false);
+    table.dumped(vec![found(&rule, COOKIE)], true);
+    assert_commits(&mut table, &[Scope::Rules], &[]);
+    table.want(&owner("a"), &list);
+    let changes = [FlowMod::DeleteStrict(rule.key), add(list)];
+    assert_commits(&mut table, &[Scope::Rules], &changes);
 }
 
 #[test]

@@ -149,6 +149,8 @@ pub struct Learn {
     pub hard_timeout: u16,
     pub cookie: u64,
     pub flags: u16,
+    /// Nothing new is learned while the table has this many flows with the cookie. 0 is no limit.
+    pub limit: u32,
     pub specs: Vec<LearnSpec>,
 }
 

@@ -277,6 +277,7 @@ impl Display for Learn {
         list.item_if(self.flags & Self::SEND_FLOW_REMOVED != 0, "send_flow_rem")?;
         list.item_if(self.flags & Self::DELETE_LEARNED != 0, "delete_learned")?;
         list.item_if(self.cookie != 0, format_args!("cookie={:#x}", self.cookie))?;
+        list.item_if(self.limit != 0, format_args!("limit={}", self.limit))?;
         self.specs.iter().try_for_each(|spec| list.item(spec))
     }
 }

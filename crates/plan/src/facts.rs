@@ -127,6 +127,8 @@ pub(crate) struct Facts {
     pub switch_ports: BTreeMap<PortName, SwitchPort>,
     /// Those that this agent has planned to be on their VLANs.
     pub open_ports: BTreeSet<PortName>,
+    /// Those that it has planned to forward by the flows that they have, each with its VLAN.
+    pub left_as_found: BTreeMap<PortName, LocalVlan>,
     pub ancillary_ports: BTreeMap<PortName, AncillaryPort>,
     pub trunks: Trunks,
     pub tunnel_ports: BTreeMap<Peer, BTreeSet<PortName>>,
@@ -162,6 +164,7 @@ impl Facts {
             host,
             switch_ports: BTreeMap::new(),
             open_ports: BTreeSet::new(),
+            left_as_found: BTreeMap::new(),
             ancillary_ports: BTreeMap::new(),
             trunks: Trunks::default(),
             tunnel_ports: BTreeMap::new(),

@@ -31,7 +31,7 @@ pub use merge::{is_conjunctive, merge};
 pub use names::{PHYSICAL_PREFIX, far_end, is_tunnel_name, near_end};
 pub use planner::{Generation, Planner, Revision};
 pub use policy::Enforcer;
-pub use scope::{Scope, inherited_deliveries};
+pub use scope::{Scope, inherited_deliveries, switched_vlan};
 pub use shaping::{Guarantee, MeterIds, PortLimits, Shaping};
 pub use switch::{
     AncillaryPort, LocalVlan, Ofport, PortName, Role, SwitchPort, Tagging, Vif, VlanRecord,

@@ -21,6 +21,10 @@ pub const GROUP_REGISTER: u8 = 11;
 pub(crate) const ICMP_REGISTER: u8 = 8;
 /// Tells a noted header of zeros from none.
 const ICMP_NOTED: u32 = 1 << 16;
+/// Within SWITCHING and EGRESS_SWITCHING, how far a frame has come.
+pub(crate) const STAGE_REGISTER: u8 = 13;
+/// The switch reads one tag, and takes the next for the frame's type.
+pub(crate) const TAG_TYPES: [u16; 2] = [0x8100, 0x88a8];
 pub(crate) const GROUP_BIT: MacAddr = MacAddr::new(1, 0, 0, 0, 0, 0);
 
 pub(crate) mod icmpv6 {
@@ -139,7 +143,12 @@ pub(crate) mod priority {
 
     // The firewall's part of SWITCHING.
     pub const FROM_PORT: u16 = 100;
+    pub const LEARN_FROM_UPLINK: u16 = 95;
     pub const TO_PORT: u16 = 90;
+    pub const SHARED_FROM_UPLINK: u16 = 88;
+    pub const TO_PAIR: u16 = 87;
+    /// Below distributed routing's flows.
+    pub const FROM_UPLINK: u16 = 15;
 
     // EGRESS_BASE.
     pub const EXEMPT_SOURCE: u16 = 95;
@@ -171,14 +180,31 @@ pub(crate) mod priority {
     pub const STAYS_CUT: u16 = 21;
     pub const REOPEN: u16 = 20;
 
-    // EGRESS_SWITCHING.
+    // EGRESS_SWITCHING. The stock agent delivers to filters at 100, commits at 90, and leaves the
+    // rest of what each port sends to NORMAL at 80.
+    pub const DELIVER: u16 = 141;
+    pub const GONE_PORT: u16 = 140;
+    pub const SWITCHED_NETWORK: u16 = 130;
+    pub const PRIORITY_TAG: u16 = 121;
+    pub const LEARN_FROM_PORT: u16 = 120;
     pub const REASSEMBLED: u16 = 110;
+    pub const TO_PLAIN_PORT: u16 = 101;
     pub const TO_LOCAL_PORT: u16 = 100;
-    pub const SIGN_SWITCHED: u16 = 91;
-    pub const COMMIT: u16 = 90;
-    pub const TO_UNFILTERED_PORT: u16 = 85;
-    pub const FROM_UNFILTERED_PORT: u16 = 80;
-    pub const TO_UPLINK: u16 = 70;
+    pub const SIGN_SWITCHED: u16 = 99;
+    pub const COMMIT: u16 = 98;
+    pub const SHARED_MAC: u16 = 97;
+    pub const TO_LOCAL_PAIR: u16 = 96;
+    pub const GUEST_TAG: u16 = 95;
+    pub const EXEMPT_MULTICAST: u16 = 79;
+    pub const IP_MULTICAST: u16 = 78;
+    pub const OTHER_MULTICAST: u16 = 77;
+    pub const RETAG: u16 = 76;
+    pub const UNSWITCHED: u16 = 75;
+    /// The priorities from here to `ABOVE_FLOOD` are for flows that flood to fewer ports.
+    pub const FLOOD: u16 = 60;
+    pub const ABOVE_FLOOD: u16 = 69;
+    pub const LEARNED_MAC: u16 = 51;
+    pub const UNKNOWN_UNICAST: u16 = 50;
 
     // INGRESS_BASE.
     pub const EXEMPT_INGRESS: u16 = 100;
@@ -267,7 +293,11 @@ pub fn drop_reason(bridge: BridgeId, table: u8, priority: u16) -> Option<&'stati
 pub fn is_managed(bridge: BridgeId, found: &InstalledFlow) -> bool {
     let key = &found.flow.key;
     match bridge {
-        BridgeId::Integration => integration::MANAGED.contains(&key.table),
+        BridgeId::Integration => {
+            let place = (key.table, key.priority);
+            let learned = place == (integration::EGRESS_SWITCHING, priority::LEARNED_MAC);
+            integration::MANAGED.contains(&key.table) && !learned
+        }
         BridgeId::Physical(_) => physical::MANAGED.contains(&key.table),
         BridgeId::Tunnel => {
             let learned = key.table == tunnel::UNICAST && key.priority == priority::LEARNED;

@@ -8,7 +8,9 @@ use crate::binding::{self, Verdict};
 use crate::facts::{Fact, Facts, Stale, Topic};
 use crate::state::{Need, Use, VlanChange};
 use crate::view::View;
-use crate::{Config, LocalVlan, Ofport, Owner, OwnerPlan, PortName, Row, VlanRecord, features};
+use crate::{
+    Config, LocalVlan, Ofport, Owner, OwnerPlan, PortName, Row, Scope, VlanRecord, features,
+};
 
 /// Counts revisions of the plan. Something that must follow its flows waits until the switch has
 /// caught up with the generation in which it was planned.
@@ -132,7 +134,8 @@ impl Planner {
         self.settle_tunnels();
         self.spread_staleness();
 
-        for owner in std::mem::take(&mut self.stale.owners) {
+        // Networks come after ports, whose plans can make them stale.
+        while let Some(owner) = self.stale.owners.pop_first() {
             let view = View::new(&self.facts);
             let plan = features::plan(&view, &owner);
             let reads = match self.facts.has_lost(&owner) {
@@ -149,6 +152,7 @@ impl Planner {
                     true => self.facts.open_ports.insert(name.clone()),
                     false => self.facts.open_ports.remove(name),
                 };
+                self.note_held_vlan(name, &plan);
             }
             revision.plans.push((owner, plan));
         }
@@ -169,6 +173,26 @@ impl Planner {
         let owners = BTreeSet::from_iter(self.facts.owners());
         let known = self.reads.keys();
         known.filter(|owner| !owners.contains(owner)).collect()
+    }
+
+    fn note_held_vlan(&mut self, name: &PortName, plan: &OwnerPlan) {
+        let now = plan.holds.iter().find_map(|scope| match scope {
+            Scope::Vlan(vlan) => Some(*vlan),
+            _ => None,
+        });
+        let before = match now {
+            Some(vlan) => self.facts.left_as_found.insert(name.clone(), vlan),
+            None => self.facts.left_as_found.remove(name),
+        };
+        if before != now {
+            (before.into_iter().chain(now)).for_each(|vlan| self.touch_network(vlan));
+        }
+    }
+
+    fn touch_network(&mut self, vlan: LocalVlan) {
+        if self.facts.vlans.of_vlan(vlan).is_some() {
+            self.stale.owners.insert(Owner::Network(vlan));
+        }
     }
 
     fn spread_staleness(&mut self) {
@@ -221,7 +245,8 @@ impl Planner {
                     self.stale.owners.insert(Owner::Network(vlan));
                 }
                 Use::Router(segment, ..) => drop(self.stale.topics.insert(Topic::Routers(segment))),
-                Use::Promiscuous(segment, _) => {
+                Use::Closing(vlan) => self.touch_network(vlan),
+                Use::Switched(segment, ..) | Use::Borrowed(segment, ..) => {
                     let assignment = self.facts.vlans.of_segment(segment);
                     self.stale.owners.extend(
                         assignment.map(|assignment| Owner::Network(assignment.record.vlan)),
@@ -305,24 +330,20 @@ impl Planner {
 /// A port needs its VLAN and its groups before it has an ofport, so that they are ready when it does.
 fn demands_of(view: &View<'_>, name: &PortName) -> Option<(Option<Need>, Vec<Use>)> {
     let port = view.switch_port(name)?;
-    match binding::judge(view, name, port.vif()?, port.tagging) {
+    let verdict = binding::judge(view, name, port.vif()?, port.tagging);
+    let switching = features::firewall::switching::uses(view, name, port, &verdict);
+    match verdict {
         Verdict::Bound(bound) => {
             let groups = bound.policy.iter().flat_map(|policy| {
                 (policy.groups.iter()).map(|&group| Use::Group(group, policy.enforcer))
             });
-            let promiscuous = (port.ofport.valid())
-                .filter(|_| features::firewall::is_promiscuous(&view.config().firewall, bound.port))
-                .map(|ofport| Use::Promiscuous(bound.segment, ofport));
             let routes = (bound.port.fixed_ips.iter())
                 .filter(|_| features::routing::is_router(view.config(), bound.port))
                 .map(|&address| Use::Router(bound.segment, address, bound.port.mac));
             let need = Need(bound.segment, bound.port.network, bound.carrier.clone());
-            Some((
-                Some(need),
-                groups.chain(promiscuous).chain(routes).collect(),
-            ))
+            Some((Some(need), groups.chain(switching).chain(routes).collect()))
         }
         Verdict::Unknown(_) => Some((None, vec![Use::Held(port.inherited_vlan()?)])),
-        Verdict::Refused(_) => None,
+        Verdict::Refused(_) => Some((None, switching)),
     }
 }

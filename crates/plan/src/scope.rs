@@ -2,7 +2,7 @@
 
 use openflow::{Action, Field, Flow, MacAddr, OfPort};
 
-use crate::pipeline::{PORT_REGISTER, integration, physical, priority, tunnel};
+use crate::pipeline::{PORT_REGISTER, VLAN_REGISTER, integration, physical, priority, tunnel};
 use crate::{BridgeId, Fact, LocalVlan};
 
 /// A set of flows that stays on the switch while the facts to replace it are missing.
@@ -10,7 +10,7 @@ use crate::{BridgeId, Fact, LocalVlan};
 pub enum Scope {
     /// A port's filters.
     Port(OfPort),
-    /// The translation of a local VLAN to and from its segment.
+    /// The translation of a local VLAN to and from its segment, and the switching within it.
     Vlan(LocalVlan),
     /// A local VLAN's forwarding entries for other hosts.
     Remote(LocalVlan),
@@ -29,7 +29,9 @@ pub enum Scope {
 impl Scope {
     /// `None` if nothing can hold the flow.
     pub fn of(bridge: BridgeId, flow: &Flow) -> Option<Self> {
-        Self::of_routing(bridge, flow).or_else(|| Self::of_switching(bridge, flow))
+        Self::of_routing(bridge, flow)
+            .or_else(|| switched_vlan(bridge, flow).map(Self::Vlan))
+            .or_else(|| Self::of_switching(bridge, flow))
     }
 
     fn of_routing(bridge: BridgeId, flow: &Flow) -> Option<Self> {
@@ -101,6 +103,30 @@ impl Scope {
             (BridgeId::Tunnel, _) => translated(),
         }
     }
+}
+
+/// The VLAN, if this is one of the flows that switch a network as a whole.
+pub fn switched_vlan(bridge: BridgeId, flow: &Flow) -> Option<LocalVlan> {
+    use priority::{
+        ABOVE_FLOOD, FLOOD, FROM_UPLINK, IP_MULTICAST, LEARN_FROM_UPLINK, SHARED_FROM_UPLINK,
+        SHARED_MAC, SWITCHED_NETWORK, UNKNOWN_UNICAST,
+    };
+
+    let matches = &flow.key.matches;
+    LocalVlan::new(match (bridge, flow.key.table, flow.key.priority) {
+        (
+            BridgeId::Integration,
+            integration::SWITCHING,
+            LEARN_FROM_UPLINK | SHARED_FROM_UPLINK | FROM_UPLINK,
+        )
+        | (BridgeId::Tunnel, tunnel::OUTBOUND, _) => matches.get_vlan()?,
+        (
+            BridgeId::Integration,
+            integration::EGRESS_SWITCHING,
+            SWITCHED_NETWORK | SHARED_MAC | IP_MULTICAST | FLOOD..=ABOVE_FLOOD | UNKNOWN_UNICAST,
+        ) => matches.get_reg(VLAN_REGISTER)?.try_into().ok()?,
+        _ => return None,
+    })
 }
 
 /// Which port the integration bridge's flows deliver each MAC to. A flow that restores a router's

@@ -8,7 +8,7 @@ use crate::{Closure, Ofport, PortName};
 
 const BRIDGE_PREFIX: &str = "tbr-";
 /// The prefixes of a patch pair's ends: on the integration bridge, and on the trunk bridge.
-const PARENT_ENDS: [&str; 2] = ["tpi-", "tpt-"];
+pub(crate) const PARENT_ENDS: [&str; 2] = ["tpi-", "tpt-"];
 const SUBPORT_ENDS: [&str; 2] = ["spi-", "spt-"];
 
 pub fn bridge_name(trunk: TrunkId) -> PortName {

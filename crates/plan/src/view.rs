@@ -18,7 +18,7 @@ use openflow::OfPort;
 use crate::facts::{Facts, Topic};
 use crate::names::{self, Link};
 use crate::policy::Summary;
-use crate::state::{Assignment, Fdb, Loading, MeshProgress, Use};
+use crate::state::{Assignment, Fdb, Loading, MeshProgress, Use, Uses};
 use crate::{
     AncillaryPort, BridgeId, Config, Enforcer, LocalVlan, Owner, PortName, Role, SwitchPort, trunk,
 };
@@ -151,16 +151,12 @@ impl<'a> View<'a> {
         self.facts.open_ports.contains(name)
     }
 
-    /// For the plan of `Owner::Network(vlan)` alone. `None` while a port on it is held.
-    pub fn own_promiscuous_ports(
-        &self,
-        vlan: LocalVlan,
-    ) -> Option<impl Iterator<Item = OfPort> + use<'a>> {
-        let Facts { vlans, uses, .. } = self.facts;
-        let segment = vlans
-            .segment_on(vlan)
-            .filter(|_| !uses.contains(Use::Held(vlan)))?;
-        Some(uses.promiscuous(segment))
+    /// For the plan of `Owner::Network(vlan)` alone: its segment, and what ports ask of it. `None`
+    /// while a port on it is left as it was found.
+    pub fn own_uses(&self, vlan: LocalVlan) -> Option<(SegmentId, &'a Uses)> {
+        let is_known = !self.facts.left_as_found.values().any(|&on| on == vlan);
+        let segment = self.facts.vlans.segment_on(vlan).filter(|_| is_known)?;
+        Some((segment, &self.facts.uses))
     }
 
     /// Whether VLANs will be free once the bridges have caught up.

@@ -24,6 +24,15 @@ pub fn traffic(world: &World) -> Result<(), String> {
                 ));
             }
         }
+        let is_astray = |exit: &&Exit| match (probe.content, **exit) {
+            (Content::Tcp { to, .. }, Exit::Guest(at)) => at != to && prober.has_flow_filter(at),
+            _ => false,
+        };
+        if let Some(exit) = exits.iter().find(is_astray) {
+            return Err(format!(
+                "it is another's, yet {probe:?} comes out at {exit:?}"
+            ));
+        }
         for exit in destinations(&prober, probe) {
             if !exits.contains(&exit) && prober.objection(&policy, probe, exit).is_none() {
                 return Err(format!(

@@ -87,6 +87,14 @@ impl<'a> Prober<'a> {
         &self.world.server.cloud.ports[&number]
     }
 
+    pub fn has_flow_filter(&self, number: u64) -> bool {
+        let port = self.port(number);
+        self.world.setup.driver != Driver::Noop
+            && port.is_guest
+            && port.port_security
+            && !self.guests[&number].1.name.starts_with("qvo")
+    }
+
     pub fn probes(&self) -> Vec<Probe> {
         let ports = || self.world.server.cloud.ports.values();
         let mut probes = Vec::new();
@@ -221,7 +229,7 @@ impl<'a> Prober<'a> {
         if !policy.opens(receiver) {
             return Some("its receiver is closed");
         }
-        // As with the stock driver, a flooded frame for another port is not filtered.
+        // A frame for another port is flooded until its network has its flows.
         let Content::Tcp {
             to,
             service,

@@ -93,7 +93,8 @@ fn nicira(subtype: u16, mut body: Reader, place: Place) -> Option<Action> {
             let src = packed_subfield(body.u32()?, range).filter(|src| src.len <= 32)?;
             (body.u16()? == WHOLE_PACKET).then_some(Action::OutputFrom(src))
         }
-        nicira_action::LEARN => learn(body).map(Action::from),
+        nicira_action::LEARN => learn(body, false).map(Action::from),
+        nicira_action::LEARN_WITH_LIMIT => learn(body, true).map(Action::from),
         nicira_action::CONJUNCTION => Some(Action::Conjunction {
             clause: body.u8()?.wrapping_add(1),
             clauses: body.u8()?,
@@ -139,7 +140,7 @@ fn ct(mut body: Reader) -> Option<Ct> {
     })
 }
 
-fn learn(mut body: Reader) -> Option<Learn> {
+fn learn(mut body: Reader, has_limit: bool) -> Option<Learn> {
     let mut learn = Learn {
         idle_timeout: body.u16()?,
         hard_timeout: body.u16()?,
@@ -147,10 +148,19 @@ fn learn(mut body: Reader) -> Option<Learn> {
         cookie: body.u64()?,
         flags: body.u16()?,
         table: body.u8()?,
+        limit: 0,
         specs: Vec::new(),
     };
     body.skip(1)?;
     let timeouts_after_fin = body.u32()?;
+    if has_limit {
+        learn.limit = body.u32()?;
+        let stores_outcome = body.u32()? != 0
+            || learn.flags & !(Learn::SEND_FLOW_REMOVED | Learn::DELETE_LEARNED) != 0;
+        if learn.limit == 0 || stores_outcome {
+            return None;
+        }
+    }
     // A word of zeros starts the padding.
     while let Some(word @ 1..) = body.u16() {
         learn.specs.push(spec(word, &mut body)?);

@@ -171,7 +171,11 @@ fn put_ct(out: &mut Vec<u8>, ct: &Ct) -> Result {
 }
 
 fn put_learn(out: &mut Vec<u8>, learn: &Learn) -> Result {
-    begin_nicira(out, nicira_action::LEARN);
+    let subtype = match learn.limit {
+        0 => nicira_action::LEARN,
+        _ => nicira_action::LEARN_WITH_LIMIT,
+    };
+    begin_nicira(out, subtype);
     out.u16(learn.idle_timeout);
     out.u16(learn.hard_timeout);
     out.u16(learn.priority);
@@ -179,6 +183,10 @@ fn put_learn(out: &mut Vec<u8>, learn: &Learn) -> Result {
     out.u16(learn.flags);
     out.push(real_table(learn.table)?);
     out.zeros(5); // Padding, and no timeouts after a FIN.
+    if learn.limit != 0 {
+        out.u32(learn.limit);
+        out.zeros(4); // The outcome is stored nowhere.
+    }
     learn.specs.iter().try_for_each(|spec| match *spec {
         LearnSpec::Match { src, dst } => put_learn_spec(out, learn_spec::MATCH, src, dst),
         LearnSpec::Load { src, dst } => put_learn_spec(out, learn_spec::LOAD, src, dst),

@@ -35,6 +35,7 @@ mod nicira_action {
     pub const LOAD_MASKED: u16 = 33;
     pub const CONJUNCTION: u16 = 34;
     pub const CT: u16 = 35;
+    pub const LEARN_WITH_LIMIT: u16 = 45;
     pub const CT_CLEAR: u16 = 43;
 }
 

@@ -226,7 +226,7 @@ async fn what_is_not_modelled_is_kept_and_can_be_deleted_or_put_back() {
         "in_port=2 actions=meter:1,output:1,write_metadata:1/1,goto_table:5",
         "in_port=3 actions=clear_actions,write_actions(output:1)",
         "in_port=4 actions=load:0->NXM_OF_IN_PORT[],set_field:1->xxreg0,clone(output:1)",
-        "in_port=5 actions=learn(limit=5,output:NXM_OF_IN_PORT[]),learn(fin_idle_timeout=1)",
+        "in_port=5 actions=learn(limit=5,result_dst=reg0[0],output:NXM_OF_IN_PORT[]),learn(fin_idle_timeout=1)",
         "in_port=6 actions=push_vlan:0x88a8,controller(userdata=01.02),note:01",
         "packet_type=(1,0x800),nw_dst=10.0.0.0/8 actions=drop",
         "packet_type=(0,0),in_port=7 actions=drop",

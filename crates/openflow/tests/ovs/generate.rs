@@ -254,6 +254,7 @@ fn learn(rng: &mut Rng) -> Learn {
         hard_timeout: pick(rng, &[0, 300]),
         cookie: bits(rng, 63) as u64,
         flags: rng.u16(..4),
+        limit: pick(rng, &[0, 1024]),
         specs: (0..rng.u8(..6)).map(|_| spec(rng)).collect(),
     }
 }

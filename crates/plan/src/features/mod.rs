@@ -16,6 +16,7 @@ mod tunnels;
 use neutron::Carrier;
 
 pub use self::extensions::Extension;
+use self::firewall::switching::Switched;
 pub use self::hybrid::is_hybrid_plug;
 use crate::pipeline::priority;
 use crate::view::View;
@@ -92,11 +93,8 @@ fn plan_network(view: &View<'_>, vlan: LocalVlan, plan: &mut OwnerPlan) {
     let Some(assignment) = view.own_assignment(vlan) else {
         return;
     };
-    if firewall::is_on(view) {
-        plan.add(
-            BridgeId::Integration,
-            firewall::network_flow(view, assignment),
-        );
+    if let Some(network) = Switched::of(view, assignment) {
+        network.plan(plan);
     }
     match &assignment.record.carrier {
         Carrier::Local => {}

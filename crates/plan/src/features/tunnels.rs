@@ -89,6 +89,7 @@ fn learn_way_back() -> Action {
         hard_timeout: LEARNED_LIFETIME_SECONDS,
         cookie: COOKIE,
         flags: 0,
+        limit: 0,
         specs: vec![
             LearnSpec::Match {
                 src: LearnSource::Field(vlan_id),

@@ -6,13 +6,18 @@ use std::net::{IpAddr, Ipv4Addr};
 use neutron::{GroupId, MacAddr, SegmentId};
 use openflow::OfPort;
 
+use crate::features::firewall::switching::Kind;
 use crate::{Enforcer, LocalVlan, PortName};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Use {
     Group(GroupId, Enforcer),
-    /// The port may have MACs behind it that the server does not know.
-    Promiscuous(SegmentId, OfPort),
+    /// The port takes part in its network's switching.
+    Switched(SegmentId, Kind, OfPort),
+    /// The port has this MAC in an address pair.
+    Borrowed(SegmentId, MacAddr, OfPort),
+    /// Flows filter the port, which is closed but still on this VLAN.
+    Closing(LocalVlan),
     /// The port stays on this VLAN as it was found, until the server says what it is.
     Held(LocalVlan),
     /// The port is a distributed router's, with this address and MAC.
@@ -30,13 +35,24 @@ impl Uses {
         self.counts.contains_key(&what)
     }
 
-    pub fn promiscuous(&self, segment: SegmentId) -> impl Iterator<Item = OfPort> {
-        let range =
-            Use::Promiscuous(segment, OfPort(0))..=Use::Promiscuous(segment, OfPort(u32::MAX));
-        self.counts.range(range).filter_map(|(what, _)| match what {
-            Use::Promiscuous(_, ofport) => Some(*ofport),
-            _ => None,
-        })
+    pub fn switched(&self, segment: SegmentId) -> impl Iterator<Item = (Kind, OfPort)> {
+        let first = Use::Switched(segment, Kind::Plain, OfPort(0));
+        self.counts
+            .range(first..)
+            .map_while(move |(what, _)| match *what {
+                Use::Switched(on, kind, ofport) if on == segment => Some((kind, ofport)),
+                _ => None,
+            })
+    }
+
+    pub fn borrowed(&self, segment: SegmentId) -> impl Iterator<Item = (MacAddr, OfPort)> {
+        let first = Use::Borrowed(segment, MacAddr::nil(), OfPort(0));
+        self.counts
+            .range(first..)
+            .map_while(move |(what, _)| match *what {
+                Use::Borrowed(on, mac, ofport) if on == segment => Some((mac, ofport)),
+                _ => None,
+            })
     }
 
     pub fn routers(&self, segment: SegmentId) -> impl Iterator<Item = (IpAddr, MacAddr)> {

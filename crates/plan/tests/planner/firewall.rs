@@ -197,41 +197,6 @@ fn an_address_pair_that_cannot_be_read_is_left_out_and_closes_no_port() {
 }
 
 #[test]
-fn a_port_that_may_be_live_on_another_host_is_left_to_mac_learning() {
-    let settled = port(1, 1, segment(1, vlan(100)));
-    let ha_router = Port {
-        device_owner: "network:ha_router_replicated_interface".into(),
-        ..settled.clone()
-    };
-    let arriving = Port {
-        bindings: vec![binding("there", true, Some(HERE))],
-        ..settled.clone()
-    };
-    let leaving = Port {
-        bindings: vec![binding(HERE, true, Some("there"))],
-        ..settled.clone()
-    };
-    for (port, action) in [
-        (settled, "output:1001"),
-        (ha_router, "goto_table:94"),
-        (arriving, "goto_table:94"),
-        (leaving, "goto_table:94"),
-    ] {
-        let mut host = Host::new(Mode::NativeFirewall);
-        host.describe(1, 1, vlan(100));
-        host.hear([known(port), Fact::SwitchPort(tap(1), Some(new_vif(1)))]);
-        let flows = host.flows(BridgeId::Integration);
-        let to_port = flows
-            .iter()
-            .find(|flow| flow.contains("dl_dst=fa:16:3e:00:00:01"));
-        assert_eq!(
-            to_port.and_then(|flow| flow.split("actions=").nth(1)),
-            Some(action)
-        );
-    }
-}
-
-#[test]
 fn a_members_catch_all_pair_opens_by_its_mac_and_is_answered_by_any_way() {
     let mut host = Host::new(Mode::NativeFirewall);
     let (set, member) = (

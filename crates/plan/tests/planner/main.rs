@@ -12,4 +12,5 @@ mod provider;
 mod qos;
 mod random;
 mod routing;
+mod switching;
 mod trunks;

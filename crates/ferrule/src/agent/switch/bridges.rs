@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use openflow::{Flow, FlowMod, InstalledFlow};
 use ovsdb::Replica;
-use plan::pipeline::integration::{EGRESS_RULES, INGRESS_RULES};
+use plan::pipeline::integration::{EGRESS_RULES, INGRESS_RULES, NEIGHBOUR_CHECK};
 use plan::{BridgeId, Config, LocalVlan, Owner, OwnerPlan, Scope};
 
 use super::flow_table::{FlowTable, is_transient};
@@ -32,8 +32,8 @@ pub(super) enum Occasion {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Found {
     Nothing,
-    /// Either agent's native firewall.
-    Firewall,
+    /// A firewall's flows, with the name of its driver.
+    Firewall(&'static str),
     OtherFlows,
 }
 
@@ -43,7 +43,12 @@ impl Found {
         if flows.is_empty() {
             Self::Nothing
         } else if tables.any(|table| table == EGRESS_RULES || table == INGRESS_RULES) {
-            Self::Firewall
+            // Only a hybrid host has the rules' tables beside the checks of the Linux bridges' ports.
+            let mut keys = flows.iter().map(|found| &found.flow.key);
+            match keys.any(|key| key.table == NEIGHBOUR_CHECK && key.priority != 0) {
+                true => Self::Firewall("iptables_hybrid"),
+                false => Self::Firewall("openvswitch"),
+            }
         } else {
             Self::OtherFlows
         }

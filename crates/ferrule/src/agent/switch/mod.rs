@@ -341,8 +341,8 @@ impl Switch {
     /// Acts on what the integration bridge held before this agent wrote to it.
     fn take_over(&mut self, found: Found, planner: &mut Planner, turn: &mut Turn) {
         if std::mem::take(&mut self.may_refuse) {
-            if found == Found::Firewall {
-                return self.refuse(Refusal::FirewallUnset("openvswitch"), turn);
+            if let Found::Firewall(driver) = found {
+                return self.refuse(Refusal::FirewallUnset(driver), turn);
             }
             tracing::warn!(
                 "No security group is enforced, since [securitygroup] firewall_driver is not set"

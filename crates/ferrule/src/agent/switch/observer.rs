@@ -8,8 +8,8 @@ use ovsdb::{Changes, Interface, Port, Replica, Update, Uuid};
 use plan::pipeline::integration::{CANARY, SWITCHING};
 use plan::pipeline::{DEAD_VLAN, VLAN_REGISTER};
 use plan::{
-    BridgeId, Config, Fact, LocalVlan, MeterIds, Ofport, Planner, Role, Scope, SwitchPort, Tagging,
-    Vif, VlanRecord,
+    BridgeId, Config, Fact, FirewallDriver, LocalVlan, MeterIds, Ofport, Planner, Role, Scope,
+    SwitchPort, Tagging, Vif, VlanRecord,
 };
 
 use super::side_bridges::SideBridges;
@@ -45,13 +45,14 @@ impl Observer {
 
     /// Takes away the standing of the ports found at start that `flows`, on the integration bridge,
     /// do not guard: all of them without the canary, and else those whose filters are on another
-    /// ofport, or that the native firewall would not take for ports of their VLAN.
+    /// ofport, or that the firewall's flows would not take for ports of their VLAN.
     pub fn disown_unguarded(&mut self, flows: impl Iterator<Item = Flow>, planner: &mut Planner) {
         let (mut has_canary, mut filters) = (false, BTreeMap::<MacAddr, BTreeSet<i64>>::new());
-        let mut labels = BTreeMap::new();
+        let (mut labels, mut switched) = (BTreeMap::new(), BTreeSet::new());
         for flow in flows {
             has_canary |= flow.key.table == CANARY;
             labels.extend(label(&flow));
+            switched.extend(plan::switched_vlan(BridgeId::Integration, &flow).map(LocalVlan::tag));
             if let (Some(mac), Some(Scope::Port(ofport))) = (
                 flow.key.matches.get_mac(Field::EthSrc),
                 Scope::of(BridgeId::Integration, &flow),
@@ -75,10 +76,14 @@ impl Observer {
             Some(!filtered.contains(&ofport?) && filtered.iter().any(is_stray))
         };
         // An unfiltered port has no flows with its MAC, and without a label it passes others' filters by.
+        // The stock hybrid driver labels no port, so there a label is due only where flows switch.
+        let is_hybrid = planner.config().firewall.enforcer() == FirewallDriver::Hybrid;
         let is_mislabelled = |name: &str, ofport: Option<i64>| {
             let tag = self.replica.port_named(name).and_then(|(_, port)| port.tag);
-            !labels.is_empty()
-                && ofport.and_then(|ofport| labels.get(&ofport).copied()) != tag.map(u128::from)
+            match ofport.and_then(|ofport| labels.get(&ofport).copied()) {
+                None if is_hybrid => tag.is_some_and(|tag| switched.contains(&tag)),
+                label => !labels.is_empty() && label != tag.map(u128::from),
+            }
         };
         let unguarded = self
             .inherited
@@ -171,7 +176,7 @@ fn label(flow: &Flow) -> Option<(i64, u128)> {
         .key
         .matches
         .get_in_port()
-        .filter(|_| flow.key.table == SWITCHING)?;
+        .filter(|_| flow.key.table == SWITCHING && flow.key.matches.get_vlan().is_none())?;
     flow.actions.iter().find_map(|action| match *action {
         Action::SetField {
             field: Field::Reg(VLAN_REGISTER),

@@ -1,5 +1,6 @@
 //! What is special to the `iptables_hybrid` firewall.
 
+mod bridgeless;
 mod closed;
 mod foreign;
 mod rights;
@@ -14,6 +15,7 @@ pub fn tests() -> Vec<Test> {
         Test::shared(takeover::takes_over_and_hands_back_on_nft),
         Test::shared(takeover::takes_over_and_hands_back_on_legacy),
         Test::shared(takeover::moving_to_native_clears_the_old_rules),
+        Test::shared(bridgeless::flows_filter_them_from_takeover_to_hand_back),
         Test::shared(writes::only_differences_are_written_and_only_to_our_own),
         Test::shared(writes::members_work_without_ipset),
         Test::shared(closed::ports_that_iptables_would_not_see_stay_closed),

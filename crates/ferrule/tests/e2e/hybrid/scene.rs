@@ -195,7 +195,7 @@ impl Trickle {
         Self::start(client, server)
     }
 
-    fn start(from: UdpSocket, to: UdpSocket) -> Result<Self> {
+    pub fn start(from: UdpSocket, to: UdpSocket) -> Result<Self> {
         let (address, (stop, stopped)) = (to.local_addr()?, mpsc::channel());
         let sender = thread::spawn(move || {
             let mut sent = 0;
@@ -253,8 +253,12 @@ impl Trickle {
     }
 }
 
-fn bind(guest: &Guest, port: u16) -> Result<UdpSocket> {
-    let socket = guest.enter(|| Ok(UdpSocket::bind((guest.ip()?, port))?))?;
+pub fn bind(guest: &Guest, port: u16) -> Result<UdpSocket> {
+    roomy(guest.enter(|| Ok(UdpSocket::bind((guest.ip()?, port))?))?)
+}
+
+/// The socket never blocks, and holds all that a trickle sends.
+pub fn roomy(socket: UdpSocket) -> Result<UdpSocket> {
     nix::sys::socket::setsockopt(&socket, nix::sys::socket::sockopt::RcvBufForce, &(32 << 20))?;
     socket.set_nonblocking(true)?;
     Ok(socket)

@@ -106,6 +106,10 @@ fn ports_are_kept_apart_and_filtered(
         far.never_receives((&near, &frame), (&near, &control))?;
     }
 
+    // The trunk's bridge takes off one tag, and the next must not hide a packet from the rules.
+    let hidden = first.outbound()?.untagged().tagged(0).tagged(100);
+    far.never_receives((&near, &hidden), (&near, &control))?;
+
     // The subport gets a further group, which the parent has not.
     let other = OPEN + 1;
     let blocked = |lane: &Lane| {

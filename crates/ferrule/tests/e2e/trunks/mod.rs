@@ -3,7 +3,7 @@
 mod ancillary;
 mod life;
 mod restarts;
-mod scene;
+pub mod scene;
 
 pub fn tests() -> Vec<lab::Test> {
     let topics = [life::tests(), restarts::tests(), ancillary::tests()];

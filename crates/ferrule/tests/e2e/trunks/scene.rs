@@ -181,7 +181,7 @@ impl<'a> Trunk<'a> {
 
     /// The second step. A port that is there already is replaced, as libvirt does it.
     pub fn add_guest_port(&self, host: &Hypervisor) -> Result<()> {
-        let (Port { id, mac, .. }, tap) = (&self.parent, self.parent.tap());
+        let (Port { id, mac, .. }, tap) = (&self.parent, self.parent.ovs_name());
         let line = format!(
             "--if-exists del-port {tap} -- add-port {} {tap} -- set Interface {tap} \
              external_ids:iface-id={id} external_ids:attached-mac=\"{mac}\"",

@@ -108,6 +108,22 @@ impl Flows {
         doomed
     }
 
+    /// Flows that were learned with `delete_learned` go with the last flow that learns their cookie.
+    /// Only those have a cookie of more than 32 bits.
+    pub fn delete_learned(&mut self) {
+        let actions = self.iter().flat_map(|found| &found.flow.actions);
+        let living = Vec::from_iter(actions.filter_map(|action| match action {
+            Action::Learn(learn) => Some(learn.cookie),
+            _ => None,
+        }));
+        for table in self.tables.values_mut() {
+            table.retain(|entry| {
+                let cookie = entry.installed.cookie;
+                entry.installed.hard_timeout == 0 || cookie >> 32 == 0 || living.contains(&cookie)
+            });
+        }
+    }
+
     /// Clauses count only together with others of their priority, and only above every plain match.
     pub fn look_up(&self, table: u8, packet: &Packet) -> Option<&[Action]> {
         let entries = &self.tables.get(&table)?[..];

@@ -26,7 +26,8 @@ impl World {
         if self.database.find("Bridge", INTEGRATION).is_none() {
             return;
         }
-        let prefix = if self.setup.driver == Driver::Hybrid && port.is_guest {
+        // Some guests have no Linux bridge, as with vhost-user.
+        let prefix = if self.setup.driver == Driver::Hybrid && port.is_guest && number % 4 != 3 {
             "qvo"
         } else {
             "tap"
@@ -388,6 +389,7 @@ impl World {
             for key in changes.iter().flat_map(|change| bridge.flows.apply(change)) {
                 world.record.meddling.flows.remove(&(name.clone(), key));
             }
+            bridge.flows.delete_learned();
             if name == INTEGRATION {
                 world.answered_for.extend(ports_seen);
             }

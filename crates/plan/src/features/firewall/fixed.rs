@@ -44,7 +44,7 @@ pub(crate) fn flows(config: &FirewallConfig) -> Vec<Flow> {
     }
     flows.extend(super::verdicts::fixed_flows());
     flows.extend(egress_exemptions());
-    flows.extend(switching::fixed_flows());
+    flows.extend(switching::fixed_flows(config));
     flows.extend(ingress(config));
     flows
 }
@@ -69,7 +69,7 @@ pub(super) fn dhcp_request(family: Family) -> Match {
     udp(family, client, server)
 }
 
-fn dhcp_reply(family: Family) -> Match {
+pub(super) fn dhcp_reply(family: Family) -> Match {
     let (client, server) = dhcp_ports(family);
     udp(family, server, client)
 }

@@ -6,7 +6,7 @@
 mod fixed;
 mod rules;
 mod sources;
-mod switching;
+pub(crate) mod switching;
 mod verdicts;
 
 use neutron::Family;
@@ -14,8 +14,6 @@ use openflow::{Action, Ct, CtState, CtZone, Field, Match, OfPort, Subfield, eth_
 
 pub(super) use self::fixed::flows as fixed_flows;
 pub(super) use self::rules::{member_flows, rule_flows, set_flows};
-pub(crate) use self::switching::is_promiscuous;
-pub(super) use self::switching::network_flow;
 use crate::binding::Bound;
 use crate::pipeline::{DEAD_VLAN, PORT_REGISTER, VLAN_REGISTER};
 use crate::policy::Policy;
@@ -29,7 +27,7 @@ const FAMILIES: [Family; 2] = [Family::V4, Family::V6];
 const REASSEMBLY_ZONE: u16 = DEAD_VLAN;
 
 /// Under either driver, since even a hybrid host has ports that only flows can filter.
-pub(super) fn is_on(view: &View<'_>) -> bool {
+pub(crate) fn is_on(view: &View<'_>) -> bool {
     view.config().firewall.enforcer() != FirewallDriver::Noop
 }
 
@@ -42,17 +40,14 @@ pub(super) fn plan_port(
     plan: &mut OwnerPlan,
 ) {
     let config = &view.config().firewall;
-    let Some(policy) = bound.policy_in(Enforcer::Flows) else {
-        return plan.add(
-            BridgeId::Integration,
-            switching::unfiltered_port(view, bound.port, ofport, vlan),
-        );
-    };
-    let sources = super::port_security::sources(bound.port, vif);
     plan.add(
         BridgeId::Integration,
-        switching::filtered_port(bound.port, &sources, ofport, vlan),
+        switching::port_flows(view, bound, vif, ofport, vlan),
     );
+    let Some(policy) = bound.policy_in(Enforcer::Flows) else {
+        return;
+    };
+    let sources = super::port_security::sources(bound.port, vif);
     plan.add(
         BridgeId::Integration,
         sources::flows(config, &sources, ofport, policy.stateful),

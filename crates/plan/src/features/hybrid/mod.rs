@@ -21,7 +21,9 @@ pub(super) use self::groups::{group_pieces, member_pieces};
 use crate::binding::Bound;
 use crate::policy::Policy;
 use crate::view::View;
-use crate::{BridgeId, Closure, Enforcer, FirewallDriver, OwnerPlan, Scope, Vif, VlanRecord};
+use crate::{
+    BridgeId, Closure, Enforcer, FirewallDriver, OwnerPlan, Scope, Vif, VlanRecord, trunk,
+};
 
 /// How much of a port's id is in the names of its devices.
 const ID_IN_DEVICE: usize = 11;
@@ -35,9 +37,20 @@ struct Plug {
 
 impl Plug {
     fn behind(switch_port: &str) -> Option<Self> {
-        let id = switch_port
-            .strip_prefix("qvo")
-            .filter(|id| id.len() == ID_IN_DEVICE)?;
+        Self::named(switch_port.strip_prefix("qvo")?)
+    }
+
+    /// A trunk's guest has a Linux bridge too, beyond the trunk's own. Flows filter its parent.
+    fn beyond(switch_port: &str) -> Option<Self> {
+        Self::behind(switch_port).or_else(|| Self::of_trunk(switch_port))
+    }
+
+    fn of_trunk(switch_port: &str) -> Option<Self> {
+        Self::named(switch_port.strip_prefix(trunk::PARENT_ENDS[0])?)
+    }
+
+    fn named(id: &str) -> Option<Self> {
+        let id = Some(id).filter(|id| id.len() == ID_IN_DEVICE)?;
         let device = |prefix| Device::new(&format!("{prefix}{id}")).ok();
         Some(Self {
             guest: device("tap")?,
@@ -74,7 +87,7 @@ pub(super) fn obstacle(view: &View<'_>, bound: &Bound<'_>) -> Option<Closure> {
 pub(super) fn is_bypassed(view: &View<'_>, name: &str) -> bool {
     is_on(view)
         && view.bridging_fault().is_some()
-        && Plug::behind(name).is_some_and(|plug| view.guarded(plug.guest) == Some(true))
+        && Plug::beyond(name).is_some_and(|plug| view.guarded(plug.guest) == Some(true))
 }
 
 /// Whether a port needs filters, and iptables does not know it yet.
@@ -94,7 +107,7 @@ pub(super) fn hold(view: &View<'_>, name: &str, plan: &mut OwnerPlan) {
             .any(|scope| matches!(scope, Scope::Port(_))),
         FirewallDriver::Noop => false,
     };
-    if let Some(plug) = Plug::behind(name).filter(|_| needed) {
+    if let Some(plug) = Plug::beyond(name).filter(|_| needed) {
         plan.netfilter
             .extend([plug.guest, plug.switch].map(Piece::Hold));
     }
@@ -124,9 +137,10 @@ pub(super) fn plan_port(
     record: &VlanRecord,
     plan: &mut OwnerPlan,
 ) {
-    let Some(plug) = Plug::of(name, bound.port.id) else {
+    let Some(plug) = Plug::of(name, bound.port.id).or_else(|| Plug::of_trunk(name)) else {
         return;
     };
+    let policy = bound.policy_in(Enforcer::Iptables);
     let pieces = &mut plan.netfilter;
     for family in Family::ALL {
         // The host's own address translation is not meant for guests.
@@ -135,7 +149,7 @@ pub(super) fn plan_port(
             Chain::prerouting(family, Table::Nat),
             Target::Accept,
         ));
-        match &bound.policy {
+        match policy {
             Some(policy) => pieces.extend(filters(plug, bound.port, vif, policy, family)),
             // The built-in chain may drop what nothing accepts.
             None => pieces.extend(
@@ -148,7 +162,7 @@ pub(super) fn plan_port(
             ),
         }
     }
-    let Some(policy) = &bound.policy else {
+    let Some(policy) = policy else {
         return;
     };
     if policy.stateful {

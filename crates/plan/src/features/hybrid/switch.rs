@@ -9,13 +9,11 @@ use openflow::{Action, Flow, Match, OfPort, eth_type};
 
 use crate::pipeline::integration::{ENTRY, MAC_CHECK, NEIGHBOUR_CHECK, SWITCHING};
 use crate::pipeline::{
-    Fragment, drop, echo_reply, from_port, goto, note_icmp_header, noted_icmp, only, priority,
-    tunnel,
+    Fragment, TAG_TYPES, drop, echo_reply, from_port, goto, note_icmp_header, noted_icmp, only,
+    priority, tunnel,
 };
 use crate::{BridgeId, OwnerPlan, VlanRecord};
 
-/// The switch reads one tag, and takes the next for the frame's type.
-const TAG_TYPES: [u16; 2] = [0x8100, 0x88a8];
 const ECHO_REQUEST: u8 = 128;
 
 /// iptables leaves an advertisement's target to the switch, which cannot read it in a fragment.

@@ -1,0 +1,185 @@
+//! Into and out of the firewall, and the switching around it. docs/pipeline.md has the whole path.
+//!
+//! NORMAL hands what it floods to every port of a VLAN, past the filters, and knows one port for
+//! each MAC. So a network that has a port filtered by flows, or a MAC that ports may share, is
+//! switched by flows. Any other is left to NORMAL.
+
+mod learning;
+mod network;
+mod ports;
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
+use neutron::Family;
+use openflow::{Action, CtState, Field, Flow, Match, OfPort, Subfield};
+
+pub(crate) use self::network::Switched;
+pub(super) use self::ports::port_flows;
+pub(crate) use self::ports::{Kind, uses};
+use super::fixed::dhcp_reply;
+use super::verdicts::commit_switched;
+use super::{FAMILIES, REASSEMBLY_ZONE, ip, new_connection};
+use crate::pipeline::icmpv6::{
+    MLD, NEIGHBOUR_ADVERTISEMENT, NEIGHBOUR_SOLICITATION, ROUTER_ADVERTISEMENT, ROUTER_SOLICITATION,
+};
+use crate::pipeline::integration::{EGRESS_SWITCHING, SWITCHING};
+use crate::pipeline::{
+    GROUP_BIT, PORT_REGISTER, STAGE_REGISTER, TAG_TYPES, VLAN_REGISTER, drop, priority,
+};
+use crate::{FirewallConfig, LocalVlan};
+
+const IGMP: u8 = 2;
+const IPV4_GROUPS: IpNet = IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(224, 0, 0, 0), 4));
+const IPV6_GROUPS: IpNet = IpNet::V6(Ipv6Net::new_assert(
+    Ipv6Addr::new(0xff00, 0, 0, 0, 0, 0, 0, 0),
+    8,
+));
+/// In place of a sender's ofport.
+const FROM_UPLINK: OfPort = OfPort(0);
+
+/// How far a frame has come in EGRESS_SWITCHING, which it passes several times: the stock agent
+/// sweeps no spare table. The odd stages are those in which its addressees are looked for.
+#[derive(Clone, Copy)]
+pub(crate) enum Stage {
+    Arrived = 0,
+    /// Its network is switched by flows.
+    Switched = 1,
+    /// So it is, and its source has been learned.
+    Learned = 3,
+    /// It is for all the ports of its network.
+    Flood = 2,
+    /// It is left to NORMAL after all.
+    Normal = 4,
+    /// It is for the port in reg5.
+    Deliver = 6,
+}
+
+impl Stage {
+    pub fn matching(self, matches: Match) -> Match {
+        matches.reg(STAGE_REGISTER, self as u32)
+    }
+
+    fn set(self) -> Action {
+        Action::set_reg(STAGE_REGISTER, self as u32)
+    }
+
+    fn enter(self) -> [Action; 2] {
+        [self.set(), again()]
+    }
+}
+
+fn again() -> Action {
+    Action::Resubmit(EGRESS_SWITCHING)
+}
+
+/// Frames whose addressees flows look for.
+fn switched(matches: Match) -> Match {
+    matches.masked(Field::Reg(STAGE_REGISTER), 1, 1)
+}
+
+fn multicast(matches: Match) -> Match {
+    switched(matches).eth_dst_masked(GROUP_BIT, GROUP_BIT)
+}
+
+pub(crate) fn on_vlan(vlan: LocalVlan) -> Match {
+    Match::any().reg(VLAN_REGISTER, vlan.tag().into())
+}
+
+/// A packet can arrive with the conntrack state of another zone, as from a Linux bridge.
+fn label(ofport: OfPort, vlan: LocalVlan) -> [Action; 3] {
+    [
+        Action::CtClear,
+        Action::set_reg(VLAN_REGISTER, vlan.tag().into()),
+        Action::set_reg(PORT_REGISTER, ofport.0),
+    ]
+}
+
+fn flow(priority: u16, matches: Match, actions: impl IntoIterator<Item = Action>) -> Flow {
+    Flow::new(EGRESS_SWITCHING, priority, matches, actions)
+}
+
+pub(super) fn fixed_flows(config: &FirewallConfig) -> Vec<Flow> {
+    let normal = || Action::Output(OfPort::NORMAL);
+    let vlan_id = |field| Subfield::bits(field, 0, 12);
+    let retag = [
+        Action::PushVlan,
+        Action::Move {
+            src: vlan_id(Field::Reg(VLAN_REGISTER)),
+            dst: vlan_id(Field::VlanTci),
+        },
+        normal(),
+    ];
+    let at = |stage: Stage| stage.matching(Match::any());
+    let reassembled = Match::any()
+        .ct_state(CtState::TRACKED, CtState::NONE)
+        .ct_zone(REASSEMBLY_ZONE);
+    let mut flows = vec![
+        flow(priority::GONE_PORT, at(Stage::Deliver), []),
+        // A guest takes a frame of VLAN 0 for untagged, and NORMAL drops any other tag of a guest's.
+        flow(
+            priority::PRIORITY_TAG,
+            switched(Match::any().vlan(0)),
+            [Action::PopVlan, again()],
+        ),
+        flow(priority::GUEST_TAG, switched(Match::any().tagged()), []),
+        flow(
+            priority::REASSEMBLED,
+            reassembled,
+            [Action::CtClear, again()],
+        ),
+        flow(priority::UNSWITCHED, at(Stage::Arrived), [normal()]),
+        flow(priority::UNSWITCHED, at(Stage::Normal), [normal()]),
+        flow(
+            priority::RETAG,
+            at(Stage::Normal).reg(PORT_REGISTER, FROM_UPLINK.0),
+            retag,
+        ),
+    ];
+    // A connection to a local filtered port is committed only once that port has accepted it too.
+    flows.extend(FAMILIES.map(|family| {
+        flow(
+            priority::COMMIT,
+            new_connection(ip(family)),
+            [commit_switched(), again()],
+        )
+    }));
+    // What a trunk's bridge leaves of a frame with two tags. NORMAL drops it too.
+    flows.extend(TAG_TYPES.map(|inner| {
+        let matches = Match::any().untagged().eth_type(inner);
+        drop(SWITCHING, priority::HIDDEN_TAG, matches)
+    }));
+    flows.extend(sort_multicast(config));
+    flows
+}
+
+/// Whatever is IP, or may hide IP behind a tag, is flooded by flows. NORMAL keeps the rest, and the
+/// messages that no rule may stop.
+fn sort_multicast(config: &FirewallConfig) -> impl Iterator<Item = Flow> {
+    let discovery = MLD.into_iter().chain([
+        ROUTER_SOLICITATION,
+        ROUTER_ADVERTISEMENT,
+        NEIGHBOUR_SOLICITATION,
+        NEIGHBOUR_ADVERTISEMENT,
+    ]);
+    let ipv6_groups = || Match::any().ip_dst(IPV6_GROUPS);
+    let mut flooded = Vec::from(TAG_TYPES.map(|inner| Match::any().eth_type(inner)));
+    flooded.push(ip(Family::V6));
+    let mut exempt = Vec::new();
+    if config.stock_multicast {
+        // A subnet's broadcast address looks like any other, so each port claims its own.
+        exempt.push(ipv6_groups());
+    } else {
+        flooded.push(ip(Family::V4));
+        exempt.extend(discovery.map(|kind| ipv6_groups().icmpv6(kind)));
+        exempt.extend(FAMILIES.map(dhcp_reply));
+        exempt.push(Match::any().ip_dst(IPV4_GROUPS).ip_proto(IGMP));
+    }
+    let sort = |priority, stage: Stage| {
+        move |matches: Match| flow(priority, multicast(matches), stage.enter())
+    };
+    let rest = sort(priority::OTHER_MULTICAST, Stage::Normal)(Match::any());
+    let exempt = (exempt.into_iter()).map(sort(priority::EXEMPT_MULTICAST, Stage::Normal));
+    let flooded = (flooded.into_iter()).map(sort(priority::IP_MULTICAST, Stage::Flood));
+    exempt.chain(flooded).chain([rest])
+}

@@ -96,8 +96,9 @@ pub enum Command {
     },
     /// End the connections that the hybrid firewall has cut, before the stock agent takes over
     ///
-    /// The stock agent accepts any packet of a tracked connection. This deletes the conntrack entries
-    /// that the guests' present iptables rules do not allow, and prints them. It needs root and conntrack.
+    /// The stock agent accepts any packet of a tracked connection. This deletes or disables the conntrack
+    /// entries that the guests' present iptables rules do not allow, and prints them. The agent does the same
+    /// by itself, so this is needed only if it was killed just after a change. It needs root.
     ForgetRevoked,
     /// Write iptables for an agent that lacks the rights. The agent starts this by itself
     #[command(name = HELPER_COMMAND)]

@@ -9,8 +9,9 @@ use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use crate::helper::{self, Executor, Reply, Request};
-use crate::{Edit, Error, Snapshot, host, tools};
+use crate::executor::Executor;
+use crate::helper::{self, Answer, Reply, Request};
+use crate::{Edit, Error, Snapshot, Swept, host, tools};
 
 /// The helper bounds each tool that it runs. This is for a helper that hangs itself.
 const LONGEST_REQUEST: Duration = Duration::from_secs(180);
@@ -23,7 +24,7 @@ pub struct Client {
 }
 
 enum Session {
-    Direct(Executor),
+    Direct(Box<Executor>),
     Helper(Box<Helper>),
 }
 
@@ -39,8 +40,18 @@ impl Client {
     }
 
     pub async fn read(&mut self) -> Result<Snapshot, Error> {
-        let snapshot = self.request(&Request::Read).await?;
-        snapshot.ok_or_else(|| Error::Unavailable("the helper sent no rules".into()))
+        match self.request(&Request::Read).await? {
+            Answer::Rules(snapshot) => Ok(*snapshot),
+            _ => Err(Error::Unavailable("the helper sent no rules".into())),
+        }
+    }
+
+    /// Does a short slice of [`crate::forget_revoked`]'s work. `None` if there is more to do.
+    pub async fn sweep(&mut self, afresh: bool) -> Result<Option<Swept>, Error> {
+        match self.request(&Request::Sweep { afresh }).await? {
+            Answer::Swept(swept) => Ok(swept),
+            _ => Err(Error::Unavailable("the helper did not sweep".into())),
+        }
     }
 
     pub async fn apply(&mut self, edits: &[Edit]) -> Result<(), Error> {
@@ -59,7 +70,7 @@ impl Client {
 
     async fn open(&self) -> Result<Session, Error> {
         let mut session = match host::missing_capabilities().is_none() {
-            true => Session::Direct(Executor::default()),
+            true => Session::Direct(Box::default()),
             false => Session::Helper(Helper::start(&self.helper_command)?.into()),
         };
         let open = Request::Open {

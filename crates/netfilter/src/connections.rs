@@ -1,16 +1,12 @@
-//! Tracked connections that the rules no longer allow.
-//!
-//! Our rules judge every packet, so they leave such entries alone. The stock agent's accept whatever
-//! has one, so the entries must go before it returns.
+//! Whether the rules would let a tracked connection open now.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::tools::{Tools, run};
-use crate::{Chain, Device, End, Error, Family, Match, Rule, Snapshot, Table, Target};
+use crate::{Chain, Device, End, Family, Match, Rule, Snapshot, Table, Target};
 
 /// Our chains nest three deep. Edited ones could go deeper.
 const DEEPEST_JUMP: u8 = 8;
@@ -18,47 +14,41 @@ const DEEPEST_JUMP: u8 = 8;
 /// A connection, as its first packet was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Connection {
-    zone: u16,
-    protocol: u8,
-    source: IpAddr,
-    destination: IpAddr,
-    service: Service,
+    pub(crate) zone: u16,
+    pub(crate) protocol: u8,
+    pub(crate) source: IpAddr,
+    pub(crate) destination: IpAddr,
+    pub(crate) service: Service,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Service {
-    Ports { source: u16, destination: u16 },
-    Icmp { kind: u8, code: u8, id: u16 },
+pub(crate) enum Service {
+    Ports {
+        source: u16,
+        destination: u16,
+    },
+    Icmp {
+        kind: u8,
+        code: u8,
+        id: u16,
+    },
+    /// The kernel tracks the protocol by its addresses alone, even if it has ports.
     Other,
 }
 
 impl Connection {
-    /// Reads a line of `conntrack -L`, in which the original direction comes first.
-    fn read(line: &str) -> Option<Self> {
-        fn field<T: std::str::FromStr>(line: &str, name: &str) -> Option<T> {
-            let mut words = line.split_whitespace();
-            words.find_map(|word| word.strip_prefix(name))?.parse().ok()
+    /// As if the other end had opened it.
+    pub(crate) fn reversed(&self) -> Self {
+        let mut reversed = *self;
+        (reversed.source, reversed.destination) = (self.destination, self.source);
+        if let Service::Ports {
+            source,
+            destination,
+        } = &mut reversed.service
+        {
+            std::mem::swap(source, destination);
         }
-        let ports = || {
-            Some(Service::Ports {
-                source: field(line, "sport=")?,
-                destination: field(line, "dport=")?,
-            })
-        };
-        let icmp = || {
-            Some(Service::Icmp {
-                kind: field(line, "type=")?,
-                code: field(line, "code=")?,
-                id: field(line, "id=")?,
-            })
-        };
-        Some(Self {
-            zone: field(line, "zone=")?,
-            protocol: line.split_whitespace().nth(1)?.parse().ok()?,
-            source: field(line, "src=")?,
-            destination: field(line, "dst=")?,
-            service: ports().or_else(icmp).unwrap_or(Service::Other),
-        })
+        reversed
     }
 
     fn family(&self) -> Family {
@@ -108,13 +98,13 @@ struct Guard {
     addresses: Vec<IpNet>,
 }
 
-struct Judge<'a> {
+pub(crate) struct Judge<'a> {
     snapshot: &'a Snapshot,
     guards: BTreeMap<(Family, u16), Guard>,
 }
 
 impl<'a> Judge<'a> {
-    fn new(snapshot: &'a Snapshot) -> Self {
+    pub fn new(snapshot: &'a Snapshot) -> Self {
         let mut guards = BTreeMap::new();
         for family in Family::ALL {
             for rule in rules(snapshot, Chain::prerouting(family, Table::Raw)) {
@@ -127,20 +117,18 @@ impl<'a> Judge<'a> {
         Self { snapshot, guards }
     }
 
-    /// Whatever cannot be judged counts as allowed.
-    fn is_revoked(&self, connection: &Connection) -> bool {
-        let Some(guard) = self.guards.get(&(connection.family(), connection.zone)) else {
-            return false;
-        };
+    /// `None` if it is not a filtered guest's. Whatever else cannot be judged counts as allowed.
+    pub fn is_revoked(&self, connection: &Connection) -> Option<bool> {
+        let guard = self.guards.get(&(connection.family(), connection.zone))?;
         let is_own = |address| (guard.addresses.iter()).any(|prefix| prefix.contains(&address));
         let is_exactly_own = |address| guard.addresses.contains(&IpNet::from(address));
         let may_be_inbound = is_own(connection.destination) || !is_own(connection.source);
         let drops = |chain| self.verdict(chain, connection, DEEPEST_JUMP) == Some(Target::Drop);
         // A wide address pair does not make the guest the one who called its own address.
         if is_exactly_own(connection.destination) && !is_exactly_own(connection.source) {
-            return drops(guard.ingress);
+            return Some(drops(guard.ingress));
         }
-        drops(guard.egress) && (!may_be_inbound || drops(guard.ingress))
+        Some(drops(guard.egress) && (!may_be_inbound || drops(guard.ingress)))
     }
 
     /// `None` if the chain returns.
@@ -149,7 +137,10 @@ impl<'a> Judge<'a> {
         let Some(found) = found.filter(|found| found.unread.is_none() && depth > 0) else {
             return Some(Target::Accept);
         };
-        let fits = |rule: &&Rule| (rule.matches().iter()).all(|&part| self.fits(part, connection));
+        let fits = |rule: &&Rule| {
+            let in_doubt = rule.target() != Target::Drop;
+            (rule.matches().iter()).all(|&part| self.fits(part, connection).unwrap_or(in_doubt))
+        };
         for rule in found.rules.iter().filter(fits) {
             let verdict = match rule.target() {
                 Target::Return => return None,
@@ -163,12 +154,14 @@ impl<'a> Judge<'a> {
         None
     }
 
-    fn fits(&self, condition: Match, connection: &Connection) -> bool {
-        match (condition, connection.service) {
+    /// `None` if the entry does not tell.
+    fn fits(&self, condition: Match, connection: &Connection) -> Option<bool> {
+        Some(match (condition, connection.service) {
             (Match::Address(end, prefix), _) => prefix.contains(&connection.address(end)),
             (Match::InSet(end, set), _) => {
-                let mut members = self.snapshot.sets.get(&set).into_iter().flatten();
-                members.any(|member| member.contains(&connection.address(end)))
+                let (members, address) = (self.snapshot.sets.get(&set)?, connection.address(end));
+                let mut covering = std::iter::successors(Some(address.into()), IpNet::supernet);
+                covering.any(|prefix| members.contains(&prefix))
             }
             (Match::Protocol(protocol), _) => protocol == connection.protocol,
             (Match::Ports(End::Source, low, high), Service::Ports { source: port, .. })
@@ -181,10 +174,12 @@ impl<'a> Judge<'a> {
             (Match::Icmp(wanted, wanted_code), Service::Icmp { kind, code, .. }) => {
                 wanted == kind && wanted_code.is_none_or(|wanted| wanted == code)
             }
+            (Match::Ports(..), Service::Other)
+            | (Match::SourceMac(_) | Match::DestinationMac(_), _) => return None,
             (Match::Ports(..) | Match::Icmp(..) | Match::Tracked(_), _) => false,
             (Match::Bridged(bridged), _) => bridged,
-            (Match::SourceMac(_) | Match::From(_) | Match::To(_) | Match::Interface(_), _) => true,
-        }
+            (Match::From(_) | Match::To(_) | Match::Interface(_), _) => true,
+        })
     }
 }
 
@@ -235,38 +230,6 @@ fn everything(family: Family) -> IpNet {
     }
 }
 
-/// Deletes the conntrack entries of the guests' connections that their rules would not let open
-/// now, and names each to `deleted`. It needs root, and the `conntrack` program.
-pub async fn forget_revoked(mut deleted: impl FnMut(&Connection)) -> Result<(), Error> {
-    let snapshot = Tools::open(false).await?.read().await?;
-    let (judge, mut revoked) = (Judge::new(&snapshot), BTreeSet::new());
-    for family in ["ipv4", "ipv6"] {
-        let list = ["-L", "-f", family];
-        run("conntrack", &list, "", |line| {
-            revoked.extend(Connection::read(line).filter(|found| judge.is_revoked(found)));
-        })
-        .await?;
-        // One that a helper announced needs no rule.
-        let expected = [&list[..], &["--status", "EXPECTED"]].concat();
-        run("conntrack", &expected, "", |line| {
-            _ = Connection::read(line).map(|found| revoked.remove(&found));
-        })
-        .await?;
-    }
-    let mut outcome = Ok(());
-    for connection in &revoked {
-        let command = format!("-D {connection}");
-        let words: Vec<_> = command.split(' ').collect();
-        match run("conntrack", &words, "", |_| ()).await {
-            Ok(()) => deleted(connection),
-            // It has timed out since it was listed.
-            Err(Error::Refused(complaint)) if complaint.contains(" 0 flow entries") => {}
-            Err(error) => outcome = outcome.and(Err(error)),
-        }
-    }
-    outcome
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -290,6 +253,7 @@ mod tests {
              -A i1 -m conntrack --ctstate ESTABLISHED --ctdir REPLY -j ACCEPT
              -A i1 -p 6 -m tcp --dport 22 -m set --match-set {SET} src -j ACCEPT
              -A i1 -p 1 -m icmp --icmp-type 8 -j ACCEPT
+             -A i1 -p 136 -m multiport --dports 5 -j ACCEPT
              -A i1 -j DROP"
         );
         let (mut snapshot, protocols) = (Snapshot::default(), Protocols::new(""));
@@ -306,15 +270,27 @@ mod tests {
     }
 
     fn connection(protocol: u8, from: &str, to: &str, service: &str, zone: u16) -> Connection {
-        let line = format!(
-            "name {protocol} 29 src=10.0.{from} dst=10.0.{to} {service} \
-             src=10.0.{to} dst=10.0.{from} sport=1 dport=1 mark=0 zone={zone} use=1"
-        );
-        let line = match service.starts_with("sport") {
-            true => line,
-            false => line.replace("sport=1 dport=1", service),
+        let numbers = service.split([' ', '=']).filter_map(|it| it.parse().ok());
+        let service = match *Vec::<u16>::from_iter(numbers) {
+            [source, destination] => Service::Ports {
+                source,
+                destination,
+            },
+            [kind, code, id] => Service::Icmp {
+                kind: kind as u8,
+                code: code as u8,
+                id,
+            },
+            _ => Service::Other,
         };
-        Connection::read(&line).unwrap()
+        let [source, destination] = [from, to].map(|end| format!("10.0.{end}").parse().unwrap());
+        Connection {
+            zone,
+            protocol,
+            source,
+            destination,
+            service,
+        }
     }
 
     #[test]
@@ -331,10 +307,11 @@ mod tests {
             (1, "2.9", "0.5", "type=8 code=0 id=7", false),
             (1, "0.5", "2.9", "type=8 code=0 id=7", true),
             (47, "2.9", "0.5", "", true),
+            (136, "2.9", "0.5", "", false),
         ] {
             let ours = connection(protocol, from, to, service, 5000);
-            assert_eq!(judge.is_revoked(&ours), revoked, "{ours}");
-            assert!(!judge.is_revoked(&Connection { zone: 5001, ..ours }));
+            assert_eq!(judge.is_revoked(&ours), Some(revoked), "{ours}");
+            assert_eq!(judge.is_revoked(&Connection { zone: 5001, ..ours }), None);
         }
     }
 
@@ -343,7 +320,7 @@ mod tests {
         let snapshot =
             snapshot("-A s1 -s 10.0.0.0/8 -m mac --mac-source fa:16:3e:00:00:05 -j RETURN");
         let inbound = connection(17, "2.9", "0.5", "sport=999 dport=53", 5000);
-        assert!(Judge::new(&snapshot).is_revoked(&inbound));
+        assert_eq!(Judge::new(&snapshot).is_revoked(&inbound), Some(true));
     }
 
     #[test]
@@ -354,8 +331,9 @@ mod tests {
             "-A s1 -m limit --limit 1/sec -j ACCEPT",
             "-A s1 -j @s1\n-A o1 -j @missing",
         ] {
-            assert!(
-                !Judge::new(&snapshot(more)).is_revoked(&outbound_or_not),
+            assert_eq!(
+                Judge::new(&snapshot(more)).is_revoked(&outbound_or_not),
+                Some(false),
                 "{more}"
             );
         }

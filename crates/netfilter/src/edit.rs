@@ -6,7 +6,7 @@ use std::fmt;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::{Chain, Family, Rule, SetName, Table, syntax};
+use crate::{Chain, Family, Rule, SetName, Snapshot, Table, syntax};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Edit {
@@ -24,9 +24,9 @@ pub enum Edit {
         add: Vec<Rule>,
         remove: Vec<Rule>,
     },
-    /// Puts the jump to an entry chain first in the built-in chain of the same name.
-    Hook(Chain),
-    /// Moves that jump forward, to be the rule with this number.
+    /// Makes the jump to an entry chain the rule with this number in the built-in chain of that name.
+    Hook(Chain, usize),
+    /// Moves that jump forward, to this number.
     Rehook(Chain, usize),
     Unhook(Chain),
     Delete(Chain),
@@ -42,6 +42,17 @@ impl Edit {
             _ => false,
         }
     }
+
+    /// Whether a connection that passed `before` could be forbidden afterwards.
+    pub fn may_revoke(&self, before: &Snapshot) -> bool {
+        match self {
+            Self::Fill { remove, .. } => !remove.is_empty(),
+            Self::Amend { remove, .. } => !remove.is_empty(),
+            Self::Write(chain, _) => before.chains.contains_key(chain),
+            Self::Hook(..) | Self::Rehook(..) => true,
+            Self::Destroy(_) | Self::Unhook(_) | Self::Delete(_) => false,
+        }
+    }
 }
 
 impl fmt::Display for Edit {
@@ -50,7 +61,7 @@ impl fmt::Display for Edit {
             Self::Fill { set, .. } => write!(f, "fill IP set {}", set.as_str()),
             Self::Destroy(set) => write!(f, "destroy IP set {}", set.as_str()),
             Self::Write(chain, _) | Self::Amend { chain, .. } => write!(f, "write {chain}"),
-            Self::Hook(chain) => write!(f, "add the jump to {chain}"),
+            Self::Hook(chain, _) => write!(f, "add the jump to {chain}"),
             Self::Rehook(chain, _) => write!(f, "move the jump to {chain}"),
             Self::Unhook(chain) => write!(f, "remove the jump to {chain}"),
             Self::Delete(chain) => write!(f, "delete {chain}"),
@@ -84,7 +95,7 @@ impl Scripts {
                 Edit::Destroy(set) => scripts.destroy.push(*set),
                 Edit::Write(chain, _)
                 | Edit::Amend { chain, .. }
-                | Edit::Hook(chain)
+                | Edit::Hook(chain, _)
                 | Edit::Rehook(chain, _)
                 | Edit::Unhook(chain)
                 | Edit::Delete(chain) => {
@@ -129,7 +140,7 @@ impl Section {
                 self.add_rules('D', chain, remove)?;
                 self.add_rules('A', chain, add)?;
             }
-            Edit::Hook(_) => self.rules += &format!("-I {} 1 -j {name}\n", hook()?),
+            Edit::Hook(_, place) => self.rules += &format!("-I {} {place} -j {name}\n", hook()?),
             Edit::Rehook(_, place) => {
                 self.rules += &format!("-D {0} -j {name}\n-I {0} {place} -j {name}\n", hook()?)
             }
@@ -172,7 +183,8 @@ fn is_guests(device: &str) -> bool {
     device.starts_with("tap") || device.starts_with("qvb")
 }
 
-/// The stock agent fails on a set that was created with other parameters than these.
+/// The stock agent fails on a set that was created with other parameters than these. It never
+/// looks at an overflow.
 fn fill(set: SetName, add: &[IpNet], remove: &[IpNet]) -> String {
     let (name, family) = (
         set.as_str(),
@@ -182,7 +194,12 @@ fn fill(set: SetName, add: &[IpNet], remove: &[IpNet]) -> String {
             "inet6"
         },
     );
-    let create = format!("create {name} hash:net family {family}\n");
+    let size = if set.is_overflow() {
+        " maxelem 16777216"
+    } else {
+        ""
+    };
+    let create = format!("create {name} hash:net family {family}{size}\n");
     // Additions come first, so that an address that moves between two members is never left out.
     let add = add.iter().map(|member| format!("add {name} {member}\n"));
     let remove = remove.iter().map(|member| format!("del {name} {member}\n"));
@@ -206,6 +223,6 @@ mod tests {
         assert!(write(&[Match::Interface(Device::new("eth0").unwrap())]).is_err());
         assert!(write(&[Match::From(Device::new("tap1").unwrap())]).is_ok());
         let inner = Chain::input(Family::V4).sibling(ChainName::new("i1").unwrap());
-        assert!(Scripts::new(&[Edit::Hook(inner)]).is_err());
+        assert!(Scripts::new(&[Edit::Hook(inner, 1)]).is_err());
     }
 }

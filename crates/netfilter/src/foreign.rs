@@ -9,11 +9,20 @@ use serde::{Deserialize, Serialize};
 
 use crate::names::PREFIX;
 use crate::snapshot::Hooked;
-use crate::{Chain, Snapshot};
+use crate::{Chain, ChainName, Family, Snapshot, Table};
 
 /// Targets that drop a packet, or hand it on to the next rule.
 const HARMLESS: [&str; 10] = [
     "DROP", "REJECT", "LOG", "NFLOG", "TRACE", "AUDIT", "MARK", "CONNMARK", "SET", "TCPMSS",
+];
+/// Matches by which a rule picks out someone to block.
+const NAMING: [&str; 6] = [
+    "-s",
+    "-d",
+    "--match-set",
+    "--mac-source",
+    "--physdev-in",
+    "--physdev-out",
 ];
 /// What Neutron's agents put first in FORWARD. Anyone can add to it.
 const SHARED_TOP: &str = "neutron-filter-top";
@@ -29,6 +38,28 @@ pub struct ForeignRule {
     pub text: String,
     /// Otherwise the jump is to be moved ahead of it.
     pub stays: bool,
+}
+
+/// Where a missing jump goes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Vacancy {
+    pub place: usize,
+    /// The rules from that number on.
+    pub overtaken: Vec<String>,
+}
+
+/// A rule of a built-in chain.
+struct Row {
+    outcome: Outcome,
+    text: String,
+    names_its_object: bool,
+}
+
+impl Row {
+    fn is_neutrons(&self) -> bool {
+        let rule = self.text.splitn(3, ' ').nth(2);
+        rule.is_some_and(|rule| rule.starts_with("-j neutron-"))
+    }
 }
 
 /// What a rule can do with a packet, apart from dropping it.
@@ -76,9 +107,9 @@ fn is_another_agents(text: &str) -> bool {
 pub(crate) struct Foreign {
     /// What each chain jumps to. A target that is no chain, such as ACCEPT, has no entry.
     leads_to: BTreeMap<String, BTreeSet<String>>,
-    /// The chain whose rules are being read, and those so far if it may hold one of our jumps.
-    current: (String, Vec<(Outcome, String)>),
-    fronts: Vec<(Chain, Vec<(Outcome, String)>)>,
+    built_in: BTreeMap<String, Vec<Row>>,
+    /// How many rules are in front of each of our jumps.
+    fronts: BTreeMap<Chain, usize>,
 }
 
 impl Foreign {
@@ -95,43 +126,82 @@ impl Foreign {
             Outcome::Nothing | Outcome::Return => {}
         }
         if matches!(chain, "INPUT" | "FORWARD" | "OUTPUT" | "PREROUTING") {
-            if self.current.0 != chain {
-                self.current = (chain.into(), Vec::new());
-            }
-            let text = format!("-A {chain} {text:.LONGEST_TEXT$}");
-            self.current.1.push((outcome, text));
+            let has = |wanted: &str| words.into_iter().flatten().any(|word| word == wanted);
+            self.built_in.entry(chain.into()).or_default().push(Row {
+                outcome,
+                text: format!("-A {chain} {text:.LONGEST_TEXT$}"),
+                names_its_object: NAMING.into_iter().any(has) && !has("!"),
+            });
         }
     }
 
     /// Takes the first jump to `entry`. Until [`Self::finish`], any rule in front makes it late.
     pub fn add_jump(&mut self, entry: Chain) -> Hooked {
-        if entry.hook() != Some(&self.current.0) {
+        let Some(front) = entry.hook().and_then(|hook| self.built_in.get(hook)) else {
             return Hooked::InPlace;
-        }
-        (self.fronts).push((entry, std::mem::take(&mut self.current).1));
+        };
+        self.fronts.insert(entry, front.len());
         Hooked::Late { place: 1 }
     }
 
     /// Only at the table's end is it known what the chains that rules jump to hold.
-    pub fn finish(&mut self, snapshot: &mut Snapshot) {
-        for (chain, front) in std::mem::take(&mut self.fronts) {
-            let mut harmless = BTreeSet::new();
-            let first_passing = front.iter().position(|(outcome, _)| match outcome {
-                Outcome::Nothing => false,
-                Outcome::Jump(target) => self.may_accept(target, &mut harmless),
-                // In a built-in chain, these leave the packet to its policy.
-                Outcome::Goto(_) | Outcome::Return | Outcome::Unknown => true,
-            });
-            snapshot.chains.entry(chain).or_default().hooked =
-                first_passing.map_or(Hooked::InPlace, |index| Hooked::Late { place: index + 1 });
-            let rules = front.iter().enumerate().filter_map(|(index, (_, text))| {
-                let stays = first_passing.is_none_or(|first| index < first);
-                let is_neutrons = text.splitn(3, ' ').nth(2)?.starts_with("-j neutron-");
-                let text = text.clone();
-                (!stays || !is_neutrons).then_some(ForeignRule { chain, text, stays })
-            });
-            snapshot.foreign.extend(rules.take(MOST_REPORTED));
+    pub fn finish(&mut self, family: Family, table: Table, snapshot: &mut Snapshot) {
+        for (name, rows) in std::mem::take(&mut self.built_in) {
+            let Ok(name) = ChainName::new(&name) else {
+                continue;
+            };
+            let chain = Chain {
+                family,
+                table,
+                name,
+            };
+            let hooked = snapshot
+                .chains
+                .get(&chain)
+                .map_or(Hooked::No, |it| it.hooked);
+            if let Some(count) = self.fronts.remove(&chain) {
+                self.judge_front(chain, &rows[..count], snapshot);
+            } else if hooked == Hooked::No && chain.hook().is_some() {
+                snapshot.vacancies.insert(chain, self.vacancy(&rows));
+            }
         }
+    }
+
+    fn judge_front(&self, chain: Chain, front: &[Row], snapshot: &mut Snapshot) {
+        let first_passing = self.first_passing(front);
+        snapshot.chains.entry(chain).or_default().hooked =
+            first_passing.map_or(Hooked::InPlace, |index| Hooked::Late { place: index + 1 });
+        let rules = front.iter().enumerate().filter_map(|(index, row)| {
+            let stays = first_passing.is_none_or(|first| index < first);
+            let text = row.text.clone();
+            (!stays || !row.is_neutrons()).then_some(ForeignRule { chain, text, stays })
+        });
+        snapshot.foreign.extend(rules.take(MOST_REPORTED));
+    }
+
+    /// Behind the blocks that head the chain. Any other rule may be meant to close it, and would
+    /// cut off all guests.
+    fn vacancy(&self, rows: &[Row]) -> Vacancy {
+        let harmless = &rows[..self.first_passing(rows).unwrap_or(rows.len())];
+        let mut head = harmless.iter();
+        let head = head.position(|row| !row.names_its_object && !row.is_neutrons());
+        let head = &harmless[..head.unwrap_or(harmless.len())];
+        let kept = (head.iter().rposition(|row| row.names_its_object)).map_or(0, |last| last + 1);
+        let overtaken = rows[kept..].iter().filter(|row| !row.is_neutrons());
+        Vacancy {
+            place: kept + 1,
+            overtaken: Vec::from_iter(overtaken.take(MOST_REPORTED).map(|row| row.text.clone())),
+        }
+    }
+
+    fn first_passing(&self, rows: &[Row]) -> Option<usize> {
+        let mut harmless = BTreeSet::new();
+        rows.iter().position(|row| match &row.outcome {
+            Outcome::Nothing => false,
+            Outcome::Jump(target) => self.may_accept(target, &mut harmless),
+            // In a built-in chain, these leave the packet to its policy.
+            Outcome::Goto(_) | Outcome::Return | Outcome::Unknown => true,
+        })
     }
 
     fn may_accept<'a>(&'a self, target: &'a str, seen: &mut BTreeSet<&'a str>) -> bool {

@@ -35,16 +35,16 @@ fn check_scripts(edits: &[Edit]) -> bool {
     };
     let tables = scripts.tables.iter().flat_map(|(_, text)| text.lines());
     for line in tables.chain(scripts.fill.lines()) {
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || " -:./[]*!&=>@".contains(c);
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || " -:./[]*!&=>@,\"".contains(c);
         let is_ours = match *Vec::from_iter(line.split(' ')) {
             ["*raw" | "*nat" | "*filter" | "COMMIT"] => true,
             [chain, "-", "[0:0]"] => chain.starts_with(&format!(":{PREFIX}")),
             ["-I", _, _, "-j", chain] | ["-X", chain] => chain.starts_with(PREFIX),
             ["-A" | "-D", chain, ..] if chain.starts_with(PREFIX) => true,
             ["-D", _, "-j", chain] => chain.starts_with(PREFIX),
-            ["create", set, "hash:net", "family", _] | ["add" | "del", set, _] => {
-                set.starts_with("NIPv")
-            }
+            ["create", set, "hash:net", "family", _]
+            | ["create", set, "hash:net", "family", _, "maxelem", _]
+            | ["add" | "del", set, _] => set.starts_with("NIPv"),
             _ => false,
         };
         assert!(is_ours && line.chars().all(is_plain), "{line:?}");

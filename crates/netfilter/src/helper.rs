@@ -9,8 +9,8 @@ use tokio::io::{
     AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader,
 };
 
-use crate::tools::Tools;
-use crate::{Edit, Error, Snapshot};
+use crate::executor::Executor;
+use crate::{Edit, Error, Snapshot, Swept};
 
 const LONGEST_MESSAGE: u64 = 64 << 20;
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -20,33 +20,17 @@ pub(crate) enum Request<'a> {
     Open { version: String, needs_ipset: bool },
     Read,
     Apply(Cow<'a, [Edit]>),
+    Sweep { afresh: bool },
 }
 
-/// Only [`Request::Read`] is answered with a snapshot.
-pub(crate) type Reply = Result<Option<Snapshot>, Error>;
-
-/// Carries out requests, in the helper or in a process that needs none.
-#[derive(Default)]
-pub(crate) struct Executor(Option<Tools>);
-
-impl Executor {
-    pub async fn execute(&mut self, request: &Request<'_>) -> Reply {
-        match (request, &mut self.0) {
-            (Request::Open { version, .. }, _) if version != VERSION => {
-                Err(Error::Unavailable(format!(
-                    "the helper is version {VERSION}, and the agent {version}: install one version, and restart the agent"
-                )))
-            }
-            (Request::Open { needs_ipset, .. }, tools) => {
-                *tools = Some(Tools::open(*needs_ipset).await?);
-                Ok(None)
-            }
-            (Request::Read, Some(tools)) => tools.read().await.map(Some),
-            (Request::Apply(edits), Some(tools)) => tools.apply(edits).await.map(|()| None),
-            (_, None) => Err(Error::Unavailable("the first request must be Open".into())),
-        }
-    }
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Answer {
+    Done,
+    Rules(Box<Snapshot>),
+    Swept(Option<Swept>),
 }
+
+pub(crate) type Reply = Result<Answer, Error>;
 
 /// Serves a [`crate::Client`] on standard input and output. A malformed request ends it.
 pub async fn serve() -> io::Result<()> {

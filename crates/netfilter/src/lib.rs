@@ -6,7 +6,9 @@
 
 mod client;
 mod connections;
+mod conntrack;
 mod edit;
+mod executor;
 mod foreign;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
@@ -15,13 +17,14 @@ mod host;
 mod names;
 mod rule;
 mod snapshot;
+mod sweep;
 mod syntax;
 mod tools;
 mod wanted;
 mod zones;
 
 pub use client::Client;
-pub use connections::{Connection, forget_revoked};
+pub use connections::Connection;
 pub use edit::{Edit, Scripts};
 pub use foreign::ForeignRule;
 pub use helper::serve;
@@ -29,6 +32,7 @@ pub use host::{bridges_are_filtered, missing_capabilities};
 pub use names::{BadName, Chain, ChainName, Device, Family, SetName, Table};
 pub use rule::{End, Match, Reference, Rule, Target, Tracked};
 pub use snapshot::{BackendChoice, Snapshot};
+pub use sweep::{Fate, Swept, forget_revoked};
 pub use wanted::{Diff, Piece, Wanted};
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error, serde::Serialize, serde::Deserialize)]

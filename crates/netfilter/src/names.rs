@@ -104,15 +104,17 @@ name!(
     Device, "device name", 15, |_| true
 );
 name!(
-    /// `NIPv4` or `NIPv6`, the start of a UUID, and `-n` if the stock agent left it half made.
+    /// `NIPv4` or `NIPv6`, the start of a UUID, and `-n` if the stock agent left it half made, or
+    /// `-x` for an [overflow](Self::overflow).
     SetName, "set name", 31, is_set_name
 );
 
 const SET_ID_LENGTH: usize = 24;
+const OVERFLOW: &str = "-x";
 
 fn is_set_name(text: &str) -> bool {
     let id = text.strip_prefix("NIPv4").or(text.strip_prefix("NIPv6"));
-    let id = id.map(|id| id.strip_suffix("-n").unwrap_or(id));
+    let id = id.map(|id| (id.strip_suffix("-n").or(id.strip_suffix(OVERFLOW))).unwrap_or(id));
     id.is_some_and(|id| {
         id.len() == SET_ID_LENGTH
             && id
@@ -127,6 +129,15 @@ impl SetName {
             "NIP{}{uuid:.SET_ID_LENGTH$}",
             if family == Family::V4 { "v4" } else { "v6" }
         ))
+    }
+
+    /// The set for the members that this one has no room for.
+    pub(crate) fn overflow(&self) -> Option<Self> {
+        Self::new(&format!("{}{OVERFLOW}", self.as_str())).ok()
+    }
+
+    pub(crate) fn is_overflow(&self) -> bool {
+        self.as_str().ends_with(OVERFLOW)
     }
 
     pub fn family(&self) -> Family {

@@ -41,6 +41,7 @@ pub enum Match {
     /// Whether it crosses a bridge, as opposed to being routed or delivered.
     Bridged(bool),
     SourceMac(MacAddr6),
+    DestinationMac(MacAddr6),
     InSet(End, SetName),
     Tracked(Tracked),
 }
@@ -90,6 +91,23 @@ impl Rule {
             Match::From(device) | Match::To(device) | Match::Interface(device) => Some(*device),
             _ => None,
         })
+    }
+
+    pub(crate) fn zone(&self) -> Option<u16> {
+        match self.target {
+            Target::Zone(zone) => Some(zone),
+            _ => None,
+        }
+    }
+
+    /// The same rule for the members of another set, if it names `old`.
+    pub(crate) fn with_set(&self, old: SetName, new: SetName) -> Option<Self> {
+        let matches = self.matches.iter().map(|&condition| match condition {
+            Match::InSet(end, set) if set == old => Match::InSet(end, new),
+            other => other,
+        });
+        let names_it = self.references().any(|name| name == Reference::Set(old));
+        names_it.then(|| Self::new(matches, self.target))
     }
 
     pub(crate) fn protocol(&self) -> Option<u8> {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::foreign::{Foreign, ForeignRule};
+use crate::foreign::{Foreign, ForeignRule, Vacancy};
 use crate::rule::Reference;
 use crate::syntax::{self, Protocols};
 use crate::{Chain, ChainName, Device, Edit, Family, Rule, SetName, Table, Target};
@@ -21,6 +21,11 @@ pub struct Snapshot {
     pub(crate) pinned: BTreeSet<(Family, Table, Reference)>,
     /// Other programs' rules that were in front of ours when the kernel was read.
     pub foreign: Vec<ForeignRule>,
+    /// For a jump that is missing from a built-in chain that has other rules.
+    #[serde(with = "pairs")]
+    pub(crate) vacancies: BTreeMap<Chain, Vacancy>,
+    /// The conntrack zones that may hold connections, whether or not a port still has them.
+    pub occupied: BTreeSet<u16>,
     /// Only in the first snapshot after the choice was made.
     pub backend: Option<BackendChoice>,
 }
@@ -75,6 +80,20 @@ impl Snapshot {
             .collect()
     }
 
+    pub(crate) fn zones(&self) -> BTreeMap<Device, u16> {
+        let chains = [Family::V6, Family::V4]
+            .map(|family| self.chains.get(&Chain::prerouting(family, Table::Raw)));
+        let rules = chains.into_iter().flatten().flat_map(|found| &found.rules);
+        rules
+            .filter_map(|rule| rule.device().zip(rule.zone()))
+            .collect()
+    }
+
+    /// The other programs' rules that a new jump to this entry chain goes ahead of.
+    pub fn overtaken_by(&self, chain: Chain) -> &[String] {
+        self.vacancies.get(&chain).map_or(&[], |it| &it.overtaken)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.chains.is_empty() && self.sets.is_empty()
     }
@@ -88,6 +107,9 @@ impl Snapshot {
 
     /// Takes in an edit that was made.
     pub fn record(&mut self, edit: Edit) {
+        if let Edit::Write(_, rules) | Edit::Amend { add: rules, .. } = &edit {
+            self.occupied.extend(rules.iter().filter_map(Rule::zone));
+        }
         match edit {
             Edit::Fill { set, add, remove } => {
                 let members = self.sets.entry(set).or_default();
@@ -109,7 +131,8 @@ impl Snapshot {
                 rules.retain(|rule| !remove.contains(rule));
                 rules.extend(add);
             }
-            Edit::Hook(chain) | Edit::Rehook(chain, _) => {
+            Edit::Hook(chain, _) | Edit::Rehook(chain, _) => {
+                self.vacancies.remove(&chain);
                 self.chains.entry(chain).or_default().hooked = Hooked::InPlace
             }
             Edit::Unhook(chain) => self.chains.entry(chain).or_default().hooked = Hooked::No,
@@ -152,7 +175,7 @@ impl Snapshot {
         let mut foreign = Foreign::default();
         move |line| {
             if line == "COMMIT" {
-                foreign.finish(self);
+                foreign.finish(family, table, self);
             }
             if let Some(name) = line.strip_prefix(':').and_then(|it| it.split(' ').next()) {
                 match ours(name) {
@@ -201,16 +224,16 @@ impl Snapshot {
 mod pairs {
     use super::*;
 
-    pub fn serialize<S: serde::Serializer>(
-        map: &BTreeMap<Chain, Found>,
+    pub fn serialize<S: serde::Serializer, T: Serialize>(
+        map: &BTreeMap<Chain, T>,
         to: S,
     ) -> Result<S::Ok, S::Error> {
         to.collect_seq(map)
     }
 
-    pub fn deserialize<'de, D: serde::Deserializer<'de>>(
+    pub fn deserialize<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(
         from: D,
-    ) -> Result<BTreeMap<Chain, Found>, D::Error> {
-        Vec::<(Chain, Found)>::deserialize(from).map(BTreeMap::from_iter)
+    ) -> Result<BTreeMap<Chain, T>, D::Error> {
+        Vec::<(Chain, T)>::deserialize(from).map(BTreeMap::from_iter)
     }
 }

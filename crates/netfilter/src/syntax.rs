@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use macaddr::MacAddr6;
 
 use crate::rule::Reference;
 use crate::{ChainName, Device, End, Family, Match, Rule, SetName, Target, Tracked};
@@ -81,6 +82,7 @@ fn write_match(
         Match::Bridged(true) => "--physdev-is-bridged".into(),
         Match::Bridged(false) => "! --physdev-is-bridged".into(),
         Match::SourceMac(mac) => format!("-m mac --mac-source {mac}"),
+        Match::DestinationMac(mac) => format!("-m bpf --bytecode \"{}\"", sent_to(mac)),
         Match::InSet(End::Source, set) => format!("-m set --match-set {} src", set.as_str()),
         Match::InSet(End::Destination, set) => format!("-m set --match-set {} dst", set.as_str()),
         Match::Tracked(Tracked::Reply) => "-m conntrack --ctstate ESTABLISHED --ctdir REPLY".into(),
@@ -89,6 +91,23 @@ fn write_match(
             "-m conntrack --ctstate ESTABLISHED --ctstatus EXPECTED".into()
         }
     })
+}
+
+/// iptables has no match for a destination MAC, but classic BPF can read the frame's header, at
+/// SKF_LL_OFF. This loads and compares a word, then half a word, and returns 1 or 0.
+fn sent_to(mac: MacAddr6) -> String {
+    const SKF_LL_OFF: u32 = -0x20_0000_i32 as u32;
+    let [a, b, c, d, e, f] = mac.into_array();
+    let (high, low) = (u32::from_be_bytes([a, b, c, d]), u16::from_be_bytes([e, f]));
+    let next = SKF_LL_OFF + 4;
+    format!("6,32 0 0 {SKF_LL_OFF},21 0 3 {high},40 0 0 {next},21 0 1 {low},6 0 0 1,6 0 0 0")
+}
+
+fn read_sent_to(bytecode: &str) -> Option<MacAddr6> {
+    let operand = |index| bytecode.split(',').nth(index)?.rsplit(' ').next();
+    let [a, b, c, d] = operand(2)?.parse::<u32>().ok()?.to_be_bytes();
+    let [e, f] = operand(4)?.parse::<u16>().ok()?.to_be_bytes();
+    Some(MacAddr6::new(a, b, c, d, e, f)).filter(|&mac| sent_to(mac) == bytecode)
 }
 
 /// The names that `iptables-save` prints for protocol numbers.
@@ -127,7 +146,7 @@ pub(crate) fn read(words: &[String], protocols: &Protocols) -> Option<Rule> {
             [
                 "-m",
                 "physdev" | "tcp" | "udp" | "multiport" | "icmp" | "icmp6" | "mac" | "set"
-                | "conntrack" | "u32",
+                | "conntrack" | "u32" | "bpf",
                 ..,
             ] => (None, 2),
             ["--physdev-is-bridged", ..] => (Some(Match::Bridged(true)), 1),
@@ -173,6 +192,7 @@ fn read_option(option: &str, value: &str, protocols: &Protocols) -> Option<Match
         ("--physdev-in", _) => Match::From(Device::new(value).ok()?),
         ("--physdev-out", _) => Match::To(Device::new(value).ok()?),
         ("--mac-source", _) => Match::SourceMac(value.parse().ok()?),
+        ("--bytecode", _) => Match::DestinationMac(read_sent_to(value)?),
         ("--ctstate", "RELATED") => Match::Tracked(Tracked::Related),
         ("--u32", PROTOCOL_0) => Match::Protocol(0),
         ("--u32", ICMP_TYPE) => Match::Icmp(255, None),
@@ -251,12 +271,20 @@ mod tests {
     }
 
     #[test]
+    fn a_destination_mac_is_read_back_from_its_bytecode() {
+        let mac = MacAddr6::new(0xfa, 0x16, 0x3e, 1, 0xfe, 3);
+        let rule = Rule::new([Match::DestinationMac(mac)], Target::Accept);
+        assert_eq!(parse(&write(&rule, Family::V6).unwrap()), Some(rule));
+    }
+
+    #[test]
     fn a_rule_with_unknown_parts_is_not_mistaken_for_a_known_one() {
         for text in [
             "! -s 10.0.0.0/8 -j ACCEPT",
             "-m state --state INVALID -j DROP",
             "-p tcp -m multiport --dports 1,2 -j ACCEPT",
             "-p icmp -m icmp --icmp-type any -j ACCEPT",
+            "-m bpf --bytecode \"6,0 0 0 0,21 0 3 1,0 0 0 0,21 0 1 7,6 0 0 1,6 0 0 0\" -j ACCEPT",
             "-j DOCKER",
             "-s 10.0.0.0/8",
         ] {

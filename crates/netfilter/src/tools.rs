@@ -211,7 +211,7 @@ fn not_installed(names: &str) -> Error {
 }
 
 /// Hands over the output line by line, since other programs' rules and sets can be huge.
-pub(crate) async fn run(
+async fn run(
     name: &str,
     arguments: &[&str],
     input: &str,

@@ -12,12 +12,20 @@ use crate::snapshot::{Found, Hooked};
 use crate::zones::Zones;
 use crate::{Chain, Device, Edit, Family, Match, Rule, SetName, Snapshot, Table, Target};
 
+/// The default size of an IP set, and the only one that the stock agent can take over.
+const MOST_MEMBERS: usize = 65_536;
+/// iptables searches a chain for each rule to delete, and for more it is quicker to write it anew.
+const MOST_DELETIONS: usize = 12;
+static NO_MEMBERS: BTreeSet<IpNet> = BTreeSet::new();
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Piece {
     /// A chain whose rules have this order.
     Chain(Chain, Box<[Rule]>),
     /// One rule of a chain in which order does not matter, such as an entry chain.
     Rule(Chain, Rule),
+    /// Like `Rule`, for a jump that is left out while the chain that it leads to has no rules.
+    Detour(Chain, Rule),
     Member(SetName, IpNet),
     /// Packets from these two ports of a bridge are tracked in a zone of their own.
     Zone([Device; 2]),
@@ -76,6 +84,7 @@ impl<'a, K: Ord> Wanted<'a, K> {
         };
         let mut zones = Zones::read(snapshot);
         let (mut claims, mut contested) = (BTreeMap::new(), BTreeSet::new());
+        let mut detours = Vec::new();
         for (owner, piece) in pieces {
             match piece {
                 Piece::Chain(chain, rules) => {
@@ -85,6 +94,7 @@ impl<'a, K: Ord> Wanted<'a, K> {
                     }
                 }
                 Piece::Rule(chain, rule) => wanted.add(*chain, Cow::Borrowed(rule), owner),
+                Piece::Detour(chain, rule) => detours.push((*chain, rule, owner)),
                 Piece::Member(set, prefix) => wanted
                     .members
                     .entry(*set)
@@ -104,8 +114,46 @@ impl<'a, K: Ord> Wanted<'a, K> {
                 }
             }
         }
+        for (chain, rule, owner) in detours {
+            if let Target::Jump(name) = rule.target()
+                && wanted.unordered.contains_key(&chain.sibling(name))
+            {
+                wanted.add(chain, Cow::Borrowed(rule), owner);
+            }
+        }
+        for set in Vec::from_iter(wanted.members.keys().copied()) {
+            wanted.spill(set);
+        }
         contested.into_iter().for_each(|name| wanted.contest(name));
         wanted
+    }
+
+    /// Puts the members that a set has no room for in a second one, and repeats its rules for that.
+    /// No member moves between the two, since it would be left out for a moment.
+    fn spill(&mut self, set: SetName) {
+        let (Some(overflow), Some(members)) = (set.overflow(), self.members.get_mut(&set)) else {
+            return;
+        };
+        let found = |set| self.snapshot.sets.get(&set).unwrap_or(&NO_MEMBERS);
+        let (present, spilled) = (found(set), found(overflow));
+        // Members are added before others are removed.
+        let mut room = 0..MOST_MEMBERS.saturating_sub(present.len());
+        if spilled.is_empty() && members.len() <= room.len() {
+            return;
+        }
+        let rest = BTreeSet::from_iter(members.extract_if(.., |member| {
+            !present.contains(member) && (spilled.contains(member) || room.next().is_none())
+        }));
+        if rest.is_empty() {
+            return;
+        }
+        self.members.insert(overflow, rest);
+        for rules in self.unordered.values_mut() {
+            let twins = Vec::from_iter(rules.iter().filter_map(|(rule, &owner)| {
+                Some((Cow::Owned(rule.with_set(set, overflow)?), owner))
+            }));
+            rules.extend(twins);
+        }
     }
 
     /// What has the name would hold the rules or members of two groups, so no port may use it.
@@ -197,7 +245,7 @@ impl<'a, K: Ord> Wanted<'a, K> {
                 Edit::Write(chain, _) | Edit::Amend { chain, .. } => {
                     _ = changed.insert(Node::Chain(*chain))
                 }
-                Edit::Hook(chain) => _ = unhooked.insert(*chain),
+                Edit::Hook(chain, _) => _ = unhooked.insert(*chain),
                 Edit::Rehook(..) | Edit::Unhook(_) | Edit::Delete(_) | Edit::Destroy(_) => {}
             }
         }
@@ -244,15 +292,21 @@ impl<'a, K: Ord> Wanted<'a, K> {
     }
 
     fn diff_set(&self, set: SetName) -> Option<Edit> {
-        static NONE: BTreeSet<IpNet> = BTreeSet::new();
         let (wanted, found) = (
-            self.members.get(&set).unwrap_or(&NONE),
+            self.members.get(&set).unwrap_or(&NO_MEMBERS),
             self.snapshot.sets.get(&set),
         );
         (found != Some(wanted)).then(|| Edit::Fill {
             set,
-            add: wanted.difference(found.unwrap_or(&NONE)).copied().collect(),
-            remove: found.unwrap_or(&NONE).difference(wanted).copied().collect(),
+            add: wanted
+                .difference(found.unwrap_or(&NO_MEMBERS))
+                .copied()
+                .collect(),
+            remove: found
+                .unwrap_or(&NO_MEMBERS)
+                .difference(wanted)
+                .copied()
+                .collect(),
         })
     }
 
@@ -268,7 +322,10 @@ impl<'a, K: Ord> Wanted<'a, K> {
         let in_use = !rules.is_empty();
         changes.extend(self.diff_chain(chain, rules));
         match hooked {
-            Hooked::No if in_use => changes.push(Edit::Hook(chain)),
+            Hooked::No if in_use => {
+                let vacancy = self.snapshot.vacancies.get(&chain);
+                changes.push(Edit::Hook(chain, vacancy.map_or(1, |it| it.place)))
+            }
             Hooked::Late { place } if in_use => changes.push(Edit::Rehook(chain, place)),
             _ => {}
         }
@@ -294,6 +351,7 @@ impl<'a, K: Ord> Wanted<'a, K> {
         let has_duplicates = present.len() != found.rules.len();
         if self.ordered.contains_key(&chain)
             || has_duplicates
+            || present.difference(&wanted).count() > MOST_DELETIONS
             || (found.inexact && wanted != present)
         {
             return write();

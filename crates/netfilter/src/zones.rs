@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Chain, Device, Family, Snapshot, Table, Target};
+use crate::{Device, Snapshot};
 
 /// Lower zones are left to Open vSwitch, which numbers them by VLAN.
 const LOWEST: u16 = 4097;
@@ -14,23 +14,19 @@ pub(crate) struct Zones {
 
 impl Zones {
     pub fn read(snapshot: &Snapshot) -> Self {
-        let chains = [Family::V6, Family::V4]
-            .map(|family| snapshot.chains.get(&Chain::prerouting(family, Table::Raw)));
-        let rules = chains.into_iter().flatten().flat_map(|found| &found.rules);
-        let zones: Vec<_> = rules
-            .filter_map(|rule| match rule.target() {
-                Target::Zone(zone) => Some((rule.device()?, zone)),
-                _ => None,
-            })
-            .collect();
+        let of_device = snapshot.zones();
         Self {
-            used: zones.iter().map(|(_, zone)| *zone).collect(),
-            of_device: zones.into_iter().collect(),
+            used: of_device
+                .values()
+                .chain(&snapshot.occupied)
+                .copied()
+                .collect(),
+            of_device,
         }
     }
 
-    /// A new zone follows from the device's name, so that a newcomer all but never gets the zone,
-    /// and with it the connections, of one that has just left. `None` if all are in use.
+    /// A new zone is the first from a hash of the device's name on that has no port and no
+    /// connections. `None` if all are in use.
     pub fn assign(&mut self, device: Device) -> Option<u16> {
         if let Some(&zone) = self.of_device.get(&device) {
             return Some(zone);

@@ -49,8 +49,7 @@ impl Planner {
 
     /// Whether iptables lets the packet pass whatever the groups say, or drops it.
     pub fn fixed_iptables_verdict(direction: Direction, packet: &Packet) -> Option<bool> {
-        let (kind, _) = packet.message().filter(|_| packet.source.is_ipv6())?;
-        features::hybrid::verdict_on_icmpv6(direction, kind)
+        features::hybrid::fixed_verdict(direction, packet)
     }
 
     /// The VLAN of the segment that the server's data puts a plugged port on.

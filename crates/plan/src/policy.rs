@@ -76,6 +76,14 @@ pub(crate) fn obstacle(allowance: &Allowance, enforcer: Enforcer) -> Option<Stri
                 "Open vSwitch cannot match the ports of IP protocol {protocol}; allow the whole protocol instead"
             ))
         }
+        // Hop-by-hop, routing, fragment, authentication and destination options.
+        (Service::Protocol(header @ (0 | 43 | 44 | 51 | 60)), Enforcer::Iptables)
+            if allowance.family == neutron::Family::V6 =>
+        {
+            Some(format!(
+                "{header} is an IPv6 extension header, which iptables looks past; allow the protocol behind it instead"
+            ))
+        }
         _ => None,
     }
 }

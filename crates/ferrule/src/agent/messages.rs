@@ -48,6 +48,8 @@ pub enum NetfilterEvent {
     Read(Result<netfilter::Snapshot, netfilter::Error>),
     /// After an error, any of the edits may have been made.
     Applied(Vec<netfilter::Edit>, Result<(), netfilter::Error>),
+    /// `None` if the sweep has more to do.
+    Swept(Result<Option<netfilter::Swept>, netfilter::Error>),
     /// Whether Linux bridges show their packets to iptables, and if not, why.
     Bridging(Result<(), String>),
 }
@@ -56,6 +58,12 @@ pub enum NetfilterEvent {
 pub enum NetfilterRequest {
     Read,
     Apply(Vec<netfilter::Edit>),
+    /// A slice of the sweep of conntrack for revoked connections.
+    Sweep {
+        afresh: bool,
+    },
+    /// A whole sweep as the agent stops, which is not answered.
+    LastSweep,
     /// No more will come, so the helper can end.
     Close,
 }

@@ -135,6 +135,7 @@ impl Agent {
     /// The last step before the process ends.
     pub fn stop(&mut self, turn: &mut Turn) {
         self.server.save_facts(&self.planner, turn);
+        self.netfilter.stop(turn);
     }
 
     /// Call after any number of events, and at the turn's wake time.

@@ -388,7 +388,7 @@ impl Daemon {
                 keeper.finish().await;
             }
         };
-        tokio::join!(saving, self.broker.shutdown());
+        tokio::join!(saving, self.broker.shutdown(), self.netfilter.finish());
     }
 
     /// Returns whether an effect gave the agent more to act on.

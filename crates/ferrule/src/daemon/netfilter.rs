@@ -8,6 +8,7 @@ use netfilter::{Client, bridges_are_filtered, missing_capabilities};
 use plan::FirewallDriver;
 use tokio::sync::mpsc;
 use tokio::sync::mpsc::error::SendError;
+use tokio::task::JoinHandle;
 
 use super::{Error, Input, Inputs};
 use crate::agent::{Event, NetfilterEvent, NetfilterRequest};
@@ -16,11 +17,13 @@ use crate::settings::Settings;
 
 /// The kernel does not announce a change of these sysctls.
 const BRIDGING_POLL: Duration = Duration::from_secs(1);
-/// The agent sends one request at a time, and perhaps `Close`.
+/// The agent sends one request at a time, and perhaps `Close` or `LastSweep`.
 const QUEUED_REQUESTS: usize = 2;
+const LONGEST_STOP: Duration = Duration::from_secs(5);
 
 pub(super) struct Netfilter {
     requests: mpsc::Sender<NetfilterRequest>,
+    task: JoinHandle<Result<(), SendError<Input>>>,
 }
 
 impl Netfilter {
@@ -56,8 +59,16 @@ impl Netfilter {
             tokio::spawn(watch_bridging(inputs.clone()));
         }
         let (requests, queue) = mpsc::channel(QUEUED_REQUESTS);
-        tokio::spawn(serve(client, queue, inputs));
-        Ok((Self { requests }, first))
+        let task = tokio::spawn(serve(client, queue, inputs));
+        Ok((Self { requests, task }, first))
+    }
+
+    /// Waits a little for the requests that were made.
+    pub async fn finish(self) {
+        drop(self.requests);
+        if tokio::time::timeout(LONGEST_STOP, self.task).await.is_err() {
+            warn_of_unswept(&format!("netfilter is still busy after {LONGEST_STOP:?}"));
+        }
     }
 
     pub fn submit(&self, request: NetfilterRequest) {
@@ -79,10 +90,30 @@ async fn serve(
                 let outcome = client.apply(&edits).await;
                 NetfilterEvent::Applied(edits, outcome)
             }
+            Some(NetfilterRequest::Sweep { afresh }) => {
+                NetfilterEvent::Swept(client.sweep(afresh).await)
+            }
+            Some(NetfilterRequest::LastSweep) => {
+                let mut outcome = client.sweep(true).await;
+                while outcome == Ok(None) {
+                    outcome = client.sweep(false).await;
+                }
+                if let Err(error) = outcome {
+                    warn_of_unswept(&error.to_string());
+                }
+                return Ok(());
+            }
             Some(NetfilterRequest::Close) | None => return Ok(()),
         };
         inputs.send(Input::Event(Event::Netfilter(event))).await?;
     }
+}
+
+fn warn_of_unswept(cause: &str) {
+    tracing::warn!(
+        "Revoked connections may be left in conntrack, since {cause}. Run `ferrule forget-revoked` \
+         before starting the stock agent"
+    );
 }
 
 async fn watch_bridging(inputs: Inputs) -> Result<(), SendError<Input>> {
@@ -120,8 +151,8 @@ pub fn forget_revoked() -> Result<(), Error> {
         .enable_all()
         .build()?;
     // A closed output is no reason to leave the other connections.
-    let forgetting = netfilter::forget_revoked(|connection| {
-        _ = writeln!(std::io::stdout(), "Deleted {connection}");
+    let forgetting = netfilter::forget_revoked(|fate, connection| {
+        _ = writeln!(std::io::stdout(), "{fate:?} {connection}");
     });
     runtime.block_on(forgetting).map_err(Error::Forget)
 }

@@ -268,3 +268,86 @@ fn new_zones_are_distinct_and_above_the_switchs() {
         .collect();
     assert!(assigned.len() == 5000 && assigned.first() > Some(&4098));
 }
+
+#[test]
+fn a_port_never_gets_a_zone_that_may_hold_connections() {
+    let (mut snapshot, pieces) = (Snapshot::default(), port("a", anything()));
+    let mut zones = BTreeSet::new();
+    for _ in 0..3 {
+        converge(&pieces, &mut snapshot);
+        assert!(zones.insert(snapshot.zones()[&device("tapa")]));
+        converge(&[], &mut snapshot);
+    }
+}
+
+#[test]
+fn a_missing_jump_goes_behind_blocks_and_ahead_of_what_may_close_the_chain() {
+    let block = "-s 10.0.0.21/32 -j DROP";
+    for (rules, place, overtaken) in [
+        (vec![block], 2, 0),
+        (
+            vec!["-j neutron-l3-agent-FORWARD", block, "-j REJECT", block],
+            3,
+            2,
+        ),
+        (vec!["-j neutron-l3-agent-FORWARD"], 1, 0),
+        (vec!["! -s 10.0.0.0/8 -j DROP", block], 1, 2),
+        (vec!["-p udp -j DROP"], 1, 1),
+        (vec![block, "-s 10.0.0.1/32 -j ACCEPT", block], 2, 2),
+    ] {
+        let filter = String::from_iter(rules.iter().map(|rule| format!("-A FORWARD {rule}\n")));
+        let mut snapshot = snapshot(&filter);
+        assert_eq!(
+            snapshot.overtaken_by(chain("FORWARD")).len(),
+            overtaken,
+            "{filter}"
+        );
+        let written = converge(&port("a", anything()), &mut snapshot);
+        assert!(
+            written.contains(&format!("-I FORWARD {place} ")),
+            "{filter}{written}"
+        );
+    }
+}
+
+#[test]
+fn a_full_set_overflows_into_a_second() {
+    let set = SetName::new(SET).unwrap();
+    let pieces = |numbers: std::ops::Range<u32>| {
+        let mut pieces = port("a", Rule::new([], Target::Jump(chain("I").name)));
+        pieces.push(("group", Piece::Rule(chain("I"), from_members())));
+        let address = |number| std::net::IpAddr::V4(std::net::Ipv4Addr::from_bits(number));
+        pieces.extend(numbers.map(|it| ("set", Piece::Member(set, address(it).into()))));
+        pieces
+    };
+    let mut snapshot = Snapshot::default();
+    let sizes = |snapshot: &Snapshot| Vec::from_iter(snapshot.sets.values().map(BTreeSet::len));
+    let written = converge(&pieces(0..65_538), &mut snapshot);
+    assert!(written.contains(&format!("--match-set {SET}-x src -j ACCEPT")));
+    assert_eq!(sizes(&snapshot), [65_536, 2]);
+
+    let written = converge(&pieces(1..65_539), &mut snapshot);
+    assert_eq!(
+        (sizes(&snapshot), written.lines().count()),
+        (vec![65_535, 3], 4)
+    );
+    converge(&pieces(1..9), &mut snapshot);
+    assert_eq!(sizes(&snapshot), [8]);
+}
+
+#[test]
+fn a_chain_that_loses_many_rules_is_written_anew() {
+    let pieces = |count: u8| {
+        let mut pieces = port("a", Rule::new([], Target::Jump(chain("I").name)));
+        let rule = |number| Rule::new([Match::Protocol(number)], Target::Accept);
+        pieces.extend((1..=count).map(|it| ("group", Piece::Rule(chain("I"), rule(it)))));
+        pieces
+    };
+    let mut snapshot = Snapshot::default();
+    converge(&pieces(100), &mut snapshot);
+    for (count, deleted, added) in [(98, 2, 0), (50, 0, 50)] {
+        let written = converge(&pieces(count), &mut snapshot);
+        let lines = ["-D ", "-A "].map(|command| written.matches(command).count());
+        assert_eq!(lines, [deleted, added]);
+    }
+}

@@ -85,6 +85,7 @@ add NIPv4f0000000-0000-0000-0000- 10.0.0.9/32
 -A I0000000000 -s 192.0.2.0/24 -p 1 -m icmp --icmp-type 8 -j ACCEPT
 -A I0000000000 -p 6 -m tcp --dport 22 -m set --match-set NIPv4f0000000-0000-0000-0000- src -j ACCEPT
 -A ingress -p 17 -m udp --sport 67 -m udp --dport 68 -j ACCEPT
+-A ingress -d 224.0.0.0/4 -p 2 -j ACCEPT
 -A ingress -m conntrack --ctstate RELATED -j ACCEPT
 -A ingress -m conntrack --ctstate ESTABLISHED --ctstatus EXPECTED -j ACCEPT
 -A i00000001-0 -j ingress
@@ -94,7 +95,7 @@ add NIPv4f0000000-0000-0000-0000- 10.0.0.9/32
 -A i00000001-0 -j DROP
 -A R0000000000 -d 192.0.2.0/24 -p 1 -m icmp --icmp-type 0 -j ACCEPT
 -A R0000000000 -p 6 -m tcp --sport 22 -m set --match-set NIPv4f0000000-0000-0000-0000- dst -j ACCEPT
--A egress -p 17 -m udp --sport 67 -m udp --dport 68 -j DROP
+-A egress -p 17 -m udp --dport 68 -j DROP
 -A egress -p 17 -m udp --sport 68 -m udp --dport 67 -j ACCEPT
 -A egress -m conntrack --ctstate RELATED -j ACCEPT
 -A egress -m conntrack --ctstate ESTABLISHED --ctstatus EXPECTED -j ACCEPT
@@ -133,6 +134,43 @@ fn a_stateless_port_without_ip_sets() {
     for absent in ["NIPv4", "--zone", "REPLY", "R0000000000"] {
         assert!(!rules.contains(absent), "{absent}: {rules}");
     }
+}
+
+#[test]
+fn a_pair_of_any_address_opens_connections_only_by_its_mac() {
+    for ipset in [true, false] {
+        let mut host = host(ipset, true);
+        let before = rules(&host);
+        let pair = Member {
+            prefix: "0.0.0.0/0".parse().unwrap(),
+            mac: "02:00:00:00:00:07".parse().ok(),
+        };
+        host.hear([Fact::Policy(PolicyChange::Member(FRIENDS, pair, true))]);
+        let after = rules(&host);
+        assert_eq!(
+            Vec::from_iter(after.lines().filter(|line| !before.contains(line))),
+            [
+                "-A Mf000000000 -m mac --mac-source 02:00:00:00:00:07 -j ACCEPT",
+                "-A I0000000000 -p 6 -m tcp --dport 22 -j Mf000000000",
+                "-A Wf000000000 -j ACCEPT",
+                "-A R0000000000 -p 6 -m tcp --sport 22 -j Wf000000000",
+            ]
+        );
+    }
+}
+
+#[test]
+fn a_rule_for_an_extension_header_is_left_out_and_named() {
+    let mut host = host(true, true);
+    let header = neutron::Allowance {
+        family: neutron::Family::V6,
+        ..admit(Service::Protocol(51), Remote::Anywhere)
+    };
+    let ssh = admit(Service::Ports(6, 22..=22), Remote::Anywhere);
+    host.hear([group(1, true, vec![header, ssh])]);
+    let warnings = Vec::from_iter(host.plans.values().flat_map(|plan| &plan.warnings));
+    assert!(matches!(warnings[..], [one] if one.contains("51 is an IPv6 extension header")));
+    assert!(rules(&host).contains("--dport 22 -j ACCEPT"));
 }
 
 fn clashing(host: &Host) -> Vec<Owner> {

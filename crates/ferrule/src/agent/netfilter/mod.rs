@@ -4,6 +4,7 @@
 //! that edit are closed, and tried again later.
 
 mod notices;
+mod sweeps;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use netfilter::{Device, Edit, Error, Snapshot, Wanted};
 use plan::{Fact, FirewallDriver, Owner, OwnerPlan, Planner};
 
 use self::notices::Notices;
+use self::sweeps::Sweeps;
 use super::{Effect, Generation, NetfilterEvent, NetfilterRequest, Turn};
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
@@ -45,6 +47,7 @@ enum InFlight {
     /// With the generation that the batch completes, unless it is only a part.
     Changes(Option<Generation>),
     Garbage,
+    Sweep,
 }
 
 pub(super) struct Netfilter {
@@ -78,6 +81,7 @@ pub(super) struct Netfilter {
     /// The snapshot holds all that this agent did, so a read that differs shows drift.
     is_accounted: bool,
     notices: Notices,
+    sweeps: Sweeps,
 }
 
 impl Netfilter {
@@ -109,6 +113,7 @@ impl Netfilter {
             inspect_at: None,
             is_accounted: false,
             notices: Notices::default(),
+            sweeps: Sweeps::new(),
         }
     }
 
@@ -156,6 +161,7 @@ impl Netfilter {
                 self.must_read = true;
                 self.on_outage(&error, turn);
             }
+            NetfilterEvent::Swept(outcome) => self.sweeps.on_swept(outcome, turn),
             NetfilterEvent::Applied(edits, Ok(())) => self.on_applied(edits),
             NetfilterEvent::Applied(edits, Err(error)) => {
                 self.on_failed(edits, &error, plans, planner, turn)
@@ -185,6 +191,8 @@ impl Netfilter {
         let was_accounted = std::mem::replace(&mut self.is_accounted, true);
         if self.role == Role::Enforce {
             self.notices.foreign_rules(found);
+            // Which zones are free is no drift, but decides a new port's rules.
+            self.snapshot.occupied.clone_from(&found.occupied);
             if was_accounted && *found != self.snapshot {
                 notices::drift(&self.snapshot, found, plans, paused);
             }
@@ -205,6 +213,7 @@ impl Netfilter {
     }
 
     fn on_applied(&mut self, edits: Vec<Edit>) {
+        notices::new_jumps(&edits, &self.snapshot);
         edits
             .into_iter()
             .for_each(|edit| self.snapshot.record(edit));
@@ -339,13 +348,23 @@ impl Netfilter {
             return false;
         }
         let has_closed_ports = self.step(plans, planned, planner, turn);
-        if self.in_flight.is_none()
-            && !self.must_read
-            && self.inspect_at.take_if(|time| turn.is_due(*time)).is_some()
-        {
+        if self.in_flight.is_some() || self.must_read {
+            return has_closed_ports;
+        }
+        if self.inspect_at.take_if(|time| turn.is_due(*time)).is_some() {
             self.send(InFlight::Inspection, NetfilterRequest::Read, turn);
+        } else if self.unchecked.is_none()
+            && let Some(request) = self.sweeps.next_slice(turn)
+        {
+            self.send(InFlight::Sweep, request, turn);
         }
         has_closed_ports
+    }
+
+    pub fn stop(&self, turn: &mut Turn) {
+        if self.role == Role::Enforce && self.sweeps.is_behind() {
+            (turn.effects).push(Effect::Netfilter(NetfilterRequest::LastSweep));
+        }
     }
 
     /// Removes the rules of the ports whose native filters are in.
@@ -457,6 +476,7 @@ impl Netfilter {
 
     fn send(&mut self, purpose: InFlight, request: NetfilterRequest, turn: &mut Turn) {
         if let NetfilterRequest::Apply(edits) = &request {
+            self.sweeps.note(edits, &self.snapshot);
             tracing::debug!(
                 "Changing netfilter: {:?}",
                 edits.iter().map(Edit::to_string).collect::<Vec<_>>()

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use netfilter::{ForeignRule, Snapshot};
+use netfilter::{Edit, ForeignRule, Snapshot};
 
 use super::{Plans, wanted};
 use crate::agent::drift;
@@ -23,6 +23,20 @@ impl Notices {
         }
         for ((chain, stays), rules) in news {
             drift::log_foreign_rules(chain, &rules, stays);
+        }
+    }
+}
+
+pub(super) fn new_jumps(edits: &[Edit], before: &Snapshot) {
+    for edit in edits {
+        if let Edit::Hook(chain, _) = *edit
+            && let rules @ [_, ..] = before.overtaken_by(chain)
+        {
+            let (count, rules) = (rules.len(), rules.iter().map(|rule| rule.escape_debug()));
+            tracing::warn!(
+                "The new jump to {chain} goes ahead of {count} rule(s), which then do not apply to guests: {}",
+                drift::samples(&Vec::from_iter(rules))
+            );
         }
     }
 }

@@ -1,4 +1,4 @@
-use netfilter::{Chain, Family, Match, Piece, Rule, Target};
+use netfilter::{Chain, Family, Match, Piece, Rule, Swept, Target};
 use oslo::config::Environment;
 
 use super::*;
@@ -74,7 +74,17 @@ impl Bench {
         self.step()
     }
 
+    /// Sweeps end at once, and find nothing.
     fn step(&mut self) -> Option<NetfilterRequest> {
+        let request = self.any_step();
+        if !matches!(request, Some(NetfilterRequest::Sweep { .. })) {
+            return request;
+        }
+        self.answer(NetfilterEvent::Swept(Ok(Some(Swept::default()))));
+        None
+    }
+
+    fn any_step(&mut self) -> Option<NetfilterRequest> {
         self.turn.now += Duration::from_secs(1);
         self.netfilter
             .clear(&self.plans, self.planned, &mut self.planner, &mut self.turn);
@@ -95,6 +105,21 @@ impl Bench {
             }
             other => panic!("{other:?}"),
         }
+    }
+
+    fn apply(&mut self) {
+        let edits = self.batch();
+        self.answer(NetfilterEvent::Applied(edits, Ok(())));
+    }
+
+    /// Whether the next step sweeps, and if so, whether from the start.
+    fn sweeps(&mut self, outcome: Result<Option<Swept>, Error>) -> Option<bool> {
+        let request = self.any_step()?;
+        let NetfilterRequest::Sweep { afresh } = request else {
+            panic!("{request:?}");
+        };
+        self.answer(NetfilterEvent::Swept(outcome));
+        Some(afresh)
     }
 
     fn answer(&mut self, event: NetfilterEvent) {
@@ -188,6 +213,7 @@ fn the_move_to_native_outlasts_any_number_of_failed_writes() {
                 bench.answer(NetfilterEvent::Applied(edits, outcome));
             }
             Some(NetfilterRequest::Close) => break,
+            other => panic!("{other:?}"),
         }
     }
     assert!(bench.netfilter.snapshot.is_empty() && bench.netfilter.role == Role::Off);
@@ -211,4 +237,50 @@ fn the_move_to_native_is_given_up_for_missing_rights_and_never_for_a_lock() {
             other => panic!("{other:?}"),
         }
     }
+}
+
+#[test]
+fn conntrack_is_swept_after_a_start_and_a_removal_and_for_a_grant_only_if_it_has_tombstones() {
+    let done = |has_tombstones| {
+        Ok(Some(Swept {
+            revoked: 0,
+            has_tombstones,
+        }))
+    };
+    let mut bench = Bench::new();
+    assert_eq!(bench.sweeps(done(false)), Some(true));
+    bench.plug("tap1");
+    bench.apply();
+    bench.step();
+    bench.plug("tap2");
+    bench.apply();
+    assert_eq!(bench.sweeps(done(false)), None);
+    bench.plan("tap2", Vec::new());
+    bench.apply();
+    assert_eq!(bench.sweeps(done(true)), Some(true));
+    assert_eq!(bench.sweeps(done(true)), None);
+    bench.plug("tap3");
+    bench.apply();
+    assert_eq!(bench.sweeps(done(false)), Some(true));
+}
+
+#[test]
+fn a_sweep_gives_way_to_changes_and_is_never_left_unfinished() {
+    let done = || Ok(Some(Swept::default()));
+    let mut bench = Bench::new();
+    assert_eq!(bench.sweeps(Ok(None)), Some(true));
+    bench.plug("tap1");
+    bench.apply();
+    assert_eq!(bench.sweeps(done()), Some(false));
+    let gone = Error::Unavailable("the helper ended".into());
+    assert_eq!(bench.sweeps(Err(gone)), Some(true));
+    bench.netfilter.stop(&mut bench.turn);
+    let last = bench.turn.effects.pop();
+    assert!(matches!(
+        last,
+        Some(Effect::Netfilter(NetfilterRequest::LastSweep))
+    ));
+    assert_eq!(bench.sweeps(done()), Some(true));
+    bench.netfilter.stop(&mut bench.turn);
+    assert!(bench.turn.effects.is_empty() && bench.netfilter.rejected.is_empty());
 }

@@ -54,6 +54,13 @@ pub fn a_block_in_front_holds_and_an_accept_does_not(cloud: &Cloud) -> Result<()
     log.wait_for(&["could let guests' packets past", "-j OTHER"])?;
     same("the notices", log.lines(&["left alone"]).len(), 1)?;
 
+    // A jump that is missing comes back behind the block, and ahead of a closing rule.
+    let again = format!("iptables -A FORWARD {block}; iptables -A FORWARD -j REJECT");
+    shell(&host, &format!("iptables -F FORWARD; {again}"))?;
+    let _third = host.boot(&scene.network)?;
+    ensure_blocked()?;
+    log.wait_for(&["goes ahead of 1 rule", "-j REJECT"])?;
+
     shell(&host, &format!("iptables -D FORWARD {block}"))?;
     scene.ensure_enforced()?;
     ensure!(

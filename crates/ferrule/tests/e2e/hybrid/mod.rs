@@ -3,6 +3,8 @@
 mod bridgeless;
 mod closed;
 mod foreign;
+mod policy;
+mod revoking;
 mod rights;
 mod scene;
 mod takeover;
@@ -18,6 +20,7 @@ pub fn tests() -> Vec<Test> {
         Test::shared(bridgeless::flows_filter_them_from_takeover_to_hand_back),
         Test::shared(writes::only_differences_are_written_and_only_to_our_own),
         Test::shared(writes::members_work_without_ipset),
+        Test::shared(policy::only_what_the_policy_allows_passes),
         Test::shared(closed::ports_that_iptables_would_not_see_stay_closed),
         Test::shared(closed::a_failed_write_closes_only_the_ports_concerned),
         Test::shared(foreign::a_block_in_front_holds_and_an_accept_does_not),

@@ -156,6 +156,8 @@ pub fn runs_unprivileged_through_sudo_and_rootwrap(cloud: &Cloud) -> Result<()> 
         "there is not one lasting helper"
     );
 
+    super::revoking::the_other_end_can_reopen(cloud, &host, &scene)?;
+
     host.run(&["kill", "-KILL", &helper])?;
     scene.admit_outsider(cloud)?;
     ensure!(helpers()? != helper);

@@ -133,6 +133,24 @@ impl Scene {
             .map(drop)
     }
 
+    /// Opens a protocol or one of its ports on the server, and waits until that is in force.
+    pub fn admit(
+        &self,
+        cloud: &Cloud,
+        host: &Hypervisor,
+        protocol: &str,
+        port: Option<u16>,
+    ) -> Result<AddedRule> {
+        let before = ingress_rules(host)?;
+        let rule = json!({
+            "security_group_id": self.group, "direction": "ingress", "protocol": protocol,
+            "port_range_min": port, "port_range_max": port,
+        });
+        let rule = cloud.neutron().create("security_group_rule", rule)?;
+        wait_until("the new rule", || Ok(ingress_rules(host)? > before))?;
+        Ok(AddedRule(rule["id"].as_str().context("no id")?.into()))
+    }
+
     /// For the server.
     pub fn datagram(&self, from: &Guest, port: u16) -> Result<Frame> {
         datagram(from, &self.server, port)
@@ -142,6 +160,32 @@ impl Scene {
     pub fn set_name(&self) -> String {
         format!("NIPv4{:.24}", self.group)
     }
+}
+
+pub struct AddedRule(String);
+
+impl AddedRule {
+    /// Returns once it is out of force.
+    pub fn delete(self, cloud: &Cloud, host: &Hypervisor) -> Result<()> {
+        let before = ingress_rules(host)?;
+        (cloud.neutron()).delete(&format!("security-group-rules/{}", self.0))?;
+        wait_until("the rule to go", || Ok(ingress_rules(host)? < before))
+    }
+}
+
+fn ingress_rules(host: &Hypervisor) -> Result<usize> {
+    let saved = host.run(&["iptables-save", "-t", "filter"])?;
+    Ok(saved.matches("-A neutron-openvswi-I").count())
+}
+
+/// An IPv4 frame with another protocol's number.
+pub fn with_protocol(frame: &Frame, protocol: u8) -> Frame {
+    let mut bytes = frame.0.clone();
+    bytes[23..26].copy_from_slice(&[protocol, 0, 0]);
+    let words = bytes[14..34].as_chunks().0.iter();
+    let sum: u32 = words.map(|word| u32::from(u16::from_be_bytes(*word))).sum();
+    bytes[24..26].copy_from_slice(&(!((sum % 0xffff) as u16)).to_be_bytes());
+    Frame(bytes)
 }
 
 pub fn datagram(from: &Guest, to: &Guest, port: u16) -> Result<Frame> {

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, ensure};
-use lab::{Agent, Cloud, Hypervisor, Stream, json, wait_until};
+use anyhow::{Result, ensure};
+use lab::{Agent, Cloud, Hypervisor, Stream, wait_until};
 
+use super::revoking::Session;
 use super::rights::Unprivileged;
 use super::scene::{
     CLOSED_PORT, MEMBERS_PORT, PUBLIC_PORT, Scene, Trickle, choose_default, hybrid_host, rules,
@@ -61,16 +62,11 @@ fn take_over_and_hand_back(cloud: &Cloud, backend: &str, other: &str) -> Result<
         "Ferrule does not ask for a hybrid plug"
     );
     let ours = zones(&host, backend)?;
-    let revoked = revoked_connection(cloud, &scene)?;
-
-    host.terminate_agent()?;
-    let deleted = host.run(&[env!("CARGO_BIN_EXE_ferrule"), "forget-revoked"])?;
-    let is_revoked = |line: &str| line.ends_with(&format!("--dport {REVOKED_PORT}"));
-    ensure!(
-        !deleted.is_empty() && deleted.lines().all(is_revoked),
-        "the deleted connections are {deleted:?}"
-    );
     choose_default(&host, backend)?;
+    let revoked = revoked_connection(cloud, &host, &scene)?;
+    let mut session = Session::revoked(cloud, &host, &scene)?;
+
+    host.kill_agent();
     host.use_agent(Agent::Stock);
     host.start_agent()?;
     wait_until("the stock agent to replace our IPv4 chains", || {
@@ -78,7 +74,9 @@ fn take_over_and_hand_back(cloud: &Cloud, backend: &str, other: &str) -> Result<
         Ok(saved.contains(STOCK_CHAIN) && !saved.contains(OUR_CHAIN))
     })?;
     host.wait_for_log("Cleaning stale br-int flows")?;
-    scene.ensure_enforced()?;
+    // The stock agent's rules pass the server's segments by its egress rule, whatever conntrack holds.
+    let [_, reached_server] = session.exchange(&scene)?;
+    ensure!(!reached_server, "the revoked TCP connection goes on");
     // The oldest agent cannot read back even its own zones, so any start of it cuts replies.
     let keeps_zones = !crate::support::is_oldest_neutron();
     ensure!(
@@ -97,22 +95,11 @@ fn take_over_and_hand_back(cloud: &Cloud, backend: &str, other: &str) -> Result<
 }
 
 /// A connection that was established under a rule, and cut when the rule was deleted.
-fn revoked_connection(cloud: &Cloud, scene: &Scene) -> Result<Trickle> {
-    let (neutron, client, server) = (cloud.neutron(), &scene.outsider, &scene.server);
-    let rule = json!({
-        "security_group_id": scene.group, "direction": "ingress", "protocol": "udp",
-        "port_range_min": REVOKED_PORT, "port_range_max": REVOKED_PORT,
-    });
-    let rule = neutron.create("security_group_rule", rule)?;
-    let requests = Trickle::of_requests(client, server, REVOKED_PORT)?;
-    let id = rule["id"].as_str().context("no id")?;
-    neutron.delete(&format!("security-group-rules/{id}"))?;
-    let (nic, control) = (client.nic(), scene.datagram(client, PUBLIC_PORT)?);
-    let forbidden = scene.datagram(client, REVOKED_PORT)?;
-    wait_until("the rule to go", || {
-        let outcome = (server.nic()).never_receives((&nic, &forbidden), (&nic, &control));
-        outcome.map(|()| true)
-    })?;
+fn revoked_connection(cloud: &Cloud, host: &Hypervisor, scene: &Scene) -> Result<Trickle> {
+    let rule = scene.admit(cloud, host, "udp", Some(REVOKED_PORT))?;
+    let requests = Trickle::of_requests(&scene.outsider, &scene.server, REVOKED_PORT)?;
+    rule.delete(cloud, host)?;
+    scene.ensure_enforced()?;
     requests.arrivals().map(|_| requests)
 }
 

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use lab::{Agent, Cloud, Hypervisor, json, wait_until};
 
+use super::policy::a_pair_of_any_address_counts_by_its_mac;
 use super::rights::hide;
 use super::scene::{MEMBERS_PORT, Scene, Trickle, choose_default, hybrid_host, rules, shell};
 
@@ -147,8 +148,8 @@ pub fn members_work_without_ipset(cloud: &Cloud) -> Result<()> {
 
     let own_groups = &scene.outsider.port().json["security_groups"];
     scene.admit_outsider(cloud)?;
-    let replies = Trickle::of_replies(&scene.outsider, &scene.server, MEMBERS_PORT + 1)?;
-    wait_until("replies", || Ok(!replies.arrivals()?.is_empty()))?;
+    let requests = Trickle::of_requests(&scene.outsider, &scene.server, MEMBERS_PORT + 1)?;
+    wait_until("requests", || Ok(!requests.arrivals()?.is_empty()))?;
 
     cloud.neutron().update_port(
         scene.outsider.port(),
@@ -159,15 +160,11 @@ pub fn members_work_without_ipset(cloud: &Cloud) -> Result<()> {
         Ok(!rules(&host, "nft")?.contains(&as_member))
     })?;
     scene.ensure_enforced()?;
-    replies.arrivals()?;
+    requests.arrivals()?;
     scene.ensure_enforced()?;
     ensure!(
-        replies.arrivals()?.is_empty(),
-        "the former member still gets replies"
+        requests.arrivals()?.is_empty(),
+        "the former member's connection goes on"
     );
-
-    scene.admit_outsider(cloud)?;
-    wait_until("the replies to resume", || {
-        Ok(!replies.arrivals()?.is_empty())
-    })
+    a_pair_of_any_address_counts_by_its_mac(cloud, &host, &scene)
 }

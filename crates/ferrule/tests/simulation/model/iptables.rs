@@ -27,7 +27,7 @@ pub fn stages(edits: &[Edit]) -> Vec<Vec<Edit>> {
             Edit::Destroy(_) => (2, index, Table::Raw),
             Edit::Write(chain, _)
             | Edit::Amend { chain, .. }
-            | Edit::Hook(chain)
+            | Edit::Hook(chain, _)
             | Edit::Rehook(chain, _)
             | Edit::Unhook(chain)
             | Edit::Delete(chain) => (1, usize::from(chain.family == Family::V4), chain.table),
@@ -50,7 +50,7 @@ impl Iptables {
         });
         let mut snapshot = Snapshot::default();
         for edit in chains
-            .chain(self.hooked.iter().copied().map(Edit::Hook))
+            .chain(self.hooked.iter().map(|&chain| Edit::Hook(chain, 1)))
             .chain(sets)
         {
             snapshot.record(edit);
@@ -122,7 +122,7 @@ impl Iptables {
                 }
                 rules.extend(add);
             }
-            Edit::Hook(chain) => drop(self.hooked.insert(chain)),
+            Edit::Hook(chain, _) => drop(self.hooked.insert(chain)),
             Edit::Rehook(chain, _) => drop(self.hooked.get(&chain)?),
             Edit::Unhook(chain) => drop(self.hooked.take(&chain)?),
             Edit::Delete(chain) => drop(self.chains.remove(&chain)),
@@ -197,6 +197,9 @@ impl Iptables {
             Match::Bridged(bridged) => *bridged,
             Match::SourceMac(mac) => {
                 mac.as_bytes() == &packet.get(Field::EthSrc).to_be_bytes()[2..]
+            }
+            Match::DestinationMac(mac) => {
+                mac.as_bytes() == &packet.get(Field::EthDst).to_be_bytes()[2..]
             }
             Match::Tracked(state) => *state == Tracked::Reply && packet.is_reply,
             Match::Interface(_) | Match::Icmp(..) => false,

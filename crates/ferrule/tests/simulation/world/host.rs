@@ -415,7 +415,12 @@ impl World {
                 let stages = iptables::stages(&edits).into_iter();
                 self.run_stage(link, edits, stages);
             }
-            NetfilterRequest::Close => {}
+            // The model's iptables keeps no connections.
+            NetfilterRequest::Sweep { .. } => self.send(link, move |world| {
+                let event = NetfilterEvent::Swept(Ok(Some(netfilter::Swept::default())));
+                world.send(link, |world| world.tell(Event::Netfilter(event)));
+            }),
+            NetfilterRequest::LastSweep | NetfilterRequest::Close => {}
         }
     }
 

@@ -2,9 +2,9 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use ipnet::{IpNet, Ipv6Net};
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use netfilter::{End, Family, Match, Piece, Rule, Target, Tracked};
-use neutron::Direction;
+use neutron::{Direction, Packet, Probe};
 use openflow::ip_proto::{ICMPV6, UDP};
 
 use super::{chain, chain_name};
@@ -20,6 +20,12 @@ pub(super) const INGRESS: &str = "ingress";
 
 const LINK_MULTICAST: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 0), 16);
 
+const MULTICAST_V4: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(224, 0, 0, 0), 4);
+const MULTICAST_V6: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0xff00, 0, 0, 0, 0, 0, 0, 0), 8);
+const IGMP: u8 = 2;
+
+/// The guest may be its network's querier or router.
+const RECEIVED_IF_MULTICAST: [u8; 4] = [MLD[1], MLD[2], MLD[3], ROUTER_SOLICITATION];
 const ALWAYS_RECEIVED: [u8; 4] = [
     MLD[0],
     ROUTER_ADVERTISEMENT,
@@ -37,9 +43,28 @@ fn always_sent() -> impl Iterator<Item = u8> {
     discovery().chain([NEIGHBOUR_ADVERTISEMENT])
 }
 
-/// `None` if these chains leave the message to the port's groups.
-pub(crate) fn verdict_on_icmpv6(direction: Direction, kind: u8) -> Option<bool> {
+/// DHCP's ports: the client's, then the server's.
+fn dhcp_ports(family: Family) -> (u16, u16) {
+    match family {
+        Family::V4 => (68, 67),
+        Family::V6 => (546, 547),
+    }
+}
+
+/// `None` if these chains leave the packet to the port's groups.
+pub(crate) fn fixed_verdict(direction: Direction, packet: &Packet) -> Option<bool> {
+    let family = Family::of(packet.source.into());
+    let is_multicast = packet.destination.is_multicast();
+    if let Probe::Port { protocol, port } = packet.probe {
+        return match (protocol, direction) {
+            (UDP, Direction::Egress) => (port == dhcp_ports(family).0).then_some(false),
+            (IGMP, Direction::Ingress) => (family == Family::V4 && is_multicast).then_some(true),
+            _ => None,
+        };
+    }
+    let (kind, _) = packet.message().filter(|_| family == Family::V6)?;
     match direction {
+        Direction::Ingress if is_multicast && RECEIVED_IF_MULTICAST.contains(&kind) => Some(true),
         Direction::Ingress => ALWAYS_RECEIVED.contains(&kind).then_some(true),
         Direction::Egress if kind == ROUTER_ADVERTISEMENT => Some(false),
         Direction::Egress => always_sent().any(|sent| sent == kind).then_some(true),
@@ -47,14 +72,15 @@ pub(crate) fn verdict_on_icmpv6(direction: Direction, kind: u8) -> Option<bool> 
 }
 
 pub(super) fn chains(family: Family) -> [Piece; 3] {
-    let (client, server) = if family == Family::V4 {
-        (68, 67)
-    } else {
-        (546, 547)
-    };
+    let (client, server) = dhcp_ports(family);
+    let to_client = [
+        Match::Protocol(UDP),
+        Match::Ports(End::Destination, client, client),
+    ];
     let mut unaddressed = Vec::new();
     let mut egress = vec![
-        Rule::new(udp(server, client), Target::Drop),
+        // Clients take an answer from any port.
+        Rule::new(to_client, Target::Drop),
         accept(udp(client, server)),
     ];
     let mut ingress = vec![accept(udp(server, client))];
@@ -65,6 +91,9 @@ pub(super) fn chains(family: Family) -> [Piece; 3] {
             host(End::Destination, Ipv4Addr::BROADCAST),
         ];
         unaddressed.push(accept(udp(client, server).into_iter().chain(addresses)));
+        // Snooping depends on queries and reports.
+        let multicast = Match::Address(End::Destination, MULTICAST_V4.into());
+        ingress.push(accept([Match::Protocol(IGMP), multicast]));
     } else {
         let addresses = [
             host(End::Source, Ipv6Addr::UNSPECIFIED),
@@ -75,6 +104,9 @@ pub(super) fn chains(family: Family) -> [Piece; 3] {
         egress.push(Rule::new(icmpv6(ROUTER_ADVERTISEMENT), Target::Drop));
         egress.extend(always_sent().map(icmpv6).map(accept));
         ingress.extend(ALWAYS_RECEIVED.map(icmpv6).map(accept));
+        let multicast = Match::Address(End::Destination, MULTICAST_V6.into());
+        let message = |kind| accept(icmpv6(kind).into_iter().chain([multicast]));
+        ingress.extend(RECEIVED_IF_MULTICAST.map(message));
     }
     // These also make the kernel reassemble fragments on a host whose ports are all stateless.
     for rules in [&mut egress, &mut ingress] {

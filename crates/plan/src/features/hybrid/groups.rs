@@ -7,10 +7,7 @@ use neutron::{Allowance, Direction, GroupId, Member, Remote, Service, SetId, Uui
 
 use super::{chain_name, filter_chain};
 use crate::view::View;
-
-/// Hop-by-hop, routing, fragment, authentication and destination options. Both drivers look past
-/// these headers, so no IPv6 packet has one as its protocol.
-const EXTENSION_HEADERS: [u8; 5] = [0, 43, 44, 51, 60];
+use crate::{Enforcer, policy};
 
 /// The chain that accepts what the group's rules of one direction allow.
 pub(super) fn openings(group: GroupId, direction: Direction) -> ChainName {
@@ -40,6 +37,19 @@ pub(super) fn replies(group: GroupId, direction: Direction) -> ChainName {
 fn members(set: SetId, end: End) -> ChainName {
     named(if end == End::Source { "S" } else { "D" }, id_of(set))
 }
+
+/// The chain that accepts packets by a member's address pair of length 0: those with the pair's MAC
+/// at this end, or else any.
+fn wide_pairs(set: SetId, end: Option<End>) -> ChainName {
+    let letter = match end {
+        Some(End::Source) => "M",
+        Some(End::Destination) => "N",
+        None => "W",
+    };
+    named(letter, id_of(set))
+}
+
+const WIDE_PAIR_ENDS: [Option<End>; 3] = [Some(End::Source), Some(End::Destination), None];
 
 fn named(letter: &str, id: impl ToString) -> ChainName {
     chain_name(&format!("{letter}{:.10}", id.to_string().replace('-', "")))
@@ -74,6 +84,7 @@ pub(crate) fn group_pieces(view: &View<'_>, group: GroupId) -> Vec<Piece> {
     });
     for (set, family) in BTreeSet::from_iter(named) {
         let claim = |name| Piece::Claim(name, id_of(set).into_bytes());
+        pieces.extend(WIDE_PAIR_ENDS.map(|end| claim(Reference::Chain(wide_pairs(set, end)))));
         if ipset {
             let name = set_name(set, family_of(family));
             pieces.push(claim(Reference::Set(name)));
@@ -82,29 +93,56 @@ pub(crate) fn group_pieces(view: &View<'_>, group: GroupId) -> Vec<Piece> {
             pieces.extend(names.map(Reference::Chain).map(claim));
         }
     }
-    for allowance in view.rules(group) {
-        let family = family_of(allowance.family);
-        let chains = [
-            (openings(group, allowance.direction), false),
-            (replies(group, allowance.direction), true),
-        ];
-        for (name, is_reply) in chains {
-            let rule = rule(allowance, family, is_reply, ipset);
-            pieces.extend(rule.map(|rule| Piece::Rule(filter_chain(family, name), rule)));
+    let fits = |allowance: &&Allowance| policy::obstacle(allowance, Enforcer::Iptables).is_none();
+    for allowance in view.rules(group).filter(fits) {
+        for is_reply in [false, true] {
+            add_rule(group, allowance, is_reply, ipset, &mut pieces);
         }
     }
     pieces
 }
 
+fn add_rule(
+    group: GroupId,
+    allowance: &Allowance,
+    is_reply: bool,
+    ipset: bool,
+    pieces: &mut Vec<Piece>,
+) {
+    let family = family_of(allowance.family);
+    let Some(service) = service(allowance, family, is_reply) else {
+        return;
+    };
+    let name = if is_reply { replies } else { openings };
+    let chain = filter_chain(family, name(group, allowance.direction));
+    let rule = |more: Option<Match>, target| Rule::new(service.iter().copied().chain(more), target);
+    let remote_sends = (allowance.direction == Direction::Ingress) != is_reply;
+    let remote = if remote_sends {
+        End::Source
+    } else {
+        End::Destination
+    };
+    let (whom, target) = match allowance.remote {
+        Remote::Anywhere => (None, Target::Accept),
+        Remote::Prefix(prefix) => (Some(Match::Address(remote, prefix)), Target::Accept),
+        Remote::Set(set) if ipset => (
+            Some(Match::InSet(remote, set_name(set, family))),
+            Target::Accept,
+        ),
+        Remote::Set(set) => (None, Target::Jump(members(set, remote))),
+    };
+    pieces.push(Piece::Rule(chain, rule(whom, target)));
+    if let Remote::Set(set @ SetId::Group(_)) = allowance.remote {
+        // A reply can take another way than its request, as through a router, and so has any MAC.
+        let pairs = wide_pairs(set, (!is_reply).then_some(remote));
+        pieces.push(Piece::Detour(chain, rule(None, Target::Jump(pairs))));
+    }
+}
+
 /// `None` if no packet can match.
-fn rule(allowance: &Allowance, family: Family, is_reply: bool, ipset: bool) -> Option<Rule> {
-    let mut matches = match allowance.service {
+fn service(allowance: &Allowance, family: Family, is_reply: bool) -> Option<Vec<Match>> {
+    Some(match allowance.service {
         Service::Any => Vec::new(),
-        Service::Protocol(protocol)
-            if family == Family::V6 && EXTENSION_HEADERS.contains(&protocol) =>
-        {
-            return None;
-        }
         Service::Protocol(protocol) => vec![Match::Protocol(protocol)],
         Service::Ports(protocol, ref ports) => {
             let server = if is_reply {
@@ -128,20 +166,7 @@ fn rule(allowance: &Allowance, family: Family, is_reply: bool, ipset: bool) -> O
                 Match::Icmp(kind, code),
             ]
         }
-    };
-    let remote_sends = (allowance.direction == Direction::Ingress) != is_reply;
-    let remote = if remote_sends {
-        End::Source
-    } else {
-        End::Destination
-    };
-    match allowance.remote {
-        Remote::Anywhere => {}
-        Remote::Prefix(prefix) => matches.push(Match::Address(remote, prefix)),
-        Remote::Set(set) if ipset => matches.push(Match::InSet(remote, set_name(set, family))),
-        Remote::Set(set) => return Some(Rule::new(matches, Target::Jump(members(set, remote)))),
-    }
-    Some(Rule::new(matches, Target::Accept))
+    })
 }
 
 /// The requests that conntrack pairs with replies: echo, timestamp, information and address mask.
@@ -153,10 +178,20 @@ fn icmp_reply(family: Family, request: u8) -> Option<u8> {
     }
 }
 
-/// As under the stock driver, an address pair of length 0 admits every address, whatever its MAC.
 pub(crate) fn member_pieces(view: &View<'_>, set: SetId, member: Member) -> Vec<Piece> {
     let family = Family::of(member.prefix);
-    if view.config().firewall.ipset {
+    if let Some(mac) = member.mac {
+        // One port's address pair must not open the group to the whole world.
+        let accept = |end: Option<End>| {
+            let by_mac = end.map(|end| match end {
+                End::Source => Match::SourceMac(mac),
+                End::Destination => Match::DestinationMac(mac),
+            });
+            let chain = filter_chain(family, wide_pairs(set, end));
+            Piece::Rule(chain, Rule::new(by_mac, Target::Accept))
+        };
+        WIDE_PAIR_ENDS.map(accept).into()
+    } else if view.config().firewall.ipset {
         vec![Piece::Member(set_name(set, family), member.prefix)]
     } else {
         let accept = |end| Rule::new([Match::Address(end, member.prefix)], Target::Accept);

@@ -16,7 +16,7 @@ use netfilter::{
 use neutron::{Direction, Port, PortId};
 use openflow::OfPort;
 
-pub(crate) use self::fixed::verdict_on_icmpv6;
+pub(crate) use self::fixed::fixed_verdict;
 pub(super) use self::groups::{group_pieces, member_pieces};
 use crate::binding::Bound;
 use crate::policy::Policy;
@@ -241,7 +241,7 @@ fn filters(plug: Plug, port: &Port, vif: &Vif, policy: &Policy<'_>, family: Fami
 }
 
 /// Every packet is judged by today's rules, and a reply only by those that could have opened its
-/// connection. So a revocation needs nothing of conntrack.
+/// connection. So a revocation does not wait for conntrack to be swept.
 fn verdicts(policy: &Policy<'_>, direction: Direction) -> Vec<Rule> {
     let opposite = match direction {
         Direction::Ingress => Direction::Egress,

@@ -253,7 +253,12 @@ impl<'a> Trial<'a> {
                 (true, true) => "stateful",
                 (true, false) => "stateless",
             };
-            let plug = if port.bridged { ", bridged" } else { "" };
+            let plugged = &self.world.ports[index];
+            let plug = if plugged.ovs_name() == plugged.tap() {
+                ""
+            } else {
+                ", bridged"
+            };
             format!("port {index} ({state}{plug})")
         };
         let Packet {

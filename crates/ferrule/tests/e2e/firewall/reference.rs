@@ -94,8 +94,6 @@ pub struct Group {
 #[derive(Debug)]
 pub struct Port {
     pub filtered: bool,
-    /// Whether it is plugged through a Linux bridge, where iptables filters it.
-    pub bridged: bool,
     pub groups: Vec<String>,
     /// Its fixed addresses and allowed address pairs.
     pub addresses: Vec<(Mac, Prefix)>,
@@ -253,32 +251,22 @@ impl Reference {
             Direction::Ingress => packet.from,
             Direction::Egress => packet.to,
         };
-        let by_mac = match direction {
-            // iptables cannot match a destination MAC.
-            Direction::Egress if port.bridged => Verdict::Unspecified,
-            _ => Verdict::Pass,
-        };
         self.rules(port)
             .filter(|rule| rule.direction == direction && rule.covers(packet))
-            .map(|rule| (self.admits(&rule.remote, peer, macs, by_mac)).min(rule.at_best()))
+            .filter(|rule| self.admits(&rule.remote, peer, macs))
+            .map(Rule::at_best)
             .fold(Verdict::Drop, Ord::max)
     }
 
-    /// `by_mac` is the verdict for a peer that is a member by a /0 address pair.
-    fn admits(&self, remote: &Remote, (mac, ip): End, macs: Macs, by_mac: Verdict) -> Verdict {
+    fn admits(&self, remote: &Remote, (mac, ip): End, macs: Macs) -> bool {
         match remote {
-            Remote::Any => Verdict::Pass,
-            Remote::Prefix(prefix) => prefix.contains(ip).into(),
-            Remote::AddressGroup(id) => {
-                (self.address_groups[id].iter().any(|it| it.contains(ip))).into()
-            }
-            Remote::Group(id) => (self.members(id).filter(|(_, prefix)| prefix.contains(ip)))
-                .map(|(own, prefix)| match prefix.length {
-                    0 if own == mac || macs == Macs::Ignored => by_mac,
-                    0 => Verdict::Drop,
-                    _ => Verdict::Pass,
-                })
-                .fold(Verdict::Drop, Ord::max),
+            Remote::Any => true,
+            Remote::Prefix(prefix) => prefix.contains(ip),
+            Remote::AddressGroup(id) => self.address_groups[id].iter().any(|p| p.contains(ip)),
+            Remote::Group(id) => self.members(id).any(|(own, prefix)| {
+                let by_mac = prefix.length == 0 && macs == Macs::Checked;
+                prefix.contains(ip) && (!by_mac || own == mac)
+            }),
         }
     }
 
@@ -384,7 +372,7 @@ impl Port {
         self.addresses.iter().any(has)
     }
 
-    pub fn read(json: &Value, bridged: bool) -> Result<Self> {
+    pub fn read(json: &Value) -> Result<Self> {
         let mut addresses = Vec::new();
         for entry in items(&json["fixed_ips"]).chain(items(&json["allowed_address_pairs"])) {
             let mac = entry.get("mac_address").unwrap_or(&json["mac_address"]);
@@ -395,7 +383,6 @@ impl Port {
         Ok(Self {
             filtered: json["port_security_enabled"] == true
                 && !text(&json["device_owner"])?.starts_with("network:"),
-            bridged,
             groups: groups.collect::<Result<_>>()?,
             addresses,
         })

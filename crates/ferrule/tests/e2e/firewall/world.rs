@@ -232,8 +232,8 @@ impl<'a> World<'a> {
         }
         let ids: Vec<_> = self.ports.iter().map(|port| port.id.clone()).collect();
         let mut ports = Vec::new();
-        for (json, plugged) in list("ports", &ids)?.iter().zip(&self.ports) {
-            let mut port = reference::Port::read(json, plugged.ovs_name() != plugged.tap())?;
+        for json in list("ports", &ids)? {
+            let mut port = reference::Port::read(&json)?;
             port.groups.sort_by_key(rank);
             ports.push(port);
         }

@@ -181,7 +181,13 @@ impl Controller {
 
     pub fn spawn_rpc_server(&self) -> Result<()> {
         *lock(&self.earlier_logins) = self.broker.logins_of(RPC_SERVER);
-        self.rpc_server.start(self.server_command(RPC_SERVER)?)
+        // Neutron 21's green threads do not race.
+        if neutron_release() == 21 {
+            return self.rpc_server.start(self.server_command(RPC_SERVER)?);
+        }
+        let mut command = self.server_command("python")?;
+        command.arg(workspace().join("crates/lab/python/rpc_server.py"));
+        self.rpc_server.start(command)
     }
 
     pub fn wait_for_rpc_server(&self) -> Result<()> {

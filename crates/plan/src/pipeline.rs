@@ -163,9 +163,10 @@ pub(crate) mod priority {
     pub const OWN_TARGET: u16 = 170;
     pub const FOREIGN_TARGET: u16 = 160;
     pub const RELATED: u16 = 150;
-    pub const SIGN_ACCEPTED: u16 = 148;
-    pub const ACCEPT_AS_IS: u16 = 147;
-    pub const ACCEPT_NEW: u16 = 146;
+    pub const SIGN_ACCEPTED: u16 = 149;
+    pub const ACCEPT_AS_IS: u16 = 148;
+    pub const ACCEPT_UNSIGNED: u16 = 147;
+    pub const ACCEPT_SIGNED: u16 = 146;
     pub const ACCEPT: u16 = 145;
     pub const JUDGE: u16 = 144;
     pub const GROUP_LIST: u16 = 143;

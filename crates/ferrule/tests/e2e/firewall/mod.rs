@@ -5,6 +5,7 @@ mod connection;
 mod delivery;
 mod differential;
 mod findings;
+mod forwarding;
 mod guards;
 mod link;
 mod members;
@@ -33,8 +34,11 @@ pub fn tests() -> Vec<Test> {
         under_both(members::thousands_of_members_come_and_go),
         under_both(renumbering::policy_follows_the_port),
     ];
-    let native_only = Test::shared(traffic::stateless_groups_are_honoured_unless_turned_off);
-    tests.into_iter().flatten().chain([native_only]).collect()
+    let native_only = [
+        Test::shared(traffic::stateless_groups_are_honoured_unless_turned_off),
+        Test::shared(forwarding::replies_reach_the_client_of_a_forwarded_connection),
+    ];
+    tests.into_iter().flatten().chain(native_only).collect()
 }
 
 fn under_both<F: Fn(&Cloud, Driver) -> Result<()> + Copy + Send + 'static>(body: F) -> [Test; 2] {

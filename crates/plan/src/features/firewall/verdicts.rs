@@ -24,8 +24,11 @@ const CONCLUDE: u32 = 3;
 const LEGS: u32 = Leg::Opening as u32 | Leg::Reply as u32;
 const ALLOWED: u32 = 0x100;
 
-/// The part of a connection's label that names the port which opened it.
-const OPENER: Subfield = Subfield::bits(Field::CtLabel, 0, 32);
+/// The part of a connection's label in which each port that sent its opening packets has set its
+/// bits. There are several if a guest routes for a neighbour, or balances its load.
+const OPENERS: Subfield = Subfield::bits(Field::CtLabel, 0, 32);
+/// Two ports have the same bits once in 900,000 times.
+const BITS_OF_A_PORT: u32 = 6;
 /// Set on what a port accepted, since an empty label stands for an earlier agent's connection.
 const ACCEPTED: Subfield = Subfield::bits(Field::CtLabel, 32, 1);
 
@@ -41,21 +44,21 @@ pub(super) enum Leg {
 pub(super) struct Side {
     pub table: u8,
     state: u8,
-    opener: u8,
+    openers: u8,
 }
 
 pub(super) const LEAVING: Side = Side {
     table: EGRESS_RULES,
     state: 9,
-    opener: 0,
+    openers: 0,
 };
 pub(super) const ARRIVING: Side = Side {
     table: INGRESS_RULES,
     state: 10,
-    opener: 2,
+    openers: 2,
 };
-/// The opener's register in the table between the two.
-const SWITCHED_OPENER: u8 = 1;
+/// The openers' register in the table between the two.
+const SWITCHED_OPENERS: u8 = 1;
 
 impl Side {
     fn in_state(self, matches: Match, value: u32, mask: u32) -> Match {
@@ -82,10 +85,11 @@ impl Side {
     }
 
     pub fn allow(self) -> Action {
-        Action::Load {
-            value: 1,
-            dst: Subfield::bits(Field::Reg(self.state), ALLOWED.ilog2() as u16, 1),
-        }
+        set_bit(Subfield::bits(
+            Field::Reg(self.state),
+            ALLOWED.ilog2() as u16,
+            1,
+        ))
     }
 
     /// What no rule allows falls through to the table's default, or to an earlier agent's flows.
@@ -117,38 +121,46 @@ impl Side {
             first.into_iter().chain([pass]),
         )
     }
-
-    fn commit(self) -> Option<Action> {
-        Some(commit(self.opener, self == ARRIVING))
-    }
 }
 
 /// Commits the packet as the opening of its connection, even if conntrack took it for a reply. It
 /// is untracked afterwards.
-fn commit(opener: u8, is_accepted: bool) -> Action {
-    let mut exec = vec![Action::Move {
-        src: Subfield::whole(Field::Reg(opener)),
-        dst: OPENER,
-    }];
-    if is_accepted {
-        exec.push(Action::Load {
-            value: 1,
-            dst: ACCEPTED,
-        });
-    }
+fn commit(label: Action) -> Action {
     Ct {
         commit: true,
         force: true,
         table: None,
         zone: network_zone(),
-        exec,
+        exec: vec![label],
     }
     .into()
 }
 
+fn commit_signed(openers: u8) -> Action {
+    commit(Action::Move {
+        src: Subfield::whole(Field::Reg(openers)),
+        dst: OPENERS,
+    })
+}
+
+/// Leaves the connection's openers in a register, with the port among them.
+fn sign(id: PortId, register: u8) -> Vec<Action> {
+    let so_far = Action::Move {
+        src: OPENERS,
+        dst: Subfield::whole(Field::Reg(register)),
+    };
+    let own = (0..OPENERS.len).filter(|place| bits_of(id) >> place & 1 == 1);
+    let own = own.map(|place| set_bit(Subfield::bits(Field::Reg(register), place, 1)));
+    [so_far].into_iter().chain(own).collect()
+}
+
+fn set_bit(dst: Subfield) -> Action {
+    Action::Load { value: 1, dst }
+}
+
 /// For a new connection that leaves table 73 for no local port's filter.
 pub(super) fn commit_switched() -> Action {
-    commit(SWITCHED_OPENER, false)
+    commit_signed(SWITCHED_OPENERS)
 }
 
 /// A packet of a valid connection, as conntrack sees it.
@@ -205,9 +217,26 @@ pub(super) fn fixed_flows() -> Vec<Flow> {
             with_family(leaves(), family),
             with_family(arrives(), family),
         );
-        flows.push(LEAVING.accept(priority::ACCEPT_NEW, leaves, LEAVING.commit()));
-        let opens = [new_connection(arrives.clone()), tracked(arrives, Reply)];
-        flows.extend(opens.map(|it| ARRIVING.accept(priority::ACCEPT_NEW, it, ARRIVING.commit())));
+        let signed = |side: Side, matches| {
+            side.accept(
+                priority::ACCEPT_SIGNED,
+                matches,
+                Some(commit_signed(side.openers)),
+            )
+        };
+        let unsigned = |matches| {
+            ARRIVING.accept(
+                priority::ACCEPT_UNSIGNED,
+                matches,
+                Some(commit(set_bit(ACCEPTED))),
+            )
+        };
+        flows.extend([
+            signed(LEAVING, leaves),
+            signed(ARRIVING, new_connection(arrives.clone())),
+            unsigned(new_connection(arrives.clone()).reg(ARRIVING.openers, 0)),
+            unsigned(tracked(arrives, Reply)),
+        ]);
     }
     flows
 }
@@ -231,7 +260,7 @@ pub(super) fn group_lists(id: PortId, ofport: OfPort, groups: &[u32]) -> [Flow; 
     [LEAVING, ARRIVING].map(|side| {
         let mut actions = vec![side.step(TRY_RULES)];
         if side == LEAVING {
-            actions.push(Action::set_reg(side.opener, label_of(id)));
+            actions.extend(sign(id, side.openers));
         }
         for &group in groups {
             actions.extend([
@@ -247,11 +276,12 @@ pub(super) fn group_lists(id: PortId, ofport: OfPort, groups: &[u32]) -> [Flow; 
 /// A network's ports share a zone, and an address can pass from one to another. So a connection
 /// is labelled with the port that opened it, and only that port gets its replies.
 pub(super) fn own_connections(id: PortId, ofport: OfPort) -> [Flow; 4] {
-    let label = label_of(id);
-    let own =
-        |leg| tracked(of_port(ofport), leg).masked(Field::CtLabel, label.into(), u32::MAX.into());
-    let sign = |table, priority, register, matches: Match| {
-        let actions = [Action::set_reg(register, label), Action::Resubmit(table)];
+    let bits = bits_of(id).into();
+    let own = |leg| tracked(of_port(ofport), leg).masked(Field::CtLabel, bits, bits);
+    let sign_new = |table, priority, register, matches: Match| {
+        let actions = sign(id, register)
+            .into_iter()
+            .chain([Action::Resubmit(table)]);
         Flow::new(
             table,
             priority,
@@ -259,34 +289,31 @@ pub(super) fn own_connections(id: PortId, ofport: OfPort) -> [Flow; 4] {
             actions,
         )
     };
+    let leaves = LEAVING.allowed(own(Leg::Opening), Leg::Opening);
     let accepted = ARRIVING.allowed(from_port(ofport), Leg::Opening);
     [
-        LEAVING.accept(
-            priority::ACCEPT_AS_IS,
-            LEAVING.allowed(own(Leg::Opening), Leg::Opening),
-            None,
-        ),
+        LEAVING.accept(priority::ACCEPT_AS_IS, leaves, None),
         ARRIVING.unjudged(own(Leg::Reply), Leg::Reply),
-        sign(
+        sign_new(
             EGRESS_SWITCHING,
             priority::SIGN_SWITCHED,
-            SWITCHED_OPENER,
+            SWITCHED_OPENERS,
             of_port(ofport),
         ),
-        sign(
+        sign_new(
             INGRESS_RULES,
             priority::SIGN_ACCEPTED,
-            ARRIVING.opener,
+            ARRIVING.openers,
             accepted,
         ),
     ]
 }
 
-/// Never zero.
-fn label_of(id: PortId) -> u32 {
-    let (words, _) = id.0.as_bytes().as_chunks();
-    let folded = words
-        .iter()
-        .fold(0, |sum, word| sum ^ u32::from_be_bytes(*word));
-    folded.max(1)
+/// From the end of the id, which is all random.
+fn bits_of(id: PortId) -> u32 {
+    let bytes = id.0.as_bytes().iter().rev();
+    bytes.fold(0, |bits: u32, byte| match bits.count_ones() {
+        BITS_OF_A_PORT => bits,
+        _ => bits | 1 << (byte % 32),
+    })
 }

@@ -94,8 +94,8 @@ impl Churn {
                     &self.stranger
                 }
                 .clone();
-                (port.id, port.mac, port.fixed_ips[0]) =
-                    (PortId(id), mac(number), address(number).into());
+                (port.id, port.mac, port.fixed_ips) =
+                    (PortId(id), mac(number), vec![address(number).into()].into());
                 Known::Is(port.into())
             });
             let (version, body) = (

@@ -31,6 +31,7 @@ resource_id!(
     PortId,
     NetworkId,
     SegmentId,
+    SubnetId,
     GroupId,
     RuleId,
     QosPolicyId,

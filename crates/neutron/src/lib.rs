@@ -20,6 +20,7 @@ mod security_group;
 mod snapshot;
 mod spelling;
 mod store;
+mod subnet;
 pub mod trunk;
 mod tunnel;
 mod versions;
@@ -28,7 +29,7 @@ pub use cache::{Cache, Change, Query, Stamp};
 pub use fdb::{AddressChange, FdbEntries, FdbEntry};
 pub use host_mac::HostMac;
 pub use ids::{
-    AddressGroupId, GroupId, NetworkId, PortId, QosPolicyId, RuleId, SegmentId, TrunkId,
+    AddressGroupId, GroupId, NetworkId, PortId, QosPolicyId, RuleId, SegmentId, SubnetId, TrunkId,
 };
 pub use macaddr::MacAddr6 as MacAddr;
 pub use network::{Carrier, Network, Segment};
@@ -45,6 +46,7 @@ pub use security_group::{
 };
 pub use snapshot::Snapshot;
 pub use spelling::parse_mac;
+pub use subnet::{FixedIps, Subnet};
 pub use tunnel::{Peer, TunnelType, UnknownTunnelType};
 pub use uuid::Uuid;
 pub use versions::{Version, Versions};

@@ -7,12 +7,13 @@ use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use uuid::Uuid;
 
-use crate::{AddressGroup, GroupObject, MacAddr, Network, Port, QosPolicy, Rule, Version};
+use crate::{AddressGroup, GroupObject, MacAddr, Network, Port, QosPolicy, Rule, Subnet, Version};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum ResourceType {
     Port,
     Network,
+    Subnet,
     SecurityGroup,
     SecurityGroupRule,
     AddressGroup,
@@ -20,9 +21,10 @@ pub enum ResourceType {
 }
 
 impl ResourceType {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Port,
         Self::Network,
+        Self::Subnet,
         Self::SecurityGroup,
         Self::SecurityGroupRule,
         Self::AddressGroup,
@@ -33,6 +35,7 @@ impl ResourceType {
         match self {
             Self::Port => "Port",
             Self::Network => "Network",
+            Self::Subnet => "Subnet",
             Self::SecurityGroup => "SecurityGroup",
             Self::SecurityGroupRule => "SecurityGroupRule",
             Self::AddressGroup => "AddressGroup",
@@ -112,6 +115,7 @@ impl Object {
 pub enum Body {
     Port(Known<Port>),
     Network(Known<Network>),
+    Subnet(Known<Subnet>),
     Group(Known<GroupObject>),
     Rule(Known<Rule>),
     AddressGroup(Known<AddressGroup>),
@@ -123,6 +127,7 @@ impl Body {
         match self {
             Self::Port(_) => ResourceType::Port,
             Self::Network(_) => ResourceType::Network,
+            Self::Subnet(_) => ResourceType::Subnet,
             Self::Group(_) => ResourceType::SecurityGroup,
             Self::Rule(_) => ResourceType::SecurityGroupRule,
             Self::AddressGroup(_) => ResourceType::AddressGroup,
@@ -134,6 +139,7 @@ impl Body {
         match kind {
             ResourceType::Port => Self::Port(Known::Absent),
             ResourceType::Network => Self::Network(Known::Absent),
+            ResourceType::Subnet => Self::Subnet(Known::Absent),
             ResourceType::SecurityGroup => Self::Group(Known::Absent),
             ResourceType::SecurityGroupRule => Self::Rule(Known::Absent),
             ResourceType::AddressGroup => Self::AddressGroup(Known::Absent),
@@ -151,6 +157,7 @@ impl Body {
         match kind {
             ResourceType::Port => Self::Port(known(data)),
             ResourceType::Network => Self::Network(known(data)),
+            ResourceType::Subnet => Self::Subnet(known(data)),
             ResourceType::SecurityGroup => Self::Group(known(data)),
             ResourceType::SecurityGroupRule => Self::Rule(known(data)),
             ResourceType::AddressGroup => Self::AddressGroup(known(data)),

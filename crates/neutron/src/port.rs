@@ -1,14 +1,15 @@
 //! Ports, their addresses and their bindings.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer};
 
 use crate::object::{child, children, mac};
 use crate::spelling::{parse_mac, parse_prefix};
-use crate::{Carrier, GroupId, MacAddr, Member, NetworkId, PortId, QosPolicyId, Segment};
+use crate::{
+    Carrier, FixedIps, GroupId, MacAddr, Member, NetworkId, PortId, QosPolicyId, Segment, SubnetId,
+};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct Port {
@@ -22,8 +23,8 @@ pub struct Port {
     #[serde(rename = "status", deserialize_with = "is_active")]
     pub active: bool,
     pub device_owner: String,
-    #[serde(default, deserialize_with = "fixed_ips")]
-    pub fixed_ips: Vec<IpAddr>,
+    #[serde(default)]
+    pub fixed_ips: FixedIps,
     /// An error says why that pair is left out.
     #[serde(
         default,
@@ -134,6 +135,15 @@ impl Port {
         }))
     }
 
+    /// The port without its addresses from deleted subnets, or `None` if it has none of them.
+    pub(crate) fn without_subnets(&self, is_deleted: impl Fn(SubnetId) -> bool) -> Option<Self> {
+        let fixed_ips = self.fixed_ips.without(is_deleted)?;
+        Some(Self {
+            fixed_ips,
+            ..self.clone()
+        })
+    }
+
     pub fn active_binding(&self) -> Option<&Binding> {
         self.bindings.iter().find(|binding| binding.active)
     }
@@ -202,18 +212,6 @@ fn vif_type<'de, D: Deserializer<'de>>(deserializer: D) -> Result<VifType, D::Er
         Some("ovs" | "vhostuser") => VifType::Ovs,
         _ => VifType::Other,
     })
-}
-
-fn fixed_ips<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<IpAddr>, D::Error> {
-    #[derive(Deserialize)]
-    struct Allocation {
-        ip_address: IpAddr,
-    }
-    let allocations: Vec<Allocation> = children(deserializer)?;
-    Ok(allocations
-        .into_iter()
-        .map(|allocation| allocation.ip_address)
-        .collect())
 }
 
 fn address_pairs<'de, D: Deserializer<'de>>(

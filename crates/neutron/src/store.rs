@@ -61,6 +61,10 @@ impl<T> Store<T> {
         self.kept.values().filter_map(|(known, _)| known.value())
     }
 
+    pub fn entries(&self) -> impl Iterator<Item = (Uuid, &Arc<T>)> {
+        (self.kept.iter()).filter_map(|(&id, (known, _))| Some((id, known.value()?)))
+    }
+
     /// Starts keeping `id`. Returns whether it is new, and so unknown.
     pub fn keep(&mut self, id: Uuid) -> bool {
         let is_new = !self.kept.contains_key(&id);

@@ -42,6 +42,7 @@ fn readable_minors(kind: ResourceType) -> RangeInclusive<u16> {
     match kind {
         ResourceType::Port => 7..=11,
         ResourceType::Network => 1..=3,
+        ResourceType::Subnet => 1..=2,
         ResourceType::SecurityGroup => 5..=6,
         ResourceType::SecurityGroupRule => 2..=3,
         ResourceType::AddressGroup => 2..=2,

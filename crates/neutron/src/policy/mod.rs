@@ -91,7 +91,9 @@ impl Policies {
 
     pub fn pushed(&mut self, object: &Object, now: Stamp, changes: &mut Vec<Change>) {
         match &object.body {
-            Body::Port(_) | Body::AddressGroup(_) => self.sets.pushed(object, now, changes),
+            Body::Port(_) | Body::Subnet(_) | Body::AddressGroup(_) => {
+                self.sets.pushed(object, now, changes)
+            }
             Body::Group(_) | Body::Rule(_) => self.groups.pushed(object, now),
             Body::Network(_) | Body::QosPolicy(_) => {}
         }
@@ -104,7 +106,7 @@ impl Policies {
                 self.groups
                     .pulled(GroupId(object.id), object.revision, group, sent, changes)
             }
-            Body::Network(_) | Body::Rule(_) | Body::QosPolicy(_) => {}
+            Body::Network(_) | Body::Subnet(_) | Body::Rule(_) | Body::QosPolicy(_) => {}
         }
     }
 

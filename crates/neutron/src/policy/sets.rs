@@ -1,6 +1,7 @@
 //! The members of the sets that local rules name. Of another host's port, only addresses are kept.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use uuid::Uuid;
 
@@ -9,7 +10,7 @@ use crate::snapshot::Sources;
 use crate::store::Store;
 use crate::{
     AddressGroup, AddressGroupId, Body, Change, GroupId, Known, Member, Object, PolicyChange, Port,
-    Query, ResourceType, SetId, Stamp,
+    Query, ResourceType, SetId, Stamp, SubnetId,
 };
 
 struct Set {
@@ -18,12 +19,19 @@ struct Set {
     members: Counts<Member>,
 }
 
+/// What is kept of a port besides its members.
+#[derive(Clone, Default)]
+struct Membership {
+    /// The kept groups that it is in.
+    groups: Vec<GroupId>,
+    allocations: Box<[(SubnetId, IpAddr)]>,
+}
+
 #[derive(Default)]
 pub(super) struct Sets {
     users: Counts<SetId>,
     sets: BTreeMap<SetId, Set>,
-    /// The kept groups that each port is a member of.
-    ports: Store<Vec<GroupId>>,
+    ports: Store<Membership>,
     address_groups: Store<()>,
 }
 
@@ -89,14 +97,15 @@ impl Sets {
         let &Object { id, revision, .. } = object;
 
         match &object.body {
-            Body::Port(port) => self.edit_port(id, port, changes, |ports, groups| {
-                if groups.value().is_some_and(|groups| !groups.is_empty())
+            Body::Port(port) => self.edit_port(id, port, changes, |ports, kept| {
+                if kept.value().is_some_and(|kept| !kept.groups.is_empty())
                     && !ports.is_late(id, revision)
                 {
                     ports.keep(id);
                 }
-                ports.pushed(id, revision, groups, now)
+                ports.pushed(id, revision, kept, now)
             }),
+            Body::Subnet(Known::Absent) => self.subnet_deleted(SubnetId(id), changes),
             Body::AddressGroup(group)
                 if self
                     .address_groups
@@ -111,8 +120,8 @@ impl Sets {
     pub fn pulled(&mut self, object: &Object, sent: Stamp, changes: &mut Vec<Change>) {
         let &Object { id, revision, .. } = object;
         match &object.body {
-            Body::Port(port) => self.edit_port(id, port, changes, |ports, groups| {
-                ports.listed(id, revision, groups, sent)
+            Body::Port(port) => self.edit_port(id, port, changes, |ports, kept| {
+                ports.listed(id, revision, kept, sent)
             }),
             Body::AddressGroup(group)
                 if self
@@ -170,10 +179,10 @@ impl Sets {
         set.known = true;
         for (&source, members) in sources {
             if let SetId::Group(group) = id {
-                let mut groups = self.groups_of(source);
-                groups.push(group);
+                let mut kept = self.membership(source);
+                kept.groups.push(group);
                 self.ports.keep(source);
-                self.ports.amend(source, groups);
+                self.ports.amend(source, kept);
             }
             self.contribute(id, source, members, changes);
         }
@@ -187,11 +196,11 @@ impl Sets {
             .collect()
     }
 
-    fn groups_of(&self, port: Uuid) -> Vec<GroupId> {
+    fn membership(&self, port: Uuid) -> Membership {
         self.ports
             .get(port)
             .and_then(Known::value)
-            .map(|groups| groups.to_vec())
+            .map(|kept| Membership::clone(kept))
             .unwrap_or_default()
     }
 
@@ -202,21 +211,18 @@ impl Sets {
         id: Uuid,
         port: &Known<Port>,
         changes: &mut Vec<Change>,
-        store: impl FnOnce(&mut Store<Vec<GroupId>>, Known<Vec<GroupId>>) -> bool,
+        store: impl FnOnce(&mut Store<Membership>, Known<Membership>) -> bool,
     ) {
         let is_kept = |group: &GroupId| self.sets.contains_key(&SetId::Group(*group));
-        let groups = port.map(|port| {
-            port.security_groups
-                .iter()
-                .copied()
-                .filter(is_kept)
-                .collect()
+        let kept = port.map(|port| Membership {
+            groups: Vec::from_iter(port.security_groups.iter().copied().filter(is_kept)),
+            allocations: port.fixed_ips.allocations().collect(),
         });
-        let before = self.groups_of(id);
-        if !store(&mut self.ports, groups) {
+        let before = self.membership(id).groups;
+        if !store(&mut self.ports, kept) {
             return;
         }
-        let after = self.groups_of(id);
+        let after = self.membership(id).groups;
         let members: Vec<_> = port
             .value()
             .into_iter()
@@ -233,14 +239,37 @@ impl Sets {
         }
     }
 
+    fn subnet_deleted(&mut self, id: SubnetId, changes: &mut Vec<Change>) {
+        let is_on_it = |kept: &Membership| kept.allocations.iter().any(|it| it.0 == id);
+        let ports = self.ports.entries().filter(|(_, kept)| is_on_it(kept));
+        for port in Vec::from_iter(ports.map(|(port, _)| port)) {
+            let mut kept = self.membership(port);
+            let (lost, rest): (Vec<(SubnetId, IpAddr)>, _) =
+                kept.allocations.iter().partition(|it| it.0 == id);
+            kept.allocations = rest.into();
+            for set in kept.groups.iter().copied().map(SetId::Group) {
+                let members = self.sets.get(&set).and_then(|set| set.sources.get(&port));
+                let mut members = members.map(|it| it.to_vec()).unwrap_or_default();
+                // Once each, since an address pair may have the same address.
+                for &(_, address) in &lost {
+                    if let Some(at) = members.iter().position(|it| it.prefix == address.into()) {
+                        members.remove(at);
+                    }
+                }
+                self.contribute(set, port, &members, changes);
+            }
+            self.ports.amend(port, kept);
+        }
+    }
+
     fn leave(&mut self, port: Uuid, group: GroupId, changes: &mut Vec<Change>) {
         self.contribute(SetId::Group(group), port, &[], changes);
-        let mut groups = self.groups_of(port);
-        groups.retain(|other| *other != group);
-        if groups.is_empty() {
+        let mut kept = self.membership(port);
+        kept.groups.retain(|other| *other != group);
+        if kept.groups.is_empty() {
             self.ports.forget(port);
         } else {
-            self.ports.amend(port, groups);
+            self.ports.amend(port, kept);
         }
     }
 

@@ -35,7 +35,7 @@ fn port(id: u128, revision: u64, groups: &[u128]) -> Object {
         admin_state_up: true,
         active: true,
         device_owner: "compute:nova".into(),
-        fixed_ips: vec![Ipv4Addr::from(id as u32).into()],
+        fixed_ips: vec![Ipv4Addr::from(id as u32).into()].into(),
         address_pairs: vec![],
         port_security: true,
         security_groups: groups.iter().copied().map(group_id).collect(),

@@ -180,7 +180,7 @@ pub fn port(port: u16, network: u16, segment: Segment) -> Port {
         admin_state_up: true,
         active: false,
         device_owner: "compute:nova".into(),
-        fixed_ips: vec![guest_ip(port as u8)],
+        fixed_ips: vec![guest_ip(port as u8)].into(),
         address_pairs: Vec::new(),
         port_security: false,
         security_groups: [].into(),

@@ -313,7 +313,7 @@ fn ports_that_share_a_mac_each_get_what_is_routed_to_it() {
 fn a_pair_on_another_subnet_takes_no_routed_frame_from_its_macs_owner() {
     let mut host = routed(Mode::Distributed, vxlan(7));
     let at = |address: &str, port: Port| Port {
-        fixed_ips: vec![address.parse().unwrap()],
+        fixed_ips: vec![address.parse().unwrap()].into(),
         ..port
     };
     plug(&mut host, 2, at("10.0.1.1", router(2, vxlan(7))));

@@ -75,7 +75,7 @@ impl Agent {
                 .or(segment.map(|it| it.network)),
             segment: segment.map(|segment| segment.carrier.to_string()),
             mac: mac.map(mac_text),
-            addresses: port.map(|port| port.fixed_ips.clone()).unwrap_or_default(),
+            addresses: port.map(|port| port.fixed_ips.to_vec()).unwrap_or_default(),
             device_owner: port.map(|port| port.device_owner.clone()),
             active_on_server: port.map(|port| port.active),
             security_groups: port.and_then(|port| self.planner.groups_of(name, port)),

@@ -135,26 +135,35 @@ impl Resources {
                 self.queue(lane).backlog.add((query, id));
             }
         }
+        let has_port = changes.iter().any(|it| matches!(it, Change::Port(..)));
+        if has_port && !self.versions.is_agreed(ResourceType::Subnet) {
+            self.probe_subnets();
+        }
         changes
     }
 
     pub fn pushed(&mut self, objects: Objects) {
-        if let Some(object) = objects
-            .0
-            .first()
-            .filter(|object| !self.versions.is_agreed(object.body.resource_type()))
+        if let Some(object) = objects.0.first()
+            && let kind = object.body.resource_type()
+            && kind != ResourceType::Subnet
+            && !self.versions.is_agreed(kind)
         {
-            self.probe_with(object);
+            self.probe_with(kind, object.id);
         }
         self.cache.pushed(objects);
     }
 
-    fn probe_with(&mut self, object: &Object) {
-        let kind = object.body.resource_type();
+    /// Subnets are never needed, only their deletions, and those not by a host without addresses.
+    fn probe_subnets(&mut self) {
+        let subnet = self.cache.subnets().next();
+        if let Some(id) = subnet {
+            self.probe_with(ResourceType::Subnet, id.0);
+        }
+    }
+
+    fn probe_with(&mut self, kind: ResourceType, id: Uuid) {
         if self.probing.insert(kind) {
-            self.queue(Lane::Stale)
-                .backlog
-                .add((Query::ById(kind), object.id));
+            self.queue(Lane::Stale).backlog.add((Query::ById(kind), id));
         }
     }
 
@@ -170,6 +179,9 @@ impl Resources {
             };
             self.queues[lane as usize].backlog.add((query, id));
             self.stale.entry((query, id)).or_insert(turn.now);
+        }
+        if wanted(Query::ById(ResourceType::Subnet)) {
+            self.probe_subnets();
         }
     }
 
@@ -363,7 +375,7 @@ impl Resources {
             && (matches!(lane, Lane::Stale)
                 || !self.versions.is_agreed(ResourceType::SecurityGroupRule))
         {
-            self.probe_with(rule);
+            self.probe_with(ResourceType::SecurityGroupRule, rule.id);
         }
         for resource in batch.items() {
             if objects.0.len() < LARGE_GROUP {

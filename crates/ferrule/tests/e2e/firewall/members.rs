@@ -11,6 +11,7 @@ use lab::{Agent, Cloud, Guest, NetworkType, Neutron, json, wait_until};
 use super::Driver;
 use super::packet::{Packet, Step, TCP, UDP};
 use super::reference::text;
+use super::subnets::addresses_come_and_go_with_their_subnet;
 use super::support::{
     Egress, State, add_rules, boot, group, on, port_rule, silence, unfiltered_on, with,
 };
@@ -81,6 +82,10 @@ fn members_come_and_go(cloud: &Cloud, driver: Driver, crowd_size: u32) -> Result
     neutron.update_port(&heir, json!({"security_groups": [members]}))?;
     neutron.update_port(&second, json!({"security_groups": []}))?;
     expect("one member to replace another", [true, false, false])?;
+
+    add_rules(neutron, &servers, &with(&rules, "ethertype", "IPv6"))?;
+    let networks = [&network, &elsewhere];
+    addresses_come_and_go_with_their_subnet(neutron, networks, [server, router], &heir)?;
 
     let crowd = with(
         &ssh,

@@ -15,6 +15,7 @@ mod prefix;
 mod random;
 mod reference;
 mod renumbering;
+mod subnets;
 mod support;
 mod traffic;
 mod wire;

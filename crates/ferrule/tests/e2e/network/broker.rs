@@ -26,10 +26,11 @@ fn only_reported_versions_stay_subscribed_and_sigterm_removes_the_queues(
     let earlier = queues(cloud)?;
     let [host] = cloud.hosts([Agent::Ferrule])?;
     let guest = host.boot(&cloud.neutron().network(NetworkType::Vlan)?)?;
-    let versions = wait_for("both object versions to be reported", || {
+    let versions = wait_for("the object versions to be reported", || {
         let versions = reported_versions(cloud, &host)?;
-        let both = versions["Port"].as_str().zip(versions["Network"].as_str());
-        Ok(both.map(|(port, network)| [format!("Port-{port}"), format!("Network-{network}")]))
+        let named = |kind| Some(format!("{kind}-{}", versions[kind].as_str()?));
+        let all = ["Port", "Network", "Subnet"].map(named);
+        Ok(all.into_iter().collect::<Option<Vec<_>>>())
     })?;
 
     let new = &queues(cloud)? - &earlier;

@@ -105,7 +105,7 @@ pub fn version(kind: ResourceType) -> Version {
     match kind {
         ResourceType::Port => Version(1, 11),
         ResourceType::SecurityGroup => Version(1, 6),
-        ResourceType::AddressGroup => Version(1, 2),
+        ResourceType::AddressGroup | ResourceType::Subnet => Version(1, 2),
         _ => Version(1, 3),
     }
 }
@@ -122,6 +122,14 @@ fn child(data: Value) -> Value {
 
 pub fn tombstone(kind: ResourceType, id: Uuid) -> Value {
     object(kind, json!({"id": id}))
+}
+
+/// Every subnet has the same addresses, as tenants' do.
+pub fn subnet_object(id: Uuid) -> Value {
+    object(
+        ResourceType::Subnet,
+        json!({"id": id, "cidr": "10.0.0.0/8"}),
+    )
 }
 
 pub fn network_id(network: usize) -> Uuid {
@@ -237,7 +245,7 @@ impl Cloud {
             "admin_state_up": port.admin_up,
             "status": if port.active { "ACTIVE" } else { "DOWN" },
             "device_owner": if port.is_guest { "compute:nova" } else { "network:dhcp" },
-            "fixed_ips": [child(json!({"ip_address": port.address}))],
+            "fixed_ips": [child(json!({"ip_address": port.address, "subnet_id": uuid(0x5b, port.network as u64)}))],
             "allowed_address_pairs": Vec::from_iter(pair),
             "security": child(json!({"port_security_enabled": port.port_security})),
             "security_group_ids": Vec::from_iter(port.groups.iter().copied().map(group_id)),

@@ -252,6 +252,9 @@ impl Server {
                 .filter(|&network| ids.contains(&cloud::network_id(network)))
                 .map(|network| cloud.network_object(network))
                 .collect(),
+            (ResourceType::Subnet, Filter::Ids(ids)) => {
+                ids.iter().copied().map(cloud::subnet_object).collect()
+            }
             (ResourceType::SecurityGroup, Filter::Ids(ids)) => (0..GROUPS)
                 .filter(|&group| ids.contains(&cloud::group_id(group)))
                 .map(|group| cloud.group_object(group))

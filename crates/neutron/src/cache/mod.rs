@@ -1,6 +1,11 @@
 //! The resources that this host needs: ports that are plugged here or bound here, and their networks,
 //! security groups and QoS policies.
 
+#[cfg(test)]
+mod subnet_tests;
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use uuid::Uuid;
@@ -12,7 +17,7 @@ use crate::qos::QosPolicies;
 use crate::store::Store;
 use crate::{
     Body, Known, Network, NetworkId, Object, Objects, PolicyChange, Port, PortId, QosPolicy,
-    QosPolicyId, ResourceType, Snapshot,
+    QosPolicyId, ResourceType, Snapshot, SubnetId,
 };
 
 /// A moment in the order of pushes and pulls.
@@ -70,6 +75,8 @@ pub struct Cache {
     ports: Store<Port>,
     networks: Store<Network>,
     network_users: Counts<NetworkId>,
+    /// Keeps none, and remembers recent deletions for the sake of ports that were read before them.
+    deleted_subnets: Store<()>,
     policies: Option<Policies>,
     qos: Option<QosPolicies>,
     changes: Vec<Change>,
@@ -85,6 +92,7 @@ impl Cache {
             ports: Store::default(),
             networks: Store::default(),
             network_users: Counts::default(),
+            deleted_subnets: Store::default(),
             policies: security_groups.then(Policies::default),
             qos: None,
             changes: Vec::new(),
@@ -100,7 +108,7 @@ impl Cache {
     /// The types whose pushes are needed.
     pub fn types(&self) -> Vec<ResourceType> {
         let is_needed = |kind: &ResourceType| match kind {
-            ResourceType::Port | ResourceType::Network => true,
+            ResourceType::Port | ResourceType::Network | ResourceType::Subnet => true,
             ResourceType::QosPolicy => self.qos.is_some(),
             _ => self.policies.is_some(),
         };
@@ -144,6 +152,15 @@ impl Cache {
 
     pub fn port(&self, id: PortId) -> Option<&Port> {
         self.ports.get(id.0)?.value().map(|port| &**port)
+    }
+
+    /// The subnets of the kept ports, with repeats.
+    pub fn subnets(&self) -> impl Iterator<Item = SubnetId> {
+        let allocations = self
+            .ports
+            .values()
+            .flat_map(|it| it.fixed_ips.allocations());
+        allocations.map(|(subnet, _)| subnet)
     }
 
     pub fn keeps(&self, query: Query, id: Uuid) -> bool {
@@ -274,8 +291,9 @@ impl Cache {
     }
 
     pub fn pushed(&mut self, objects: Objects) {
-        for object in objects.0 {
+        for mut object in objects.0 {
             let now = self.tick();
+            self.drop_deleted_addresses(&mut object, Stamp::default());
             if let Some(policies) = &mut self.policies {
                 policies.pushed(&object, now, &mut self.changes);
             }
@@ -294,6 +312,7 @@ impl Cache {
                 Body::Network(network) => {
                     self.edit_network(id, |networks| networks.pushed(id, revision, network, now))
                 }
+                Body::Subnet(Known::Absent) => self.subnet_deleted(SubnetId(id), now),
                 Body::QosPolicy(policy) => {
                     self.edit_qos(id, |store| store.pushed(id, revision, policy, now))
                 }
@@ -302,8 +321,33 @@ impl Cache {
         }
     }
 
+    fn subnet_deleted(&mut self, id: SubnetId, now: Stamp) {
+        self.deleted_subnets.pushed(id.0, 0, Known::Absent, now);
+        let ports = self.ports.values();
+        let ports = ports.filter_map(|port| port.without_subnets(|subnet| subnet == id));
+        for port in Vec::from_iter(ports) {
+            self.edit_port(port.id, |ports| {
+                ports.amend(port.id.0, port);
+                true
+            });
+        }
+    }
+
+    /// A subnet's deletion travels by another queue than ports, and can overtake them.
+    fn drop_deleted_addresses(&self, object: &mut Object, deleted_since: Stamp) {
+        let is_deleted = |id: SubnetId| self.deleted_subnets.was_heard_since(id.0, deleted_since);
+        if let Body::Port(Known::Is(port)) = &mut object.body
+            && let Some(rest) = port.without_subnets(is_deleted)
+        {
+            *port = rest.into();
+        }
+    }
+
     /// Takes the answer to a pull about `asked`. What it leaves out does not exist.
-    pub fn pulled(&mut self, query: Query, asked: &[Uuid], sent: Stamp, objects: Objects) {
+    pub fn pulled(&mut self, query: Query, asked: &[Uuid], sent: Stamp, mut objects: Objects) {
+        for object in &mut objects.0 {
+            self.drop_deleted_addresses(object, sent);
+        }
         match (query, &mut self.policies) {
             (Query::Members, Some(policies)) => {
                 policies.members_pulled(asked, sent, &objects.0, &mut self.changes)
@@ -408,92 +452,5 @@ impl Cache {
             self.networks.forget(network.0);
             self.changes.push(Change::Network(network, Known::Unknown));
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::{Binding, MacAddr, Version};
-
-    const PORT: Uuid = Uuid::from_u128(1);
-    const NETWORK: Uuid = Uuid::from_u128(2);
-
-    fn bound_to(host: &str, revision: u64) -> Objects {
-        let port = Port {
-            id: PortId(PORT),
-            network: NetworkId(NETWORK),
-            mac: MacAddr::nil(),
-            admin_state_up: true,
-            active: false,
-            device_owner: "compute:nova".into(),
-            fixed_ips: vec![],
-            address_pairs: vec![],
-            port_security: true,
-            security_groups: BTreeSet::new(),
-            qos_policy: None,
-            bindings: vec![Binding {
-                host: host.into(),
-                active: true,
-                migrating_to: None,
-                vif_type: crate::VifType::Ovs,
-            }],
-            levels: vec![],
-            tx_steering: None,
-        };
-        let body = Body::Port(Known::Is(port.into()));
-        Objects(vec![Object {
-            id: PORT,
-            version: Version(1, 11),
-            revision,
-            body,
-        }])
-    }
-
-    #[test]
-    fn a_binding_here_fetches_the_network_before_the_plug() {
-        let mut cache = Cache::new("here".into(), false);
-        cache.pushed(bound_to("here", 1));
-        assert!(cache.take_changes().contains(&Change::Missing(
-            Query::ById(ResourceType::Network),
-            NETWORK
-        )));
-        cache.set_plugged(PortId(PORT), true);
-        assert_eq!(cache.take_changes(), []);
-    }
-
-    #[test]
-    fn nothing_is_kept_of_a_port_that_moved_away() {
-        let mut cache = Cache::new("here".into(), false);
-        cache.pushed(bound_to("here", 1));
-        cache.set_plugged(PortId(PORT), true);
-        cache.pushed(bound_to("there", 3));
-        assert_eq!(cache.kept().count(), 2, "it is still plugged");
-        cache.set_plugged(PortId(PORT), false);
-        cache.pushed(bound_to("here", 2));
-        assert_eq!(
-            cache.kept().count(),
-            0,
-            "a late push must not bring it back"
-        );
-    }
-
-    #[test]
-    fn absent_from_a_pull_means_deleted() {
-        let mut cache = Cache::new("here".into(), false);
-        cache.pushed(bound_to("here", 1));
-        cache.set_plugged(PortId(PORT), true);
-        cache.take_changes();
-        let sent = cache.begin_pull();
-        cache.pulled(
-            Query::ById(ResourceType::Port),
-            &[PORT],
-            sent,
-            Objects::default(),
-        );
-        assert_eq!(
-            cache.take_changes()[0],
-            Change::Port(PortId(PORT), Known::Absent)
-        );
     }
 }

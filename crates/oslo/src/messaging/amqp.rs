@@ -75,6 +75,15 @@ impl Link {
         declare::queue(&self.connection, queue, suspicious).await
     }
 
+    /// Changes nothing if the bindings are in place, and fails if an exchange is gone.
+    pub async fn bind_again(&self, queues: &[Queue]) -> Result<(), Fault> {
+        let channel = self.connection.create_channel().await?;
+        for queue in queues {
+            declare::bind(&channel, queue).await?;
+        }
+        Ok(())
+    }
+
     /// On a channel of its own, so that the broker can delete several at once.
     pub async fn delete_queue(&self, name: &str) -> Result<(), Fault> {
         let channel = self.connection.create_channel().await?;

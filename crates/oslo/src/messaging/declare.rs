@@ -3,9 +3,9 @@
 use std::pin::pin;
 use std::time::Duration;
 
-use lapin::Connection;
 use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions, QueueDeleteOptions};
 use lapin::types::{AMQPValue, FieldTable};
+use lapin::{Channel, Connection};
 use tokio::time::timeout;
 
 use super::amqp::milliseconds;
@@ -36,22 +36,27 @@ pub(super) async fn queue(
     queue: &Queue,
     suspicious: bool,
 ) -> Result<(), Fault> {
-    let Some((source, key)) = &queue.binding else {
+    let Some((source, _)) = &queue.binding else {
         return unbound_queue(connection, queue, true, suspicious).await;
     };
     let mut attempt = 1;
     loop {
         let may_be_durable = exchange(connection, source).await?;
         unbound_queue(connection, queue, may_be_durable, suspicious).await?;
-        let channel = connection.create_channel().await?;
-        let [name, source, key] = [&queue.name, &source.name, key].map(|it| it.as_str().into());
-        let binding = channel.queue_bind(name, source, key, <_>::default(), <_>::default());
-        match binding.await {
+        match bind(&connection.create_channel().await?, queue).await {
             // An auto-delete exchange has vanished with another listener's last queue.
             Err(error) if is_not_found(&error) && attempt < BIND_ATTEMPTS => attempt += 1,
             outcome => return Ok(outcome?),
         }
     }
+}
+
+pub(super) async fn bind(channel: &Channel, queue: &Queue) -> lapin::Result<()> {
+    let Some((source, key)) = &queue.binding else {
+        return Ok(());
+    };
+    let [name, source, key] = [&queue.name, &source.name, key].map(|it| it.as_str().into());
+    (channel.queue_bind(name, source, key, <_>::default(), <_>::default())).await
 }
 
 async fn unbound_queue(

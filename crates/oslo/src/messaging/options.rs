@@ -43,6 +43,9 @@ pub struct Options {
     pub tls: Option<tls::Client>,
     /// How long one host may take to accept a connection, or to answer a request on it.
     pub connect_timeout: Duration,
+    /// The longest time after which queues are bound again. The broker tells nobody that an exchange
+    /// or a binding was deleted.
+    pub rebind_interval: Duration,
 }
 
 impl Default for Options {
@@ -67,6 +70,7 @@ impl Default for Options {
             queues: Queues::default(),
             tls: None,
             connect_timeout: Duration::from_secs(10),
+            rebind_interval: Duration::from_secs(600),
         }
     }
 }

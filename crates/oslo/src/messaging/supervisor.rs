@@ -11,7 +11,7 @@ use futures_util::future::try_join_all;
 use futures_util::stream::FuturesUnordered;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::amqp::{Consumer, Link};
 use super::fault::Fault;
@@ -157,6 +157,9 @@ impl Supervisor {
     ) -> Result<Infallible, Fault> {
         let mut state = self.shared.state.subscribe();
         let mut feeds = JoinSet::new();
+        let interval = self.shared.options.rebind_interval;
+        let next_rebind = || Instant::now() + interval.mul_f64(1.0 - fastrand::f64() / 2.0);
+        let mut rebind_at = next_rebind();
         loop {
             started.extend(self.reconcile(link).await?);
             for (source, consumer) in started.drain(..) {
@@ -169,6 +172,10 @@ impl Supervisor {
             }
             tokio::select! {
                 _ = state.changed() => {}
+                () = sleep_until(rebind_at) => {
+                    self.bind_again(link).await?;
+                    rebind_at = next_rebind();
+                }
                 Some(Ok((tag, fault))) = feeds.join_next() => {
                     // A consumer that we cancelled ourselves is no longer listed.
                     if self.consumers.values().any(|live| *live == tag) {
@@ -177,6 +184,13 @@ impl Supervisor {
                 }
             }
         }
+    }
+
+    async fn bind_again(&self, link: &Link) -> Result<(), Fault> {
+        let queues = Vec::from_iter(self.consumers.keys().map(|it| self.shared.queue(it)));
+        let limit = self.shared.options.connect_timeout;
+        // Connecting anew would only add to a slow broker's work.
+        (timeout(limit, link.bind_again(&queues)).await).unwrap_or(Ok(()))
     }
 
     /// Stops the consumers that are not wanted, and returns those that it starts.

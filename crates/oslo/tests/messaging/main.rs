@@ -51,6 +51,7 @@ fn main() -> ExitCode {
         tls::both_sides_check_certificates,
         cluster::the_bus_moves_to_another_node,
         outages::a_deleted_queue_is_a_disconnection,
+        outages::a_deleted_exchange_or_binding_is_made_again,
         outages::fanouts_sent_during_a_gap_arrive_after_it,
         outages::queues_drain_during_an_alarm,
         outages::the_loss_of_either_connection_is_a_disconnection,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use lab::Broker;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use oslo::messaging::{Call, Error, Listen, Options};
+use oslo::messaging::{Call, Error, Event, Listen, Options};
 use serde_json::json;
 use tokio::time::timeout;
 
@@ -23,6 +23,45 @@ pub async fn a_deleted_queue_is_a_disconnection(broker: &Broker) {
         .await
         .unwrap();
     assert_eq!(events.request().await.method, "again");
+}
+
+pub async fn a_deleted_exchange_or_binding_is_made_again(broker: &Broker) {
+    let (bus, mut events) = connect(Options {
+        rebind_interval: Duration::from_millis(200),
+        ..options(broker)
+    })
+    .await;
+    bus.subscribe("deaf", Listen::All).await.unwrap();
+    let url = broker.url().replace("rabbit:", "amqp:") + "%2f";
+    let other = lapin::Connection::connect(&url, <_>::default());
+    let other = other.await.unwrap();
+    let channel = other.create_channel().await.unwrap();
+
+    let exchange = Options::default().control_exchange;
+    let [queue, exchange, key] = ["deaf.rust", &exchange, "deaf.rust"].map(Into::into);
+    (channel
+        .queue_unbind(queue, exchange, key, <_>::default())
+        .await)
+        .unwrap();
+    let mut heard = None;
+    while heard.is_none() {
+        bus.cast(request("deaf.rust", "again", json!({})))
+            .await
+            .ok();
+        heard = timeout(Duration::from_millis(100), events.request())
+            .await
+            .ok();
+    }
+
+    (channel
+        .exchange_delete("deaf_fanout".into(), <_>::default())
+        .await)
+        .unwrap();
+    while !matches!(events.next().await, Event::Disconnected) {}
+    events.connected().await;
+    let mut peer = Peer::start(broker);
+    peer.cast(json!({"topic": "deaf", "fanout": true}), 1).await;
+    while events.request().await.method != "count" {}
 }
 
 pub async fn fanouts_sent_during_a_gap_arrive_after_it(broker: &Broker) {

@@ -34,7 +34,12 @@ pub enum Command {
     /// Check, changing nothing, whether this host is fit for the agent
     ///
     /// Run it as the agent's user, with the agent's files. The stock agent may be running.
-    Check(Question),
+    Check {
+        #[command(flatten)]
+        traffic: TrafficArgs,
+        #[command(flatten)]
+        question: Question,
+    },
     /// Show the running agent's links, and what it still awaits
     Status(Question),
     /// List the Neutron ports on the switch
@@ -89,7 +94,7 @@ pub enum Command {
     /// state_path, where the agent listens.
     Pause {
         /// Such as 90s, 15m or 1h30m, up to 24h. 0 ends a pause
-        #[arg(value_parser = pause_duration)]
+        #[arg(value_parser = duration)]
         duration: Duration,
         #[command(flatten)]
         config: ConfigArgs,
@@ -114,6 +119,16 @@ pub struct Question {
     pub config: ConfigArgs,
 }
 
+#[derive(Debug, Args)]
+pub struct TrafficArgs {
+    /// How long to listen for multicast and broadcast that no rule allows, such as 30s or 5m
+    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = duration)]
+    pub listen: Duration,
+    /// List the traffic that the agent would newly stop as a change, not as a problem
+    #[arg(long)]
+    pub accept_stopped_traffic: bool,
+}
+
 pub fn definition() -> clap::Command {
     Cli::command()
 }
@@ -123,7 +138,7 @@ pub const HELPER_COMMAND: &str = "netfilter-helper";
 
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(24 * 3600);
 
-fn pause_duration(text: &str) -> Result<Duration, &'static str> {
+fn duration(text: &str) -> Result<Duration, &'static str> {
     let duration = match text.parse() {
         Ok(seconds) => Some(Duration::from_secs(seconds)),
         Err(_) => (text.parse::<jiff::SignedDuration>().ok())
@@ -340,7 +355,7 @@ mod tests {
             ("1h30m", 5400),
             ("24h", 86400),
         ] {
-            assert_eq!(pause_duration(text), Ok(Duration::from_secs(seconds)));
+            assert_eq!(duration(text), Ok(Duration::from_secs(seconds)));
         }
         for text in [
             "",
@@ -351,7 +366,7 @@ mod tests {
             "86401",
             "99999999999999999999",
         ] {
-            assert!(pause_duration(text).is_err(), "{text}");
+            assert!(duration(text).is_err(), "{text}");
         }
     }
 

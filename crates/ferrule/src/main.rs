@@ -13,7 +13,7 @@ fn main() -> ExitCode {
     let outcome = match cli::parse() {
         Command::Run(args) => daemon::run(&args).map(done),
         Command::Config(question) => commands::config(&question),
-        Command::Check(question) => commands::check(&question),
+        Command::Check { traffic, question } => commands::check(&question, &traffic),
         Command::Status(question) => commands::status(&question),
         Command::Ports(question) => commands::ports(&question),
         Command::Networks(question) => commands::networks(&question),

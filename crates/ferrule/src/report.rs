@@ -15,10 +15,18 @@ pub struct Status {
     pub awaiting: Vec<String>,
     pub links: Vec<Link>,
     pub firewall: String,
+    /// `None` from an agent that is older than `filter_multicast`.
+    pub firewall_options: Option<FirewallOptions>,
     pub ports: PortCounts,
     pub networks: usize,
     pub tunnels: usize,
     pub paused_seconds: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct FirewallOptions {
+    pub honor_stateless_groups: bool,
+    pub filter_multicast: bool,
 }
 
 impl Status {
@@ -177,6 +185,12 @@ pub struct Finding {
     pub subject: &'static str,
     pub outcome: Outcome,
     pub detail: String,
+    /// The port whose traffic would stop.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<PortId>,
+    /// What would keep that traffic.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub commands: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]

@@ -21,15 +21,10 @@ pub struct Packet {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Probe {
-    Port {
-        protocol: u8,
-        port: u16,
-    },
+    /// The port of a protocol that has none is 0.
+    Port { protocol: u8, port: u16 },
     /// Of the packet's family. Without a type, an echo request.
-    Icmp {
-        kind: Option<u8>,
-        code: u8,
-    },
+    Icmp { kind: Option<u8>, code: u8 },
 }
 
 impl Packet {
@@ -97,6 +92,10 @@ impl FromStr for Probe {
     }
 }
 
+fn has_ports(protocol: u8) -> bool {
+    PORT_PROTOCOLS.iter().any(|known| known.1 == protocol)
+}
+
 pub fn protocol_name(protocol: u8) -> String {
     match PORT_PROTOCOLS.iter().find(|known| known.1 == protocol) {
         Some((name, _)) => name.to_string(),
@@ -109,7 +108,7 @@ impl fmt::Display for Packet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&protocol_name(self.protocol()))?;
         match (self.probe, self.message()) {
-            (Probe::Port { port, .. }, _) => write!(f, "/{port}")?,
+            (Probe::Port { protocol, port }, _) if has_ports(protocol) => write!(f, "/{port}")?,
             (_, Some((kind, code))) => write!(f, "/{kind}/{code}")?,
             _ => {}
         }

@@ -33,6 +33,16 @@ impl Planner {
         }
     }
 
+    /// Whether the port is filtered, and its replies need rules of their own.
+    pub fn is_stateless(&self, name: &str, port: &Port) -> bool {
+        let policy = policy::of_port(&View::new(&self.facts), name, port);
+        matches!(policy, Ok(Some(policy)) if !policy.stateful)
+    }
+
+    pub fn members(&self, set: neutron::SetId) -> impl Iterator<Item = neutron::Member> {
+        self.facts.groups.members(set).copied()
+    }
+
     /// What filters port `id` on the switch's port `name`, if it has port security.
     pub fn enforcer_of(&self, name: &str, id: PortId) -> Option<Enforcer> {
         Enforcer::of(&self.config().firewall, name, id)

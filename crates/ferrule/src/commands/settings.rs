@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::Answer;
 use super::output::show;
-use crate::cli::Question;
+use crate::cli::{Question, TrafficArgs};
 use crate::daemon::{Error, preflight};
 use crate::report::{Finding, Outcome};
 use crate::settings::Effective;
@@ -35,8 +35,8 @@ struct Verdict {
     findings: Vec<Finding>,
 }
 
-pub fn check(question: &Question) -> Result<Answer, Error> {
-    let findings = preflight::run(&question.config)?;
+pub fn check(question: &Question, traffic: &TrafficArgs) -> Result<Answer, Error> {
+    let findings = preflight::run(&question.config, traffic)?;
     let problems = findings
         .iter()
         .filter(|it| it.outcome == Outcome::Problem)
@@ -55,6 +55,9 @@ pub fn check(question: &Question) -> Result<Answer, Error> {
                 Outcome::Problem => "PROBLEM",
             };
             page.row(&[&finding.subject, &outcome, &finding.detail]);
+            for command in &finding.commands {
+                page.row(&[&"", &"", &format_args!("  {command}")]);
+            }
         }
         page.section(match problems {
             0 => "No problem was found.".into(),

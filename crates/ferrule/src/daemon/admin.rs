@@ -136,7 +136,7 @@ pub(crate) fn ask<T: DeserializeOwned>(args: &ConfigArgs, request: &Request) -> 
         .map_err(Error::Declined)
 }
 
-fn exchange<T: DeserializeOwned>(
+pub(super) fn exchange<T: DeserializeOwned>(
     state_path: &Path,
     request: &Request,
 ) -> io::Result<Result<T, String>> {

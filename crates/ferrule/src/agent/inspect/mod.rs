@@ -7,13 +7,17 @@ mod warnings;
 
 use std::time::Instant;
 
-use plan::FirewallDriver;
+use plan::{FirewallDriver, Planner};
 
 pub(super) use self::warnings::log_warnings;
 use super::Agent;
-use crate::report::{Link, LinkKind, Network, PortCounts, State, Status, Tunnel};
+use crate::report::{FirewallOptions, Link, LinkKind, Network, PortCounts, State, Status, Tunnel};
 
 impl Agent {
+    pub fn planner(&self) -> &Planner {
+        &self.planner
+    }
+
     /// `broker` is the one in use, or why there is none.
     pub fn status(&self, started: Instant, now: Instant, broker: Option<String>) -> Status {
         let mut links = self.switch.links();
@@ -34,7 +38,8 @@ impl Agent {
         if held > 0 {
             awaiting.push(format!("{held} port(s) that were there at start"));
         }
-        let firewall = match self.planner.config().firewall.enforcer() {
+        let config = &self.planner.config().firewall;
+        let firewall = match config.enforcer() {
             FirewallDriver::Noop => "noop",
             FirewallDriver::Native => "openvswitch",
             FirewallDriver::Hybrid => "iptables_hybrid",
@@ -47,6 +52,10 @@ impl Agent {
             awaiting,
             links,
             firewall: firewall.into(),
+            firewall_options: Some(FirewallOptions {
+                honor_stateless_groups: config.native_stateless,
+                filter_multicast: !config.stock_multicast,
+            }),
             ports,
             networks: self.planner.segments().count(),
             tunnels: self.planner.tunnels().count(),

@@ -17,6 +17,11 @@ impl Mark {
         Self(1 + seed % 999)
     }
 
+    /// Whether some Ferrule was the last to write this `inactivity_probe`.
+    pub fn is_any_on(probe_ms: i64) -> bool {
+        probe_ms % 1000 != 0
+    }
+
     pub(super) fn is_on(self, probe_ms: i64) -> bool {
         probe_ms % 1000 == i64::from(self.0)
     }

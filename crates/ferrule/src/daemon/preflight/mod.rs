@@ -1,6 +1,7 @@
 //! `ferrule check`: what the agent would meet on this host, found without changing anything.
 
 mod rehearsal;
+mod traffic;
 
 use std::io;
 use std::path::Path;
@@ -14,7 +15,7 @@ use tokio::sync::mpsc;
 use super::state_dir::StateDir;
 use super::{Netfilter, database, monitoring};
 use crate::agent::NetfilterEvent;
-use crate::cli::ConfigArgs;
+use crate::cli::{ConfigArgs, TrafficArgs};
 use crate::report::Finding;
 use crate::report::Outcome::{self, NotChecked, Notice, Problem};
 use crate::settings::Settings;
@@ -31,6 +32,8 @@ impl Findings {
             subject,
             outcome,
             detail: detail.to_string(),
+            port: None,
+            commands: Vec::new(),
         });
     }
 
@@ -53,14 +56,14 @@ impl Findings {
     }
 }
 
-pub(crate) fn run(args: &ConfigArgs) -> io::Result<Vec<Finding>> {
+pub(crate) fn run(args: &ConfigArgs, traffic: &TrafficArgs) -> io::Result<Vec<Finding>> {
     let mut findings = Findings::default();
     match Settings::load(args) {
         Ok(settings) => {
             let runtime = tokio::runtime::Builder::new_current_thread()
                 .enable_all()
                 .build()?;
-            runtime.block_on(check(&settings, &mut findings));
+            runtime.block_on(check(&settings, traffic, &mut findings));
             runtime.shutdown_background();
         }
         Err(error) => {
@@ -80,7 +83,7 @@ pub(crate) fn run(args: &ConfigArgs) -> io::Result<Vec<Finding>> {
     Ok(findings.0)
 }
 
-async fn check(settings: &Settings, findings: &mut Findings) {
+async fn check(settings: &Settings, args: &TrafficArgs, findings: &mut Findings) {
     match settings.check_host() {
         Ok(()) => findings.add(
             "config",
@@ -124,7 +127,12 @@ async fn check(settings: &Settings, findings: &mut Findings) {
     match (snapshot, filters) {
         (Some(snapshot), Some(filters)) => {
             let bus = server.map(|()| &bus);
-            rehearsal::run(settings, snapshot, filters, bus, findings).await;
+            let mut replica = ovsdb::Replica::default();
+            replica.apply(snapshot.clone());
+            let agent = rehearsal::run(settings, snapshot, filters, bus, findings).await;
+            if let Some((agent, bus)) = agent.zip(bus) {
+                traffic::run(settings, args, &agent, &replica, bus, findings).await;
+            }
         }
         _ => findings.add("ports", NotChecked, "the switch or iptables cannot be read"),
     }

@@ -18,13 +18,14 @@ use crate::settings::Settings;
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 
+/// Returns the agent as it then stands, unless it would not start.
 pub(super) async fn run(
     settings: &Settings,
     snapshot: ovsdb::Update,
     filters: Vec<NetfilterEvent>,
     bus: Option<&Bus>,
     findings: &mut Findings,
-) {
+) -> Option<Agent> {
     let mut agent = Agent::new(&agent_options(settings));
     let mut turn = Turn::new(Instant::now(), 0);
     let deadline = turn.now + TIME_LIMIT;
@@ -41,7 +42,8 @@ pub(super) async fn run(
             match (effect, bus) {
                 (Effect::Stop(refusal), _) => {
                     findings.add("switch", Problem, refusal);
-                    return findings.add("ports", NotChecked, "the agent would not start");
+                    findings.add("ports", NotChecked, "the agent would not start");
+                    return None;
                 }
                 (Effect::Call(purpose, request), Some(bus))
                     if only_reads(&request) && Instant::now() < deadline =>
@@ -82,6 +84,7 @@ pub(super) async fn run(
     };
     findings.add("takeover", Change, flows);
     findings.add("takeover", NotChecked, "the flows on the bridges; any that other programs put in the agent's tables would be deleted");
+    Some(agent)
 }
 
 /// The calls for tunnels, devices and DVR all write.

@@ -30,6 +30,10 @@ fn take_over_and_hand_back(cloud: &Cloud, backend: &str, other: &str) -> Result<
     choose_default(&host, backend)?;
     host.start_agent()?;
     let scene = Scene::new(cloud, &host)?;
+    if backend == "nft" {
+        let ports = [&scene.server, &scene.member].map(lab::Guest::port);
+        crate::operators::stopped_traffic::under_iptables(cloud, &host, &scene.network, ports)?;
+    }
     let stream = Stream::start(&scene.member, &scene.server)?;
     let replies = Trickle::of_replies(&scene.outsider, &scene.server, PUBLIC_PORT)?;
     let forbidden = forbidden(&scene)?;

@@ -51,7 +51,9 @@ pub fn a_check_beside_the_stock_agent_changes_nothing(cloud: &Cloud) -> Result<(
     std::fs::write(cloud.logs().join("check.txt"), page)?;
     same("the verdict", &json_of(&host, "check", 0)?["fit"], true)?;
 
-    host.set("ovs", "bridge_mappings", "")?;
+    let config = std::fs::read_to_string(host.config_file())?;
+    let unmapped = format!("{config}[ovs]\nbridge_mappings =\n");
+    std::fs::write(host.config_file(), unmapped)?;
     says(
         &host,
         "check",
@@ -64,7 +66,12 @@ pub fn a_check_beside_the_stock_agent_changes_nothing(cloud: &Cloud) -> Result<(
     same("the server's records", server()?, before.1)?;
     wait_for_value("the queues", before.0, queues)?;
     ensure!(!host.switch().run_dir().join("ferrule").exists());
-    host.boot(&network)?.ping(&one)
+    let late = host.boot(&network)?;
+    late.ping(&one)?;
+    late.unplug()?;
+
+    std::fs::write(host.config_file(), config)?;
+    super::stopped_traffic::under_openvswitch(cloud, &host, [&one, &other])
 }
 
 pub fn a_check_names_each_problem(cloud: &Cloud) -> Result<()> {

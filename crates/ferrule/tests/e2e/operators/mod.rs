@@ -4,6 +4,7 @@ mod check;
 mod deployments;
 mod inspect;
 mod monitoring;
+pub mod stopped_traffic;
 mod trace;
 
 use anyhow::{Context, Result, ensure};

@@ -105,6 +105,25 @@ fn a_host_that_joins_the_network_reaches_a_migrating_guest() {
     assert_eq!(converged::tunnels(&world), Ok(()));
 }
 
+#[test]
+fn the_source_is_looked_up_once_if_it_joined_the_cloud_after_the_agent_started() {
+    for is_registered in [true, false] {
+        let (mut world, newcomer) = (world(), Host(4));
+        world.unplug(0);
+        world.server.set_endpoint(newcomer, is_registered);
+        (world.server).create_port(Port::new(2, 0, [10, 0, 0, 3].into(), newcomer));
+        migrate(&mut world, 2, Some(Migration::To(Host(3))));
+        world.run(A_WHILE);
+        world.record.calls.clear();
+        world.plug(0, true);
+        world.run(A_WHILE);
+        assert_eq!(converged::tunnels(&world).is_ok(), is_registered);
+        world.run(AN_AUDIT);
+        let calls = world.record.calls.iter();
+        assert_eq!(calls.filter(|it| it.1 == "tunnel_sync").count(), 1);
+    }
+}
+
 /// The server takes a host out of the floods with its last active port.
 #[test]
 fn broadcasts_reach_a_migrating_guest_when_its_neighbour_stops() {

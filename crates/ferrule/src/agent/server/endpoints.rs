@@ -15,11 +15,31 @@ pub(super) struct Endpoints {
     by_host: Option<BTreeMap<String, IpAddr>>,
     /// From `tunnel_sync` and from tables.
     agents: BTreeSet<IpAddr>,
+    /// Hosts for whose sake `tunnel_sync` was called, and that it has not listed.
+    sought: BTreeSet<String>,
+    is_seeking: bool,
 }
 
 impl Endpoints {
     pub fn are_known(&self) -> bool {
-        self.by_host.is_some()
+        self.by_host.is_some() && !self.is_seeking
+    }
+
+    /// Whether `tunnel_sync` must be called, since one of `down` migrates from a host that joined
+    /// after the last call. Each host is asked about once.
+    pub fn seek_sources<'a>(
+        &mut self,
+        in_force: &FdbEntries,
+        down: impl Iterator<Item = &'a Port>,
+    ) -> bool {
+        let known = stations(in_force);
+        let ports = down.filter(|port| !known.contains_key(&port.mac));
+        let is_listed = |host: &str| self.by_host.iter().any(|it| it.contains_key(host));
+        let sources = ports.filter_map(Port::migrating_from);
+        let before = self.sought.len();
+        (self.sought).extend(sources.filter(|host| !is_listed(host)).map(String::from));
+        self.is_seeking |= self.sought.len() > before;
+        self.sought.len() > before
     }
 
     pub fn listed(&mut self, endpoints: &[Endpoint]) {
@@ -28,6 +48,8 @@ impl Endpoints {
             self.agents.insert(*address);
             by_host.extend(host.clone().map(|host| (host, *address)));
         }
+        self.sought.retain(|host| !by_host.contains_key(host));
+        self.is_seeking = false;
     }
 
     pub fn deleted(&mut self, address: IpAddr) {

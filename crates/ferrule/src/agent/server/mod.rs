@@ -248,7 +248,7 @@ impl Server {
             }
             Purpose::DownPorts(table) => {
                 self.memory.outdated(turn);
-                self.tables.down_ports_pulled(table, result, planner);
+                (self.tables).down_ports_pulled(table, result, &mut self.tunnel_sync, planner);
             }
             Purpose::ActivePorts(batch) => {
                 (self.unplugged).listed(batch, result, &mut self.resources.cache, turn)

@@ -14,6 +14,7 @@ use plan::{Fact, LocalVlan, Planner, VlanRecord};
 
 use super::endpoints::Endpoints;
 use super::statuses::Statuses;
+use super::tunnel_sync::TunnelSync;
 use super::{Purpose, expect};
 use crate::agent::{CallError, Effect, Turn};
 
@@ -87,10 +88,13 @@ impl Tables {
         &mut self,
         (vlan, came): (LocalVlan, Instant),
         result: Result<Reply, CallError>,
+        tunnel_sync: &mut TunnelSync,
         planner: &mut Planner,
     ) {
-        let pursuit = self.pursuits.get_mut(&vlan);
-        let answer = pursuit.and_then(|it| it.answer.take_if(|answer| answer.came == came));
+        let Some(pursuit) = self.pursuits.get_mut(&vlan) else {
+            return;
+        };
+        let answer = pursuit.answer.take_if(|answer| answer.came == came);
         let (Some(Answer { mut table, .. }), Some(in_force)) =
             (answer, planner.table_entries(vlan))
         else {
@@ -102,6 +106,16 @@ impl Tables {
                     Body::Port(Known::Is(port)) => Some(&**port),
                     _ => None,
                 });
+                if self.endpoints.seek_sources(&in_force, ports.clone()) {
+                    tunnel_sync.register();
+                    let pull_at = Some(came);
+                    pursuit.answer = Some(Answer {
+                        table,
+                        came,
+                        pull_at,
+                    });
+                    return;
+                }
                 self.endpoints.complete(&mut table, &in_force, ports);
                 planner.learn(Fact::Table(table));
                 self.pursuits.remove(&vlan);

@@ -57,6 +57,12 @@ pub fn rpc(input: &[u8]) -> bool {
     understood
 }
 
+/// Takes `input` for a frame that a guest sent as IGMP or MLD.
+pub fn membership(input: &[u8]) -> bool {
+    let frame = openflow::MembershipFrame::read(input);
+    frame.is_some_and(|frame| frame.records().is_some_and(|records| !records.is_empty()))
+}
+
 pub fn transport_url(input: &[u8]) -> bool {
     let Ok(url) = String::from_utf8_lossy(input).parse::<TransportUrl>() else {
         return false;

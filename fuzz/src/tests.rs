@@ -65,6 +65,7 @@ macro_rules! tests {
 
 tests!(
     ini,
+    membership,
     netfilter_dump,
     netfilter_helper,
     openflow,

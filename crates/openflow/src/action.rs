@@ -9,6 +9,8 @@ pub enum Action {
     Output(OfPort),
     /// To the port whose number is in a field.
     OutputFrom(Subfield),
+    /// Copies the whole packet to the connections that have taken this controller id, and no others.
+    Controller(u16),
     /// Adds an 802.1Q tag.
     PushVlan,
     /// OVS refuses this unless the flow matches a tag or has pushed one.

@@ -15,6 +15,7 @@ pub mod eth_type {
 /// Values of [`Field::IpProto`].
 pub mod ip_proto {
     pub const ICMP: u8 = 1;
+    pub const IGMP: u8 = 2;
     pub const TCP: u8 = 6;
     pub const UDP: u8 = 17;
     pub const ICMPV6: u8 = 58;

@@ -38,3 +38,4 @@ pub use flow::{Flow, FlowKey, FlowMod, InstalledFlow};
 pub use macaddr::MacAddr6 as MacAddr;
 pub use matches::Match;
 pub use meter::{InstalledMeter, Meter, MeterId, MeterMod, MeterUnit};
+pub use wire::membership::{Membership, MembershipFrame};

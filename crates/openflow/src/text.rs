@@ -235,6 +235,7 @@ impl Display for Action {
                 clauses,
             } => write!(f, "conjunction({id},{clause}/{clauses})"),
             Self::Ct(ct) => write!(f, "ct({ct})"),
+            Self::Controller(id) => write!(f, "controller(id={id})"),
             Self::CtClear => f.write_str("ct_clear"),
             Self::SetQueue(queue) => write!(f, "set_queue:{queue}"),
             Self::Meter(id) => write!(f, "meter:{id}"),

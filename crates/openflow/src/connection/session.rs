@@ -7,7 +7,7 @@ use crate::wire::flow::read_dump;
 use crate::wire::message::{self, Frame, Message, Xid, kind};
 use crate::wire::meter;
 use crate::wire::refusal::Refusal;
-use crate::{Error, InstalledFlow};
+use crate::{Error, InstalledFlow, OfPort};
 
 const MAX_DUMPED_FLOWS: usize = 2_000_000;
 /// Four times what a datapath has room for.
@@ -43,6 +43,9 @@ pub struct Replies {
     pub meters: meter::Dump,
 }
 
+/// Takes a frame, and the port that it came in by.
+pub type PacketHandler = Box<dyn FnMut(OfPort, &[u8]) + Send>;
+
 pub enum Command {
     /// Collect replies from now on. An earlier exchange that was abandoned is forgotten.
     Expect(Exchange, oneshot::Sender<Replies>),
@@ -50,6 +53,8 @@ pub enum Command {
     Send(Vec<u8>),
     /// Pass flow updates on from now on.
     Watch(Feed),
+    /// Pass packets on from now on.
+    HandlePackets(PacketHandler),
 }
 
 struct Pending {
@@ -63,6 +68,7 @@ pub struct Session {
     greeted: bool,
     pending: Option<Pending>,
     watchers: Watchers,
+    packet_handler: PacketHandler,
 }
 
 impl Session {
@@ -72,6 +78,7 @@ impl Session {
             greeted: false,
             pending: None,
             watchers: Watchers::default(),
+            packet_handler: Box::new(|_, _| {}),
         }
     }
 
@@ -83,6 +90,7 @@ impl Session {
         match command {
             Command::Send(messages) => self.unsent.extend(messages),
             Command::Watch(feed) => self.watchers.add(feed),
+            Command::HandlePackets(handler) => self.packet_handler = handler,
             Command::Expect(exchange, done) => {
                 self.pending = Some(Pending {
                     exchange,
@@ -124,6 +132,10 @@ impl Session {
         }
         if let Message::FlowUpdates(entries) = message {
             self.watchers.report(entries);
+            return Ok(());
+        }
+        if let Message::PacketIn(port, frame) = message {
+            (self.packet_handler)(port, frame);
             return Ok(());
         }
         let Some(pending) = self.pending.as_mut().filter(|p| p.exchange.covers(xid)) else {

@@ -11,7 +11,7 @@ use super::watch::{self, FlowWatch};
 use crate::wire::flow::{dump_request, monitor_request, put_change};
 use crate::wire::message::{self, BundleStep, Xid, kind, multipart};
 use crate::wire::meter;
-use crate::{CommitError, Error, FlowMod, InstalledFlow, InstalledMeter, MeterMod};
+use crate::{CommitError, Error, FlowMod, InstalledFlow, InstalledMeter, MeterMod, OfPort};
 
 /// A bundle is encoded in pieces of about this size, so it is never in memory whole.
 const CHUNK_SIZE: usize = 32 * 1024;
@@ -91,6 +91,21 @@ impl Switch {
         self.0.link.send(Command::Watch(feed)).await?;
         self.0.ask("a flow monitor", monitor_request).await?;
         Ok(watch)
+    }
+
+    /// Takes the controller id `id`, and from then on hands `handler` each frame that
+    /// [`Action::Controller`](crate::Action::Controller) copies to it, with its input port.
+    ///
+    /// The handler runs in the connection's task, so it must be quick and never wait.
+    pub async fn handle_packets(
+        &self,
+        id: u16,
+        handler: impl FnMut(OfPort, &[u8]) + Send + 'static,
+    ) -> Result<(), Error> {
+        let command = Command::HandlePackets(Box::new(handler));
+        self.0.link.send(command).await?;
+        let request = |xid| message::set_controller_id(xid, id);
+        self.0.ask("a controller id", request).await.map(drop)
     }
 
     /// Applies all of the changes, in order and atomically, or none. Returns after a barrier.

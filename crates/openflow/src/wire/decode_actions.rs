@@ -4,8 +4,8 @@
 //! that does something else.
 
 use super::{
-    CT_COMMIT, CT_FORCE, ETH_TYPE_VLAN, NICIRA, NO_TABLE, RESUBMIT_SAME_PORT, Reader, WHOLE_PACKET,
-    action_type, instruction_type, learn_spec, nicira_action,
+    CT_COMMIT, CT_FORCE, ETH_TYPE_VLAN, NICIRA, NO_TABLE, REASON_ACTION, RESUBMIT_SAME_PORT,
+    Reader, WHOLE_PACKET, action_type, instruction_type, learn_spec, nicira_action,
 };
 use crate::field::{FieldCode, low_bits, number};
 use crate::matches::Entry;
@@ -95,6 +95,10 @@ fn nicira(subtype: u16, mut body: Reader, place: Place) -> Option<Action> {
         }
         nicira_action::LEARN => learn(body, false).map(Action::from),
         nicira_action::LEARN_WITH_LIMIT => learn(body, true).map(Action::from),
+        nicira_action::CONTROLLER => {
+            let (max_len, id, reason) = (body.u16()?, body.u16()?, body.u8()?);
+            (max_len == WHOLE_PACKET && reason == REASON_ACTION).then_some(Action::Controller(id))
+        }
         nicira_action::CONJUNCTION => Some(Action::Conjunction {
             clause: body.u8()?.wrapping_add(1),
             clauses: body.u8()?,

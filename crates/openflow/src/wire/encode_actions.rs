@@ -1,8 +1,9 @@
 //! Actions to bytes.
 
 use super::{
-    CT_COMMIT, CT_FORCE, ETH_TYPE_VLAN, EncodeError, NICIRA, NO_TABLE, RESUBMIT_SAME_PORT,
-    WHOLE_PACKET, Writer, action_type, instruction_type, learn_spec, nicira_action,
+    CT_COMMIT, CT_FORCE, ETH_TYPE_VLAN, EncodeError, NICIRA, NO_TABLE, REASON_ACTION,
+    RESUBMIT_SAME_PORT, WHOLE_PACKET, Writer, action_type, instruction_type, learn_spec,
+    nicira_action,
 };
 use crate::field::{low_bits, put_number};
 use crate::{Action, Ct, CtZone, Field, Learn, LearnSource, LearnSpec, OfPort, Subfield};
@@ -67,6 +68,12 @@ fn put_action(out: &mut Vec<u8>, action: &Action) -> Result {
                 OfPort::CONTROLLER => WHOLE_PACKET,
                 _ => 0,
             });
+        }
+        Action::Controller(id) => {
+            begin_nicira(out, nicira_action::CONTROLLER);
+            out.u16(WHOLE_PACKET);
+            out.u16(id);
+            out.push(REASON_ACTION);
         }
         Action::PushVlan => {
             out.begin(action_type::PUSH_VLAN);

@@ -255,7 +255,7 @@ fn flow_update(mut entry: Reader) -> Option<FlowUpdate> {
     }))
 }
 
-fn read_match(reader: &mut Reader) -> Option<Match> {
+pub(super) fn read_match(reader: &mut Reader) -> Option<Match> {
     let (MATCH_TYPE_OXM, mut entries) = reader.padded_block()? else {
         return None;
     };

@@ -1,5 +1,6 @@
 //! Message framing, and the messages that carry no flows.
 
+use super::flow::read_match;
 use super::refusal::Refusal;
 use super::{NICIRA, Reader, Writer};
 use crate::{Error, OfPort};
@@ -12,6 +13,7 @@ const HEADER_LEN: usize = 8;
 const HELLO_VERSION_BITMAP: u16 = 1;
 const BUNDLE_ATOMIC_AND_ORDERED: u16 = 3;
 const MULTIPART_MORE: u16 = 1;
+const NICIRA_SET_CONTROLLER_ID: u32 = 20;
 const NICIRA_FLUSH_ZONE: u32 = 29;
 
 pub mod kind {
@@ -22,6 +24,7 @@ pub mod kind {
     pub const EXPERIMENTER: u8 = 4;
     pub const FEATURES_REQUEST: u8 = 5;
     pub const FEATURES_REPLY: u8 = 6;
+    pub const PACKET_IN: u8 = 10;
     pub const FLOW_MOD: u8 = 14;
     pub const MULTIPART_REQUEST: u8 = 18;
     pub const MULTIPART_REPLY: u8 = 19;
@@ -76,9 +79,11 @@ pub enum Message<'a> {
     Ports {
         local_name: Option<String>,
     },
+    /// A frame, and the port that it came in by.
+    PacketIn(OfPort, &'a [u8]),
     Committed,
     Barrier,
-    /// Asynchronous messages, and replies that only say that all is well.
+    /// Other asynchronous messages, and replies that only say that all is well.
     Other,
 }
 
@@ -143,6 +148,12 @@ impl<'a> Frame<'a> {
             kind::FEATURES_REPLY => Message::Features {
                 datapath_id: body.u64()?,
             },
+            kind::PACKET_IN => {
+                body.skip(16)?; // The buffer, length, reason, table and cookie.
+                let port = read_match(&mut body)?.get_in_port();
+                body.skip(2)?;
+                port.map_or(Message::Other, |port| Message::PacketIn(port, body.0))
+            }
             kind::BARRIER_REPLY => Message::Barrier,
             kind::BUNDLE_CONTROL => {
                 body.skip(4)?;
@@ -237,10 +248,18 @@ pub fn bundle_control(xid: Xid, bundle: u32, step: BundleStep) -> Vec<u8> {
 }
 
 pub fn flush_conntrack_zone(xid: Xid, zone: u16) -> Vec<u8> {
+    nicira_request(xid, NICIRA_FLUSH_ZONE, zone)
+}
+
+pub fn set_controller_id(xid: Xid, id: u16) -> Vec<u8> {
+    nicira_request(xid, NICIRA_SET_CONTROLLER_ID, id)
+}
+
+fn nicira_request(xid: Xid, subtype: u32, argument: u16) -> Vec<u8> {
     let mut body = Vec::new();
     body.u32(NICIRA);
-    body.u32(NICIRA_FLUSH_ZONE);
+    body.u32(subtype);
     body.zeros(6);
-    body.u16(zone);
+    body.u16(argument);
     plain(kind::EXPERIMENTER, xid, &body)
 }

@@ -3,6 +3,7 @@
 mod decode_actions;
 mod encode_actions;
 pub mod flow;
+pub mod membership;
 pub mod message;
 pub mod meter;
 pub mod refusal;
@@ -32,6 +33,7 @@ mod nicira_action {
     pub const RESUBMIT: u16 = 14;
     pub const OUTPUT_FROM: u16 = 15;
     pub const LEARN: u16 = 16;
+    pub const CONTROLLER: u16 = 20;
     pub const LOAD_MASKED: u16 = 33;
     pub const CONJUNCTION: u16 = 34;
     pub const CT: u16 = 35;
@@ -50,6 +52,8 @@ mod learn_spec {
 
 const ETH_TYPE_VLAN: u16 = 0x8100;
 const WHOLE_PACKET: u16 = 0xffff;
+/// Why a packet goes to the controller: an action said so.
+const REASON_ACTION: u8 = 1;
 const RESUBMIT_SAME_PORT: u16 = 0xfff8;
 const CT_COMMIT: u16 = 1;
 const CT_FORCE: u16 = 2;

@@ -4,6 +4,7 @@ mod bundles;
 mod foreign_flows;
 mod generate;
 mod meters;
+mod packets;
 mod round_trip;
 mod watch;
 

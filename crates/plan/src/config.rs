@@ -181,6 +181,14 @@ impl Config {
         }
     }
 
+    /// Whether the agent snoops beside Open vSwitch, for the multicast that bypasses NORMAL.
+    pub fn snoops(&self) -> bool {
+        let firewall = &self.firewall;
+        self.igmp.is_some()
+            && firewall.enforcer() != FirewallDriver::Noop
+            && !firewall.stock_multicast
+    }
+
     pub fn has_qos(&self) -> bool {
         self.extensions.contains(&Extension::Qos)
     }

@@ -13,7 +13,9 @@ use neutron::{
 use openflow::{Action, Flow, OfPort};
 
 use crate::pipeline::{priority, tunnel};
-use crate::state::{Fdb, Groups, LocalVlans, Mesh, Routing, Trunks, Uses};
+use crate::state::{
+    Fdb, Groups, Interest, Listener, Listeners, LocalVlans, Mesh, Routing, Trunks, Uses,
+};
 use crate::{
     AncillaryPort, BridgeId, Config, Generation, LocalVlan, Owner, PortName, Role, SwitchPort,
     trunk,
@@ -60,6 +62,8 @@ pub enum Fact {
         own: MacAddr,
         others: BTreeSet<MacAddr>,
     },
+    /// The multicast that a listener wants, if any, and the VLAN that it is on.
+    Interest(Listener, Option<(LocalVlan, Interest)>),
     /// Why Linux bridges do not show their packets to iptables, if they do not.
     BridgingFault(Option<Arc<str>>),
     /// Whether iptables filters a guest's device or accepts all of it, if it has rules for it.
@@ -108,6 +112,10 @@ pub(crate) enum Topic {
     Routers(SegmentId),
     /// Whether a port on the VLAN is held.
     Held(LocalVlan),
+    /// Which segment has the VLAN, and whether its multicast needs snooping.
+    Snooping(LocalVlan),
+    /// Whether flows filter the port.
+    Filtered(OfPort),
     Bridging,
     Guarded(Device),
     IptablesCleaned,
@@ -146,6 +154,7 @@ pub(crate) struct Facts {
     pub mesh: Mesh,
     pub fdb: Fdb,
     pub routing: Routing,
+    pub listeners: Listeners,
     pub bridging_fault: Option<Arc<str>>,
     pub guarded: BTreeMap<Device, bool>,
     pub iptables_cleaned: Option<bool>,
@@ -177,6 +186,7 @@ impl Facts {
             uses: Uses::default(),
             lagging: BTreeSet::new(),
             routing: Routing::default(),
+            listeners: Listeners::default(),
             bridging_fault: None,
             guarded: BTreeMap::new(),
             iptables_cleaned: None,
@@ -262,6 +272,7 @@ impl Facts {
             Fact::FdbUpdate(change) => self.fdb.readdressed(change, stale),
             Fact::HostMacs { own, others } => self.routing.set_macs(own, others, stale),
             Fact::InheritedDeliveries(deliveries) => self.routing.inherit(deliveries, stale),
+            Fact::Interest(listener, interest) => self.listeners.set(listener, interest, stale),
             Fact::BridgingFault(fault) => {
                 self.bridging_fault = fault;
                 stale.topics.insert(Topic::Bridging);
@@ -313,6 +324,7 @@ impl Facts {
             .chain(peers)
             .chain(self.fdb.owners())
             .chain(self.routing.owners())
+            .chain(self.listeners.owners())
             .chain(self.groups.owners())
     }
 

@@ -26,13 +26,14 @@ pub use config::{
     TunnelType, VethPair,
 };
 pub use facts::Fact;
-pub use features::{Extension, is_hybrid_plug};
+pub use features::{Extension, is_hybrid_plug, is_snooped};
 pub use merge::{is_conjunctive, merge};
 pub use names::{PHYSICAL_PREFIX, far_end, is_tunnel_name, near_end};
 pub use planner::{Generation, Planner, Revision};
 pub use policy::Enforcer;
 pub use scope::{Scope, inherited_deliveries, switched_vlan};
 pub use shaping::{Guarantee, MeterIds, PortLimits, Shaping};
+pub use state::{Interest, Listener};
 pub use switch::{
     AncillaryPort, LocalVlan, Ofport, PortName, Role, SwitchPort, Tagging, Vif, VlanRecord,
 };

@@ -19,6 +19,10 @@ pub const VLAN_REGISTER: u8 = 6;
 pub const GROUP_REGISTER: u8 = 11;
 /// A first fragment's ICMP type and code: see [`note_icmp_header`].
 pub(crate) const ICMP_REGISTER: u8 = 8;
+/// Flags with which snooping's flows look at their own table again.
+pub(crate) const SNOOPING_REGISTER: u8 = 14;
+/// The controller id that IGMP and MLD are copied to. A stock agent has id 0, and so gets none.
+pub const SNOOPING_CONTROLLER: u16 = 0xfe22;
 /// Tells a noted header of zeros from none.
 const ICMP_NOTED: u32 = 1 << 16;
 /// Within SWITCHING and EGRESS_SWITCHING, how far a frame has come.
@@ -141,6 +145,10 @@ pub(crate) mod priority {
     pub const QOS_SENDER: u16 = 90;
     pub const QOS_ADDRESSEE: u16 = 80;
 
+    // Snooping's part of SWITCHING, above whatever forwards.
+    pub const MUTE_REPORTS: u16 = 131;
+    pub const COPY_REPORTS: u16 = 130;
+
     // The firewall's part of SWITCHING.
     pub const FROM_PORT: u16 = 100;
     pub const LEARN_FROM_UPLINK: u16 = 95;
@@ -201,9 +209,11 @@ pub(crate) mod priority {
     pub const OTHER_MULTICAST: u16 = 77;
     pub const RETAG: u16 = 76;
     pub const UNSWITCHED: u16 = 75;
-    /// The priorities from here to `ABOVE_FLOOD` are for flows that flood to fewer ports.
+    pub const LINK_LOCAL_GROUP: u16 = 64;
+    pub const JOINED_GROUP: u16 = 63;
+    pub const EVERY_GROUP: u16 = 62;
+    pub const UNREGISTERED_GROUP: u16 = 61;
     pub const FLOOD: u16 = 60;
-    pub const ABOVE_FLOOD: u16 = 69;
     pub const LEARNED_MAC: u16 = 51;
     pub const UNKNOWN_UNICAST: u16 = 50;
 

@@ -6,6 +6,7 @@ use neutron::{Carrier, FdbEntries, MacAddr, NetworkId};
 
 use crate::binding::{self, Verdict};
 use crate::facts::{Fact, Facts, Stale, Topic};
+use crate::features::firewall::switching::Kind;
 use crate::state::{Need, Use, VlanChange};
 use crate::view::View;
 use crate::{
@@ -237,12 +238,20 @@ impl Planner {
             }
         }
         for what in changed {
+            if let Use::Switched(_, Kind::Filtered, ofport) = what {
+                self.stale.topics.insert(Topic::Filtered(ofport));
+            }
             match what {
                 Use::Group(group, _) => self.facts.groups.touch(group, &mut self.stale),
                 Use::Held(vlan) => {
                     self.facts.vlans.quarantine(vlan, self.generation);
                     self.stale.topics.insert(Topic::Held(vlan));
                     self.stale.owners.insert(Owner::Network(vlan));
+                }
+                Use::Snooping(segment) => {
+                    let assignment = self.facts.vlans.of_segment(segment);
+                    (self.stale.topics)
+                        .extend(assignment.map(|it| Topic::Snooping(it.record.vlan)));
                 }
                 Use::Router(segment, ..) => drop(self.stale.topics.insert(Topic::Routers(segment))),
                 Use::Closing(vlan) => self.touch_network(vlan),
@@ -282,7 +291,7 @@ impl Planner {
             if !now.is_some_and(|assignment| assignment.inherited) {
                 revision.recycled.push(vlan);
             }
-            self.stale.topics.insert(Topic::Segment(segment));
+            (self.stale.topics).extend([Topic::Segment(segment), Topic::Snooping(vlan)]);
             self.stale.owners.insert(Owner::Network(vlan));
         }
     }

@@ -78,6 +78,8 @@ impl Scope {
             LocalVlan::new(tag).map(Self::Vlan)
         };
         match (bridge, flow.key.table) {
+            // An earlier agent's memberships are out of date, and without them a network floods.
+            (BridgeId::Integration, _) if follows_memberships(flow) => None,
             (BridgeId::Integration, table) => {
                 let from_provider = translated().filter(|_| table == integration::ENTRY);
                 let sender = matches
@@ -105,11 +107,24 @@ impl Scope {
     }
 }
 
+fn follows_memberships(flow: &Flow) -> bool {
+    use priority::{EVERY_GROUP, JOINED_GROUP, MUTE_REPORTS, UNREGISTERED_GROUP};
+
+    matches!(
+        (flow.key.table, flow.key.priority),
+        (integration::SWITCHING, MUTE_REPORTS)
+            | (
+                integration::EGRESS_SWITCHING,
+                JOINED_GROUP | EVERY_GROUP | UNREGISTERED_GROUP
+            )
+    )
+}
+
 /// The VLAN, if this is one of the flows that switch a network as a whole.
 pub fn switched_vlan(bridge: BridgeId, flow: &Flow) -> Option<LocalVlan> {
     use priority::{
-        ABOVE_FLOOD, FLOOD, FROM_UPLINK, IP_MULTICAST, LEARN_FROM_UPLINK, SHARED_FROM_UPLINK,
-        SHARED_MAC, SWITCHED_NETWORK, UNKNOWN_UNICAST,
+        FLOOD, FROM_UPLINK, IP_MULTICAST, LEARN_FROM_UPLINK, SHARED_FROM_UPLINK, SHARED_MAC,
+        SWITCHED_NETWORK, UNKNOWN_UNICAST,
     };
 
     let matches = &flow.key.matches;
@@ -123,7 +138,7 @@ pub fn switched_vlan(bridge: BridgeId, flow: &Flow) -> Option<LocalVlan> {
         (
             BridgeId::Integration,
             integration::EGRESS_SWITCHING,
-            SWITCHED_NETWORK | SHARED_MAC | IP_MULTICAST | FLOOD..=ABOVE_FLOOD | UNKNOWN_UNICAST,
+            SWITCHED_NETWORK | SHARED_MAC | IP_MULTICAST | FLOOD | UNKNOWN_UNICAST,
         ) => matches.get_reg(VLAN_REGISTER)?.try_into().ok()?,
         _ => return None,
     })

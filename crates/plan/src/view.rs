@@ -16,9 +16,10 @@ use neutron::{
 use openflow::OfPort;
 
 use crate::facts::{Facts, Topic};
+use crate::features::firewall::switching::Kind;
 use crate::names::{self, Link};
 use crate::policy::Summary;
-use crate::state::{Assignment, Fdb, Loading, MeshProgress, Use, Uses};
+use crate::state::{Assignment, Fdb, Listeners, Loading, MeshProgress, Use, Uses};
 use crate::{
     AncillaryPort, BridgeId, Config, Enforcer, LocalVlan, Owner, PortName, Role, SwitchPort, trunk,
 };
@@ -186,6 +187,29 @@ impl<'a> View<'a> {
     /// For the entries of the owner being planned alone.
     pub fn own_fdb(&self) -> &'a Fdb {
         &self.facts.fdb
+    }
+
+    /// For the plans of `Owner::Network` and `Owner::Multicast` alone.
+    pub fn own_listeners(&self) -> &'a Listeners {
+        &self.facts.listeners
+    }
+
+    /// Whether flows must do for the VLAN's multicast what NORMAL's snooping would.
+    pub fn needs_snooping(&self, vlan: LocalVlan) -> bool {
+        let Facts { vlans, uses, .. } = self.read(Topic::Snooping(vlan));
+        (vlans.segment_on(vlan)).is_some_and(|segment| uses.contains(Use::Snooping(segment)))
+    }
+
+    pub fn uplink_of(&self, vlan: LocalVlan) -> Option<OfPort> {
+        let assignment = self.read(Topic::Snooping(vlan)).vlans.of_vlan(vlan)?;
+        let bridge = self.config().uplink(&assignment.record.carrier)?;
+        self.link_ofports(bridge).0
+    }
+
+    pub fn is_filtered_by_flows(&self, vlan: LocalVlan, ofport: OfPort) -> bool {
+        let segment = self.read(Topic::Snooping(vlan)).vlans.segment_on(vlan);
+        let uses = &self.read(Topic::Filtered(ofport)).uses;
+        segment.is_some_and(|it| uses.contains(Use::Switched(it, Kind::Filtered, ofport)))
     }
 
     /// For the plan of `Owner::Peer(peer)` alone.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use neutron::{GroupId, MacAddr, Member, NetworkId, Peer, PortId, RuleId, SetId, TunnelType};
@@ -35,6 +35,8 @@ pub enum Owner {
     Neighbour(LocalVlan, Ipv4Addr),
     /// Another host that routes, by the MAC that it puts in place of a distributed router's.
     Host(MacAddr),
+    /// A multicast group that has members.
+    Multicast(LocalVlan, IpAddr),
 }
 
 impl Owner {
@@ -57,6 +59,7 @@ impl fmt::Display for Owner {
             Self::Member(set, member) => write!(f, "member {} of {set}", member.prefix),
             Self::Peer(peer) => peer.fmt(f),
             Self::Host(mac) => write!(f, "the host with DVR MAC {mac}"),
+            Self::Multicast(vlan, group) => write!(f, "multicast group {group} on {vlan}"),
             Self::Station(vlan, mac) => write!(f, "remote MAC {mac} on {vlan}"),
             Self::Neighbour(vlan, address) => write!(f, "remote address {address} on {vlan}"),
         }

@@ -20,6 +20,7 @@ pub enum Event {
     Server(ServerEvent),
     Netfilter(NetfilterEvent),
     Disk(DiskEvent),
+    Snooped(super::Digest),
     /// Drift is left as it is for this long from now. Zero ends a pause.
     Pause(Duration),
 }

@@ -23,7 +23,7 @@ pub use messages::{
 use plan::{Generation, Owner, OwnerPlan, Planner, Scope};
 pub use server::Purpose;
 use server::Server;
-pub use switch::Mark;
+pub use switch::{Digest, Mark};
 use switch::{Sighting, Switch, SwitchIdentity};
 
 use self::netfilter::Netfilter;
@@ -97,6 +97,7 @@ impl Agent {
                 self.server.memory.give_up();
                 self.switch.withdraw_mark();
             }
+            Event::Snooped(digest) => self.switch.on_digest(digest, turn),
             Event::Pause(duration) => self.pause(duration, turn),
         }
         for sighting in self.switch.take_sightings() {
@@ -145,6 +146,7 @@ impl Agent {
         }
         self.switch.retry_rejected(&mut self.planner, turn);
         self.switch.give_up_vacant_bridges(&mut self.planner, turn);
+        self.switch.share_interests(&mut self.planner, turn);
         self.netfilter.retry_rejected(&mut self.planner, turn);
         self.planner.limit_rule_flows(self.switch.room_for_rules());
         let installed = loop {

@@ -9,6 +9,7 @@ mod netfilter;
 mod openflow;
 pub(crate) mod preflight;
 mod saved_facts;
+mod snooping;
 mod state_dir;
 mod supervisor;
 mod veth;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use openflow::{CommitError, FlowMod, FlowNews, Incoming, Listener, MeterMod, Switch, Timeouts};
 use tokio::sync::Semaphore;
 
+use super::snooping::Inbox;
 use super::{Error, Input, Inputs};
 use crate::agent::{BridgeEvent, BridgeIdentity, ConnectionId, Event};
 use crate::settings::Settings;
@@ -33,6 +34,7 @@ impl Connections {
                 probe,
             },
             inputs.clone(),
+            settings.plan.snoops().then(|| Inbox::open(inputs.clone())),
         ));
         Ok(Self {
             switches: BTreeMap::new(),
@@ -119,7 +121,7 @@ impl Connections {
     }
 }
 
-async fn accept(listener: Listener, timeouts: Timeouts, inputs: Inputs) {
+async fn accept(listener: Listener, timeouts: Timeouts, inputs: Inputs, inbox: Option<Inbox>) {
     let room = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     for id in (0..).map(ConnectionId) {
         let Ok(place) = room.clone().acquire_owned().await else {
@@ -127,7 +129,7 @@ async fn accept(listener: Listener, timeouts: Timeouts, inputs: Inputs) {
         };
         match listener.accept().await {
             Ok(incoming) => {
-                let attending = attend(id, incoming, timeouts, inputs.clone());
+                let attending = attend(id, incoming, timeouts, inputs.clone(), inbox.clone());
                 tokio::spawn(async move { (attending.await, place) });
             }
             Err(error) => {
@@ -138,11 +140,22 @@ async fn accept(listener: Listener, timeouts: Timeouts, inputs: Inputs) {
     }
 }
 
-async fn attend(id: ConnectionId, incoming: Incoming, timeouts: Timeouts, inputs: Inputs) {
+async fn attend(
+    id: ConnectionId,
+    incoming: Incoming,
+    timeouts: Timeouts,
+    inputs: Inputs,
+    inbox: Option<Inbox>,
+) {
     let switch = match incoming.handshake(timeouts).await {
         Ok(switch) => switch,
         Err(error) => return tracing::warn!("Refused an OpenFlow connection: {error}"),
     };
+    if let Some(inbox) = inbox
+        && let Err(error) = inbox.subscribe(&switch).await
+    {
+        return tracing::warn!("Cannot ask a bridge for its IGMP and MLD messages: {error}");
+    }
     let tell = |event| inputs.send(Input::Event(Event::Bridge(id, event)));
     // The watch begins before the bridge is first dumped, so that no change falls between the two.
     let watch = switch.watch_flows().await;

@@ -40,6 +40,7 @@ const KERNEL: &[&str] = &[
     "host::switch_restarts::",
     "host::ports::a_rebooted_guest",
     "native::restarts::a_conntrack_zone_is_flushed",
+    "native::snooping::",
     "native::switching::",
     "qos::rates::policing_and_queues",
     "qos::kernel_rates::",

@@ -10,6 +10,7 @@ mod port_security;
 mod ports;
 mod provider;
 pub(crate) mod routing;
+mod snooping;
 mod trunks;
 mod tunnels;
 
@@ -18,6 +19,7 @@ use neutron::Carrier;
 pub use self::extensions::Extension;
 use self::firewall::switching::Switched;
 pub use self::hybrid::is_hybrid_plug;
+pub use self::snooping::is_snooped;
 use crate::pipeline::priority;
 use crate::view::View;
 use crate::{BridgeId, Enforcer, LocalVlan, Owner, OwnerPlan, policy};
@@ -28,6 +30,7 @@ pub(crate) fn plan(view: &View<'_>, owner: &Owner) -> OwnerPlan {
         Owner::Bridge(bridge) => {
             bridges::plan(view, *bridge, &mut plan);
             extensions::plan_bridge(view, *bridge, &mut plan);
+            snooping::plan_bridge(view, *bridge, &mut plan);
             if routing::is_on(view) {
                 routing::plan_bridge(view, *bridge, &mut plan);
             }
@@ -63,6 +66,10 @@ pub(crate) fn plan(view: &View<'_>, owner: &Owner) -> OwnerPlan {
                 plan.netfilter = hybrid::member_pieces(view, *set, *member);
             }
         }
+        Owner::Multicast(vlan, group) => plan.add(
+            BridgeId::Integration,
+            snooping::group_flow(view, *vlan, *group),
+        ),
         Owner::Host(mac) => routing::plan_host(view, *mac, &mut plan),
         Owner::Peer(peer) => tunnels::plan_peer(view, *peer, &mut plan),
         Owner::Station(vlan, mac) => {
@@ -96,6 +103,7 @@ fn plan_network(view: &View<'_>, vlan: LocalVlan, plan: &mut OwnerPlan) {
     if let Some(network) = Switched::of(view, assignment) {
         network.plan(plan);
     }
+    snooping::plan_network(view, vlan, plan);
     match &assignment.record.carrier {
         Carrier::Local => {}
         Carrier::Provider {

@@ -2,6 +2,7 @@
 
 mod fdb;
 mod groups;
+mod listeners;
 mod loading;
 mod local_vlans;
 mod mesh;
@@ -14,6 +15,8 @@ use std::collections::BTreeMap;
 
 pub(crate) use fdb::Fdb;
 pub(crate) use groups::Groups;
+pub(crate) use listeners::Listeners;
+pub use listeners::{Interest, Listener};
 pub(crate) use loading::{LoadedRule, Loading};
 pub(crate) use local_vlans::{Assignment, LocalVlans, Need, VlanChange};
 pub(crate) use mesh::{Mesh, MeshProgress};

@@ -20,6 +20,8 @@ pub(crate) enum Use {
     Closing(LocalVlan),
     /// The port stays on this VLAN as it was found, until the server says what it is.
     Held(LocalVlan),
+    /// The port takes its network's multicast from NORMAL, while snooping is on.
+    Snooping(SegmentId),
     /// The port is a distributed router's, with this address and MAC.
     Router(SegmentId, IpAddr, MacAddr),
 }

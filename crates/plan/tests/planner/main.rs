@@ -12,5 +12,6 @@ mod provider;
 mod qos;
 mod random;
 mod routing;
+mod snooping;
 mod switching;
 mod trunks;

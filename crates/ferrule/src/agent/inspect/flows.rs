@@ -24,9 +24,10 @@ impl Agent {
                 let is_its =
                     |vlan| (self.planner.segment_on(vlan)).is_some_and(|it| it.network == network);
                 self.flows_of(|owner| match owner {
-                    Owner::Network(vlan) | Owner::Station(vlan, _) | Owner::Neighbour(vlan, _) => {
-                        is_its(*vlan)
-                    }
+                    Owner::Network(vlan)
+                    | Owner::Station(vlan, _)
+                    | Owner::Neighbour(vlan, _)
+                    | Owner::Multicast(vlan, _) => is_its(*vlan),
                     Owner::Port(name) => self.intended_vlan_of(name).is_some_and(is_its),
                     _ => false,
                 })

@@ -11,6 +11,7 @@ mod row_edits;
 mod rows;
 mod shaping;
 mod side_bridges;
+mod snooping;
 mod trunk_edits;
 mod veths;
 mod zones;
@@ -29,6 +30,8 @@ use plan::pipeline::integration::CANARY;
 use plan::{BridgeId, Config, Fact, LocalVlan, Owner, OwnerPlan, Planner};
 use rows::Rows;
 use shaping::Shaper;
+pub use snooping::Digest;
+use snooping::Snooper;
 use zones::ZoneFlusher;
 
 use super::{BridgeEvent, ConnectionId, DatabaseEvent, Effect, Generation, Options, Refusal, Turn};
@@ -70,6 +73,7 @@ pub(super) struct Switch {
     rows: Rows,
     /// With the `qos` extension.
     shaper: Option<Shaper>,
+    snooper: Option<Snooper>,
     rejected: BTreeMap<Owner, Instant>,
     sightings: Vec<Sighting>,
     paused: bool,
@@ -89,6 +93,7 @@ impl Switch {
             bridges: Bridges::new(&options.plan, options.drop_flows_on_start),
             rows: Rows::new(options.mark),
             shaper: options.plan.has_qos().then(Shaper::default),
+            snooper: options.plan.snoops().then(Snooper::default),
             rejected: BTreeMap::new(),
             sightings: Vec::new(),
             paused: false,
@@ -230,6 +235,9 @@ impl Switch {
         self.report_bridges(&changes, planner.config());
         self.rows.observed(&changes);
         self.shaper.iter_mut().for_each(|it| it.observed(&changes));
+        if let Some(snooper) = self.snooper.as_mut().filter(|_| !changes.is_empty()) {
+            snooper.observe(self.observer.replica(), planner.config());
+        }
         if !changes.bridges.is_empty() {
             self.bridges.identify(self.observer.replica(), turn);
         }
@@ -372,6 +380,18 @@ impl Switch {
         for name in self.observer.side_bridges.take_abandoned(turn) {
             planner.learn(Fact::TrunkAbandoned(name));
         }
+    }
+
+    pub fn on_digest(&mut self, digest: Digest, turn: &Turn) {
+        if let Some(snooper) = &mut self.snooper {
+            snooper.hear(digest, turn.now);
+        }
+    }
+
+    pub fn share_interests(&mut self, planner: &mut Planner, turn: &mut Turn) {
+        let hears = self.bridges.is_programmed(BridgeId::Integration);
+        let facts = self.snooper.iter_mut().flat_map(|it| it.step(hears, turn));
+        facts.for_each(|fact| planner.learn(fact));
     }
 
     /// Has what the switch remembers of VLANs that changed hands cleared before they are used.

@@ -12,9 +12,10 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use neutron::Family;
+use openflow::ip_proto::IGMP;
 use openflow::{Action, CtState, Field, Flow, Match, OfPort, Subfield};
 
-pub(crate) use self::network::Switched;
+pub(crate) use self::network::{Switched, flood};
 pub(super) use self::ports::port_flows;
 pub(crate) use self::ports::{Kind, uses};
 use super::fixed::dhcp_reply;
@@ -29,14 +30,14 @@ use crate::pipeline::{
 };
 use crate::{FirewallConfig, LocalVlan};
 
-const IGMP: u8 = 2;
-const IPV4_GROUPS: IpNet = IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(224, 0, 0, 0), 4));
-const IPV6_GROUPS: IpNet = IpNet::V6(Ipv6Net::new_assert(
+pub(crate) const IPV4_GROUPS: IpNet =
+    IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(224, 0, 0, 0), 4));
+pub(crate) const IPV6_GROUPS: IpNet = IpNet::V6(Ipv6Net::new_assert(
     Ipv6Addr::new(0xff00, 0, 0, 0, 0, 0, 0, 0),
     8,
 ));
 /// In place of a sender's ofport.
-const FROM_UPLINK: OfPort = OfPort(0);
+pub(crate) const FROM_UPLINK: OfPort = OfPort(0);
 
 /// How far a frame has come in EGRESS_SWITCHING, which it passes several times: the stock agent
 /// sweeps no spare table. The odd stages are those in which its addressees are looked for.
@@ -53,6 +54,8 @@ pub(crate) enum Stage {
     Normal = 4,
     /// It is for the port in reg5.
     Deliver = 6,
+    /// With snooping, it is for those that get every multicast group.
+    EveryGroup = 8,
 }
 
 impl Stage {
@@ -64,7 +67,7 @@ impl Stage {
         Action::set_reg(STAGE_REGISTER, self as u32)
     }
 
-    fn enter(self) -> [Action; 2] {
+    pub fn enter(self) -> [Action; 2] {
         [self.set(), again()]
     }
 }

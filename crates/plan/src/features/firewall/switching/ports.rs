@@ -92,10 +92,15 @@ pub(crate) fn uses(
                 _ => Vec::new(),
             }
         }
-        Verdict::Bound(bound) => (borrowed_macs(bound.port, vif).into_iter())
-            .map(|mac| Use::Borrowed(bound.segment, mac, ofport))
-            .chain([Use::Switched(bound.segment, Kind::of(view, bound), ofport)])
-            .collect(),
+        Verdict::Bound(bound) => {
+            let (kind, borrowed) = (Kind::of(view, bound), borrowed_macs(bound.port, vif));
+            let snoops = view.config().snoops() && (kind == Kind::Filtered || !borrowed.is_empty());
+            (borrowed.into_iter())
+                .map(|mac| Use::Borrowed(bound.segment, mac, ofport))
+                .chain([Use::Switched(bound.segment, kind, ofport)])
+                .chain(snoops.then_some(Use::Snooping(bound.segment)))
+                .collect()
+        }
     }
 }
 

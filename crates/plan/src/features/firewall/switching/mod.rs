@@ -24,11 +24,11 @@ use super::{FAMILIES, REASSEMBLY_ZONE, ip, new_connection};
 use crate::pipeline::icmpv6::{
     MLD, NEIGHBOUR_ADVERTISEMENT, NEIGHBOUR_SOLICITATION, ROUTER_ADVERTISEMENT, ROUTER_SOLICITATION,
 };
-use crate::pipeline::integration::{EGRESS_SWITCHING, SWITCHING};
+use crate::pipeline::integration::{EGRESS_SWITCHING, NORMAL_OUTPUT, SWITCHING};
 use crate::pipeline::{
     GROUP_BIT, PORT_REGISTER, STAGE_REGISTER, TAG_TYPES, VLAN_REGISTER, drop, priority,
 };
-use crate::{FirewallConfig, LocalVlan};
+use crate::{FirewallConfig, FirewallDriver, LocalVlan};
 
 pub(crate) const IPV4_GROUPS: IpNet =
     IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(224, 0, 0, 0), 4));
@@ -152,6 +152,17 @@ pub(super) fn fixed_flows(config: &FirewallConfig) -> Vec<Flow> {
         let matches = Match::any().untagged().eth_type(inner);
         drop(SWITCHING, priority::HIDDEN_TAG, matches)
     }));
+    // A starting stock agent can send frames to this table before it fills it. Its hybrid driver
+    // neither uses nor sweeps the table.
+    if config.driver == FirewallDriver::Native {
+        let matches = Match::any();
+        flows.push(Flow::new(
+            NORMAL_OUTPUT,
+            priority::PLAIN,
+            matches,
+            [normal()],
+        ));
+    }
     flows.extend(sort_multicast(config));
     flows
 }

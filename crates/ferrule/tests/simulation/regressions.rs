@@ -94,6 +94,20 @@ fn filters_are_dropped_only_if_the_configuration_says_so() {
 }
 
 #[test]
+fn the_refusal_names_the_hybrid_driver_though_no_port_has_a_linux_bridge() {
+    let mut world = World::with_one_guest(1, Setup::new(Driver::Hybrid, true, ""));
+    world.boot(3, 0);
+    world.unplug(0);
+    world.run(A_WHILE);
+    world.kill_agent();
+    world.setup.options = Setup::with_firewall(Driver::Noop, true, "").options;
+    world.start_agent();
+    world.run(A_WHILE);
+    let refusal = world.record.refusal.unwrap_or_default();
+    assert!(refusal.contains("iptables_hybrid"), "{refusal}");
+}
+
+#[test]
 fn an_agent_that_refuses_to_drop_filters_has_wiped_no_bridge() {
     let lines = "[agent]\ndrop_flows_on_start = true";
     let wired = World::with_one_guest(1, Setup::new(Driver::Native, true, ""));

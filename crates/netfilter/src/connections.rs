@@ -100,17 +100,19 @@ struct Guard {
 
 pub(crate) struct Judge<'a> {
     snapshot: &'a Snapshot,
-    guards: BTreeMap<(Family, u16), Guard>,
+    /// A zone that another agent assigned may be several ports'.
+    guards: BTreeMap<(Family, u16), Vec<Guard>>,
 }
 
 impl<'a> Judge<'a> {
     pub fn new(snapshot: &'a Snapshot) -> Self {
-        let mut guards = BTreeMap::new();
+        let mut guards = BTreeMap::<_, Vec<_>>::new();
         for family in Family::ALL {
             for rule in rules(snapshot, Chain::prerouting(family, Table::Raw)) {
-                if let (Target::Zone(zone), Some(device)) = (rule.target(), rule.device()) {
-                    let guard = guard_of(snapshot, family, device);
-                    guards.extend(guard.map(|guard| ((family, zone), guard)));
+                if let (Some(zone), Some(device)) = (rule.zone(), rule.device())
+                    && let Some(guard) = guard_of(snapshot, family, device)
+                {
+                    guards.entry((family, zone)).or_default().push(guard);
                 }
             }
         }
@@ -119,16 +121,20 @@ impl<'a> Judge<'a> {
 
     /// `None` if it is not a filtered guest's. Whatever else cannot be judged counts as allowed.
     pub fn is_revoked(&self, connection: &Connection) -> Option<bool> {
-        let guard = self.guards.get(&(connection.family(), connection.zone))?;
+        let guards = self.guards.get(&(connection.family(), connection.zone))?;
+        Some(guards.iter().all(|guard| self.forbids(guard, connection)))
+    }
+
+    fn forbids(&self, guard: &Guard, connection: &Connection) -> bool {
         let is_own = |address| (guard.addresses.iter()).any(|prefix| prefix.contains(&address));
         let is_exactly_own = |address| guard.addresses.contains(&IpNet::from(address));
         let may_be_inbound = is_own(connection.destination) || !is_own(connection.source);
         let drops = |chain| self.verdict(chain, connection, DEEPEST_JUMP) == Some(Target::Drop);
         // A wide address pair does not make the guest the one who called its own address.
         if is_exactly_own(connection.destination) && !is_exactly_own(connection.source) {
-            return Some(drops(guard.ingress));
+            return drops(guard.ingress);
         }
-        Some(drops(guard.egress) && (!may_be_inbound || drops(guard.ingress)))
+        drops(guard.egress) && (!may_be_inbound || drops(guard.ingress))
     }
 
     /// `None` if the chain returns.
@@ -240,7 +246,8 @@ mod tests {
     /// The guest is 10.0.0.5. It may be reached by SSH from a set and pinged, and may use DNS.
     fn snapshot(more: &str) -> Snapshot {
         let raw = "-A PREROUTING -m physdev --physdev-in tap1 -j CT --zone 5000
-                   -A PREROUTING -m physdev --physdev-in qvb1 -j CT --zone 5000";
+                   -A PREROUTING -m physdev --physdev-in qvb1 -j CT --zone 5000
+                   -A PREROUTING -m physdev --physdev-in tap2 -j CT --zone 5000";
         let filter = format!(
             "-A FORWARD -m physdev --physdev-in tap1 -j @o1
              -A FORWARD -m physdev --physdev-out tap1 --physdev-is-bridged -j @i1
@@ -321,6 +328,24 @@ mod tests {
             snapshot("-A s1 -s 10.0.0.0/8 -m mac --mac-source fa:16:3e:00:00:05 -j RETURN");
         let inbound = connection(17, "2.9", "0.5", "sport=999 dport=53", 5000);
         assert_eq!(Judge::new(&snapshot).is_revoked(&inbound), Some(true));
+    }
+
+    #[test]
+    fn in_a_shared_zone_either_ports_rules_keep_a_connection() {
+        let snapshot = snapshot(
+            "-A FORWARD -m physdev --physdev-in tap2 -j @both
+             -A FORWARD -m physdev --physdev-out tap2 -j @both
+             -A both -p 47 -j ACCEPT
+             -A both -j DROP",
+        );
+        for (protocol, service, revoked) in [
+            (6, "sport=999 dport=22", false),
+            (47, "", false),
+            (6, "sport=999 dport=23", true),
+        ] {
+            let inbound = connection(protocol, "1.9", "0.5", service, 5000);
+            assert_eq!(Judge::new(&snapshot).is_revoked(&inbound), Some(revoked));
+        }
     }
 
     #[test]

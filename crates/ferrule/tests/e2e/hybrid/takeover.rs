@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, ensure};
-use lab::{Agent, Cloud, Hypervisor, Stream, wait_until};
+use anyhow::{Context, Result, ensure};
+use lab::{Agent, Cloud, Hypervisor, Stream, json, wait_until};
 
 use super::revoking::Session;
 use super::rights::Unprivileged;
@@ -37,11 +37,21 @@ fn take_over_and_hand_back(cloud: &Cloud, backend: &str, other: &str) -> Result<
     let stream = Stream::start(&scene.member, &scene.server)?;
     let replies = Trickle::of_replies(&scene.outsider, &scene.server, PUBLIC_PORT)?;
     let forbidden = forbidden(&scene)?;
-    let zones_and_sets =
-        || Ok::<_, anyhow::Error>((zones(&host, backend)?, host.run(&["ipset", "list", "-n"])?));
+    let wide_set = name_a_wide_pair(cloud, &scene)?;
+    let is_wide_open = || {
+        Ok(host
+            .run(&["ipset", "save", &wide_set])?
+            .contains(" 128.0.0.0/1"))
+    };
+    wait_until("the stock agent to admit every address", is_wide_open)?;
+    let zones_and_sets = || {
+        let sets = host.run(&["ipset", "list", "-n"])?;
+        let sets = BTreeSet::from_iter(sets.lines().map(str::to_owned));
+        Ok::<_, anyhow::Error>((zones(&host, backend)?, sets))
+    };
     let before = zones_and_sets()?;
     ensure!(
-        before.0.len() == 6 && before.1 == scene.set_name(),
+        before.0.len() == 6 && before.1 == [scene.set_name(), wide_set.clone()].into(),
         "the stock agent has {before:?}"
     );
 
@@ -59,6 +69,10 @@ fn take_over_and_hand_back(cloud: &Cloud, backend: &str, other: &str) -> Result<
     ensure!(
         !rules(&host, other)?.contains("neutron"),
         "Ferrule wrote to the {other} backend"
+    );
+    ensure!(
+        !is_wide_open()? && rules(&host, backend)?.contains("--bytecode"),
+        "the /0 pair does not count by its MAC"
     );
     let late = host.boot(&scene.network)?;
     ensure!(
@@ -78,6 +92,7 @@ fn take_over_and_hand_back(cloud: &Cloud, backend: &str, other: &str) -> Result<
         Ok(saved.contains(STOCK_CHAIN) && !saved.contains(OUR_CHAIN))
     })?;
     host.wait_for_log("Cleaning stale br-int flows")?;
+    ensure!(is_wide_open()?, "the stock agent has not refilled its set");
     // The stock agent's rules pass the server's segments by its egress rule, whatever conntrack holds.
     let [_, reached_server] = session.exchange(&scene)?;
     ensure!(!reached_server, "the revoked TCP connection goes on");
@@ -96,6 +111,19 @@ fn take_over_and_hand_back(cloud: &Cloud, backend: &str, other: &str) -> Result<
     forbidden
         .into_iter()
         .try_for_each(Trickle::ensure_none_arrived)
+}
+
+/// Gives the outsider a /0 pair, and its group a rule that names itself. Returns that group's set.
+fn name_a_wide_pair(cloud: &Cloud, scene: &Scene) -> Result<String> {
+    let port = scene.outsider.port();
+    let group = port.json["security_groups"][0]
+        .as_str()
+        .context("no group")?;
+    let rule = json!({"security_group_id": group, "direction": "egress", "remote_group_id": group});
+    cloud.neutron().create("security_group_rule", rule)?;
+    let pairs = json!({"allowed_address_pairs": [{"ip_address": "0.0.0.0/0"}]});
+    cloud.neutron().update_port(port, pairs)?;
+    Ok(format!("NIPv4{group:.24}"))
 }
 
 /// A connection that was established under a rule, and cut when the rule was deleted.

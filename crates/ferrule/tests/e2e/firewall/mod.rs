@@ -6,6 +6,7 @@ mod delivery;
 mod differential;
 mod findings;
 mod forwarding;
+mod guard_cases;
 mod guards;
 mod link;
 mod members;

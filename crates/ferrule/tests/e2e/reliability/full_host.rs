@@ -189,7 +189,8 @@ fn ensure_stock_can_take_over(flows: &str) -> Result<()> {
         let (matches, actions) = flow.split_once("actions=").context("no actions")?;
         let foreign = |register: &_| ![5, 6].contains(register);
         read.extend((numbers(matches, "reg").filter(foreign)).map(|register| (table, register)));
-        written.extend(numbers(actions, "->reg").map(|register| (table, register)));
+        let targets = numbers(actions, "->reg").chain(numbers(actions, "->NXM_NX_REG"));
+        written.extend(targets.map(|register| (table, register)));
         clauses.extend(numbers(flow, "conjunction("));
         verdicts.extend(numbers(flow, "conj_id="));
     }

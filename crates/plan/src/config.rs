@@ -61,7 +61,6 @@ pub struct FirewallConfig {
     /// `enable_security_group`.
     pub security_groups: bool,
     pub permitted_ethertypes: BTreeSet<u16>,
-    pub explicitly_egress_direct: bool,
     /// Whether the native driver honours a group's `stateful` flag. The hybrid one always does.
     pub native_stateless: bool,
     /// `filter_multicast` is off: IP multicast and broadcast pass the flows' ingress rules by.

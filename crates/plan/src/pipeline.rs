@@ -27,6 +27,8 @@ pub const SNOOPING_CONTROLLER: u16 = 0xfe22;
 const ICMP_NOTED: u32 = 1 << 16;
 /// Within SWITCHING and EGRESS_SWITCHING, how far a frame has come.
 pub(crate) const STAGE_REGISTER: u8 = 13;
+/// Within EGRESS_SWITCHING, which ports of a long list a frame is for.
+pub(crate) const BATCH_REGISTER: u8 = 15;
 /// The switch reads one tag, and takes the next for the frame's type.
 pub(crate) const TAG_TYPES: [u16; 2] = [0x8100, 0x88a8];
 pub(crate) const GROUP_BIT: MacAddr = MacAddr::new(1, 0, 0, 0, 0, 0);
@@ -186,11 +188,13 @@ pub(crate) mod priority {
     /// Keeps a look-up for the port's groups or rules from any other agent's flows.
     pub const NO_MATCH: u16 = 124;
     // Below the stock agent's flows, which decide while they are there.
+    pub const FOREIGN_REPLY: u16 = 22;
     pub const STAYS_CUT: u16 = 21;
     pub const REOPEN: u16 = 20;
 
     // EGRESS_SWITCHING. The stock agent delivers to filters at 100, commits at 90, and leaves the
     // rest of what each port sends to NORMAL at 80.
+    pub const BATCH: u16 = 142;
     pub const DELIVER: u16 = 141;
     pub const GONE_PORT: u16 = 140;
     pub const SWITCHED_NETWORK: u16 = 130;

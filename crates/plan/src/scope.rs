@@ -123,7 +123,7 @@ fn follows_memberships(flow: &Flow) -> bool {
 /// The VLAN, if this is one of the flows that switch a network as a whole.
 pub fn switched_vlan(bridge: BridgeId, flow: &Flow) -> Option<LocalVlan> {
     use priority::{
-        FLOOD, FROM_UPLINK, IP_MULTICAST, LEARN_FROM_UPLINK, SHARED_FROM_UPLINK, SHARED_MAC,
+        BATCH, FLOOD, FROM_UPLINK, IP_MULTICAST, LEARN_FROM_UPLINK, SHARED_FROM_UPLINK, SHARED_MAC,
         SWITCHED_NETWORK, UNKNOWN_UNICAST,
     };
 
@@ -138,7 +138,7 @@ pub fn switched_vlan(bridge: BridgeId, flow: &Flow) -> Option<LocalVlan> {
         (
             BridgeId::Integration,
             integration::EGRESS_SWITCHING,
-            SWITCHED_NETWORK | SHARED_MAC | IP_MULTICAST | FLOOD | UNKNOWN_UNICAST,
+            BATCH | SWITCHED_NETWORK | SHARED_MAC | IP_MULTICAST | FLOOD | UNKNOWN_UNICAST,
         ) => matches.get_reg(VLAN_REGISTER)?.try_into().ok()?,
         _ => return None,
     })

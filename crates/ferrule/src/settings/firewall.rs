@@ -19,7 +19,6 @@ pub(super) fn read(reader: &mut Reader) -> FirewallConfig {
         noop_by_default: security_groups && !is_named,
         security_groups,
         permitted_ethertypes: BTreeSet::new(),
-        explicitly_egress_direct: reader.is_on(&options::EXPLICITLY_EGRESS_DIRECT),
         native_stateless: reader.is_on(&options::HONOR_STATELESS_GROUPS),
         stock_multicast: !reader.is_on(&options::FILTER_MULTICAST),
         ipset: reader.is_on(&options::ENABLE_IPSET),
@@ -31,8 +30,9 @@ pub(super) fn read(reader: &mut Reader) -> FirewallConfig {
             "guests may claim any address and MAC; recent stock agents ignore this option",
         );
     }
+    let is_egress_direct = reader.is_on(&options::EXPLICITLY_EGRESS_DIRECT);
     if firewall.enforcer() == FirewallDriver::Noop {
-        if firewall.explicitly_egress_direct {
+        if is_egress_direct {
             reader.refuse(
                 &options::EXPLICITLY_EGRESS_DIRECT,
                 "is not built yet without a firewall driver and security groups; \

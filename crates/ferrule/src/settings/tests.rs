@@ -372,7 +372,7 @@ fn the_native_firewalls_options_are_checked() {
     .unwrap();
     assert_eq!(settings.notices, [""; 0]);
     let firewall = settings.plan.firewall;
-    assert!(firewall.native_stateless && firewall.explicitly_egress_direct);
+    assert!(firewall.native_stateless);
     assert_eq!(firewall.permitted_ethertypes, [0x4008, 0x88b5].into());
     for (types, expected) in [
         ("0x4008,0x0800", "item 2 is IPv4"),

@@ -66,10 +66,10 @@ pub(crate) fn plan(view: &View<'_>, owner: &Owner) -> OwnerPlan {
                 plan.netfilter = hybrid::member_pieces(view, *set, *member);
             }
         }
-        Owner::Multicast(vlan, group) => plan.add(
-            BridgeId::Integration,
-            snooping::group_flow(view, *vlan, *group),
-        ),
+        Owner::Multicast(vlan, group) => {
+            let flow = snooping::group_flow(view, *vlan, *group, &mut plan);
+            plan.add(BridgeId::Integration, flow);
+        }
         Owner::Host(mac) => routing::plan_host(view, *mac, &mut plan),
         Owner::Peer(peer) => tunnels::plan_peer(view, *peer, &mut plan),
         Owner::Station(vlan, mac) => {

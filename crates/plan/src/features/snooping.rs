@@ -114,7 +114,7 @@ pub(super) fn plan_network(view: &View<'_>, vlan: LocalVlan, plan: &mut OwnerPla
         EGRESS_SWITCHING,
         priority::EVERY_GROUP,
         Stage::EveryGroup.matching(on_vlan(vlan)),
-        send(view, vlan, listeners.into_keys()).concat(),
+        send(view, vlan, listeners.into_keys(), plan).concat(),
     );
     plan.add(BridgeId::Integration, [every_group]);
     if !igmp.flood_unregistered {
@@ -133,13 +133,18 @@ pub(super) fn plan_network(view: &View<'_>, vlan: LocalVlan, plan: &mut OwnerPla
 }
 
 /// Those that get every group have a flow of their own, so a change among them changes no group's.
-pub(super) fn group_flow(view: &View<'_>, vlan: LocalVlan, group: IpAddr) -> Option<Flow> {
+pub(super) fn group_flow(
+    view: &View<'_>,
+    vlan: LocalVlan,
+    group: IpAddr,
+    plan: &mut OwnerPlan,
+) -> Option<Flow> {
     let members = view.own_listeners().members(vlan, group)?.iter().copied();
     let igmp = view.config().igmp.filter(|_| view.needs_snooping(vlan))?;
     let members = members.filter(|member| !(igmp.flood && *member == Listener::Uplink(vlan)));
     let mut members = members.peekable();
     members.peek()?;
-    let [unfiltered, filtered] = send(view, vlan, members);
+    let [unfiltered, filtered] = send(view, vlan, members, plan);
     // A starting stock agent's flows must not take the last addressee for the sender.
     let actions = (unfiltered.into_iter())
         .chain([Action::set_reg(PORT_REGISTER, FROM_UPLINK.0)])
@@ -169,6 +174,7 @@ fn send(
     view: &View<'_>,
     vlan: LocalVlan,
     listeners: impl Iterator<Item = Listener>,
+    plan: &mut OwnerPlan,
 ) -> [Vec<Action>; 2] {
     let (mut uplink, mut plain, mut filtered) = (None, Vec::<OfPort>::new(), Vec::new());
     for listener in listeners {
@@ -181,6 +187,6 @@ fn send(
         }
     }
     let untag = uplink.filter(|_| plain.is_empty()).map(|_| Action::PopVlan);
-    let unfiltered = flood(vlan, plain, uplink).into_iter().chain(untag);
-    [unfiltered.collect(), flood(vlan, filtered, None)]
+    let unfiltered = flood(vlan, plain, uplink, plan).into_iter().chain(untag);
+    [unfiltered.collect(), flood(vlan, filtered, None, plan)]
 }

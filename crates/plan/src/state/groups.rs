@@ -10,8 +10,22 @@ use crate::facts::{Stale, Topic};
 use crate::policy::Summary;
 use crate::{Enforcer, FirewallConfig, Owner};
 
-/// The members of one family in a set, as one enforcer has them.
-type Naming = (SetId, Enforcer, Family);
+/// A set's members as an enforcer has them. iptables has a set for each family, and flows have one
+/// conjunction for both.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Naming {
+    Flows(SetId),
+    Iptables(SetId, Family),
+}
+
+impl Naming {
+    fn of(enforcer: Enforcer, set: SetId, family: Family) -> Self {
+        match enforcer {
+            Enforcer::Flows => Self::Flows(set),
+            Enforcer::Iptables => Self::Iptables(set, family),
+        }
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct Groups {
@@ -55,7 +69,7 @@ impl Groups {
 
     /// Whether `member` is in the set, and one of the enforcer's rules names that.
     pub fn admits(&self, enforcer: Enforcer, set: SetId, member: Member) -> bool {
-        let naming = (set, enforcer, Family::of(member.prefix));
+        let naming = Naming::of(enforcer, set, Family::of(member.prefix));
         self.named_by.contains_key(&naming)
             && (self.members.get(&set)).is_some_and(|members| members.contains(&member))
     }
@@ -89,7 +103,10 @@ impl Groups {
             PolicyChange::Member(set, member, present) => {
                 toggle(&mut self.members, set, member, present);
                 let family = Family::of(member.prefix);
-                let is_named = |enforcer| self.named_by.contains_key(&(set, enforcer, family));
+                let is_named = |enforcer| {
+                    self.named_by
+                        .contains_key(&Naming::of(enforcer, set, family))
+                };
                 if is_named(Enforcer::Iptables) {
                     stale.owners.insert(Owner::Member(set, member));
                 }
@@ -116,7 +133,11 @@ impl Groups {
             let mut named = BTreeSet::new();
             for allowance in self.rules(group) {
                 if let Remote::Set(set) = allowance.remote {
-                    named.extend(enforcers.iter().map(|&it| (set, it, allowance.family)));
+                    named.extend(
+                        enforcers
+                            .iter()
+                            .map(|&it| Naming::of(it, set, allowance.family)),
+                    );
                 }
             }
             let before = self.in_use.remove(&group).unwrap_or_default();
@@ -144,16 +165,19 @@ impl Groups {
     }
 
     /// The first rule has come to name these members, or the last has gone.
-    fn renamed(&mut self, (set, enforcer, family): Naming, is_named: bool, stale: &mut Stale) {
-        let members = self.members.get(&set).into_iter().flatten().copied();
-        let members = members.filter(|member| Family::of(member.prefix) == family);
-        if enforcer == Enforcer::Iptables {
-            return (stale.owners).extend(members.map(|member| Owner::Member(set, member)));
+    fn renamed(&mut self, naming: Naming, is_named: bool, stale: &mut Stale) {
+        match naming {
+            Naming::Iptables(set, _) => {
+                let members = self.members(set).map(|&it| Owner::Member(set, it));
+                stale.owners.extend(members);
+            }
+            Naming::Flows(set) => {
+                self.loading.want_set(set, is_named, stale);
+                for &member in self.members.get(&set).into_iter().flatten() {
+                    self.loading.want_member(set, member, is_named);
+                }
+            }
         }
-        let mut namings = [Family::V4, Family::V6].into_iter();
-        let in_use = namings.any(|family| self.named_by.contains_key(&(set, enforcer, family)));
-        self.loading.want_set(set, in_use, stale);
-        members.for_each(|member| self.loading.want_member(set, member, is_named));
     }
 }
 

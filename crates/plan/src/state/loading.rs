@@ -1,7 +1,8 @@
 //! The rules and members that have flows so far.
 //!
 //! One bundle is in flight at a time, so a tenant's thousands of rules would hold up every other
-//! change. They go in slices instead, and whoever has least to do goes first.
+//! change. They go in slices instead. Half of each goes to whoever has least to do, and half to
+//! whoever came last, so neither a few large groups nor many small ones keep another tenant waiting.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -127,7 +128,9 @@ pub(crate) struct Loading {
     groups: BTreeMap<GroupId, Load<RuleId, LoadedRule>>,
     sets: BTreeMap<SetId, Load<Member, ()>>,
     numbers: BTreeSet<u32>,
-    unfinished: BTreeSet<Unit>,
+    /// Each with the round in which it became so.
+    unfinished: BTreeMap<Unit, u64>,
+    round: u64,
     /// How many flows may still change.
     pub credit: usize,
 }
@@ -138,7 +141,8 @@ impl Default for Loading {
             groups: BTreeMap::new(),
             sets: BTreeMap::new(),
             numbers: BTreeSet::new(),
-            unfinished: BTreeSet::new(),
+            unfinished: BTreeMap::new(),
+            round: 0,
             credit: usize::MAX,
         }
     }
@@ -216,7 +220,7 @@ impl Loading {
             let allows = allows.clone();
             load.want(rule, Some(LoadedRule { allows, set }));
         }
-        self.unfinished.insert(Unit::Group(id));
+        self.unfinished.entry(Unit::Group(id)).or_insert(self.round);
     }
 
     /// Whether a rule that flows enforce names the set.
@@ -230,31 +234,48 @@ impl Loading {
             load.is_whole &= in_use;
         }
         stale.owners.insert(Owner::Set(id));
-        self.unfinished.insert(Unit::Set(id));
+        self.unfinished.entry(Unit::Set(id)).or_insert(self.round);
     }
 
     pub fn want_member(&mut self, set: SetId, member: Member, wanted: bool) {
         if let Some(load) = self.sets.get_mut(&set) {
             load.want(member, wanted.then_some(()));
-            self.unfinished.insert(Unit::Set(set));
+            self.unfinished.entry(Unit::Set(set)).or_insert(self.round);
         }
     }
 
     /// Spends the credit.
     pub fn advance(&mut self, stale: &mut Stale) {
         let mut units = Vec::from_iter(std::mem::take(&mut self.unfinished));
-        units.sort_by_cached_key(|unit| match unit {
-            Unit::Group(id) => self.groups.get(id).map(Load::backlog),
-            Unit::Set(id) => self.sets.get(id).map(Load::backlog),
-        });
-        for unit in units {
-            let is_finished = match unit {
-                Unit::Set(id) => self.advance_set(id, stale),
-                Unit::Group(id) => self.advance_group(id, stale),
-            };
-            if !is_finished {
-                self.unfinished.insert(unit);
-            }
+        units.sort_by_cached_key(|&(unit, _)| self.flows_to_change(unit));
+        let kept_back = self.credit / 2;
+        self.credit -= kept_back;
+        units.retain(|&(unit, _)| !self.advance_unit(unit, stale));
+        self.credit += kept_back;
+        units.sort_by_key(|&(_, round)| std::cmp::Reverse(round));
+        units.retain(|&(unit, _)| !self.advance_unit(unit, stale));
+        self.unfinished.extend(units);
+        self.round += 1;
+    }
+
+    fn flows_to_change(&self, unit: Unit) -> usize {
+        match unit {
+            Unit::Set(id) => self.sets.get(&id).map_or(0, Load::backlog) * FLOWS_OF_A_MEMBER,
+            Unit::Group(id) => self.groups.get(&id).map_or(0, |load| {
+                let leaving = load.to_remove.iter().filter_map(|id| load.loaded.get(id));
+                leaving
+                    .chain(load.to_add.values())
+                    .map(LoadedRule::flows)
+                    .sum()
+            }),
+        }
+    }
+
+    /// Returns whether it is finished.
+    fn advance_unit(&mut self, unit: Unit, stale: &mut Stale) -> bool {
+        match unit {
+            Unit::Set(id) => self.advance_set(id, stale),
+            Unit::Group(id) => self.advance_group(id, stale),
         }
     }
 
@@ -305,8 +326,7 @@ impl Loading {
 
     /// Lets a small set go in the same bundle as the rule that waits for it.
     fn fits_and_loads(&mut self, id: SetId, stale: &mut Stale) -> bool {
-        let backlog = self.sets.get(&id).map_or(0, Load::backlog);
-        backlog * FLOWS_OF_A_MEMBER <= self.credit && self.advance_set(id, stale)
+        self.flows_to_change(Unit::Set(id)) <= self.credit && self.advance_set(id, stale)
     }
 
     /// Zero is left out, since `conj_id=0` matches every packet.

@@ -133,6 +133,20 @@ fn a_revocation_and_a_plug_overtake_another_tenants_load() {
 }
 
 #[test]
+fn a_plug_overtakes_many_groups_that_are_each_smaller_than_its_own() {
+    let mut host = Host::new(Mode::NativeFirewall);
+    let rules = |count| Vec::from_iter((1..=count).map(|it| tcp(it..=it, Remote::Anywhere)));
+    (10..110).for_each(|number| host.learn(group(number, true, rules(10))));
+    describe_filtered(&mut host, 1, &Vec::from_iter(10..110));
+    slice(&mut host);
+    host.learn(group(2, true, rules(20)));
+    describe_filtered(&mut host, 2, &[2]);
+    (0..3).for_each(|_| drop(slice(&mut host)));
+    assert_eq!(host.state(2), PortState::Forwarding(local(1)));
+    assert_eq!(host.state(1), PortState::Awaiting(Awaited::Rules));
+}
+
+#[test]
 fn an_open_port_keeps_its_old_groups_until_the_new_have_all_their_flows() {
     let mut host = Host::new(Mode::NativeFirewall);
     host.learn(group(1, true, vec![tcp(22..=22, Remote::Anywhere)]));

@@ -107,6 +107,30 @@ fn a_port_without_a_linux_bridge_is_filtered_by_flows_and_takes_its_network_from
 }
 
 #[test]
+fn a_flood_to_many_ports_is_cut_into_batches_that_linux_takes() {
+    let mut host = Host::new(Mode::NativeFirewall);
+    for number in 1..=130 {
+        describe(&mut host, number, filtered(number, vxlan(7)));
+        host.put(tap(number), new_vif(number));
+    }
+    host.hear([]);
+    assert_eq!(addressees(&host, FLOOD), Vec::from_iter(0..=64));
+    let flood = starting(&host, FLOOD).concat();
+    let numbers = flood.split(',').filter_map(|it| it.strip_suffix("->reg15"));
+    let batches = numbers.map(|set| {
+        let number = set.trim_start_matches("set_field:");
+        addressees(
+            &host,
+            &format!("table=73,priority=142,reg6=0x1,reg13=0xc,reg15={number}"),
+        )
+    });
+    assert_eq!(
+        Vec::from_iter(batches),
+        [Vec::from_iter(65..=128), vec![129, 130]]
+    );
+}
+
+#[test]
 fn a_borrowed_mac_goes_to_its_holders_the_ports_that_learn_and_every_host() {
     for mode in DRIVERS {
         let mut host = Host::new(mode);

@@ -4,8 +4,10 @@ use anyhow::{Context, Result};
 use lab::{Agent, Cloud, NetworkType, json};
 
 use super::Driver;
-use super::packet::{Packet, TCP};
-use super::support::{Egress, State, boot, ends, group, on, port_rules, silence, unfiltered_on};
+use super::packet::{Packet, TCP, UDP};
+use super::support::{
+    Egress, State, boot, dual, ends, group, on, port_rules, silence, unfiltered_on,
+};
 use super::wire::{Probe, Wire};
 
 const SERVICE: u16 = 8000;
@@ -16,8 +18,10 @@ pub fn replies_reach_the_client_of_a_forwarded_connection(cloud: &Cloud) -> Resu
     let host = Driver::Native.host(cloud, Agent::Ferrule).start()?;
     let network = neutron.dual_stack_network(NetworkType::Vxlan)?;
     let service = port_rules("ingress", SERVICE, SERVICE);
+    let anything = dual(json!({"direction": "ingress"}));
+    let anything = group(neutron, State::Stateful, Egress::Open, &anything)?;
     let group = group(neutron, State::Stateful, Egress::Open, &service)?;
-    let mut routing = on(&host, &[&group]);
+    let mut routing = on(&host, &[&anything]);
     routing["allowed_address_pairs"] = json!([{"ip_address": "0.0.0.0/0"}]);
     let fields = [
         on(&host, &[&group]),
@@ -29,18 +33,36 @@ pub fn replies_reach_the_client_of_a_forwarded_connection(cloud: &Cloud) -> Resu
     guests.iter().try_for_each(silence)?;
     let mut wire = Wire::new(&guests)?;
     let [client, server, filtered, unfiltered] = &guests;
-    for (kind, router) in [("a filtered", filtered), ("an unfiltered", unfiltered)] {
-        let request = Packet::to_port(ends(client)?[0], ends(server)?[0], TCP, SERVICE);
+    let straight = [(client, server)];
+    for (what, protocol, there, back) in [
+        (
+            "a filtered router",
+            TCP,
+            &[(client, filtered), (filtered, server)][..],
+            &[(server, client)][..],
+        ),
+        (
+            "an unfiltered router",
+            TCP,
+            &[(client, unfiltered), (unfiltered, server)],
+            &[(server, client)],
+        ),
+        (
+            "a router on the way back",
+            UDP,
+            &straight,
+            &[(server, filtered), (filtered, client)],
+        ),
+    ] {
+        let request = Packet::to_port(ends(client)?[0], ends(server)?[0], protocol, SERVICE);
         let reply = request.reply().context("no reply")?;
-        for (what, packet, from, to) in [
-            ("a request to", &request, client, router),
-            ("a request from", &request, router, server),
-            ("a reply that bypasses", &reply, server, client),
-        ] {
-            let mut hop = packet.clone();
-            (hop.from.0, hop.to.0) = (from.mac(), to.mac());
-            let what = format!("{what} {kind} router");
-            wire.check(&[Probe::new(what, (from, to), [hop.frame()], true)])?;
+        for (leg, packet, hops) in [("request", request, there), ("reply", reply, back)] {
+            for &(from, to) in hops {
+                let mut hop = packet.clone();
+                (hop.from.0, hop.to.0) = (from.mac(), to.mac());
+                let what = format!("the {leg}, with {what}");
+                wire.check(&[Probe::new(what, (from, to), [hop.frame()], true)])?;
+            }
         }
     }
     Ok(())

@@ -18,12 +18,12 @@ use crate::binding::Bound;
 use crate::pipeline::{DEAD_VLAN, PORT_REGISTER, VLAN_REGISTER};
 use crate::policy::Policy;
 use crate::view::View;
-use crate::{BridgeId, Enforcer, FirewallDriver, LocalVlan, OwnerPlan, Scope, Vif};
+use crate::{BridgeId, DatapathType, Enforcer, FirewallDriver, LocalVlan, OwnerPlan, Scope, Vif};
 
 const FAMILIES: [Family; 2] = [Family::V4, Family::V6];
 
-/// Stateless ports send fragments through conntrack only to have them reassembled. They use the
-/// zone of the dead VLAN, in which nothing is ever committed.
+/// Stateless ports send fragments through conntrack only to have them reassembled. The userspace
+/// datapath does so in the zone of the dead VLAN, in which nothing is ever committed.
 const REASSEMBLY_ZONE: u16 = DEAD_VLAN;
 
 /// Under either driver, since even a hybrid host has ports that only flows can filter.
@@ -39,7 +39,6 @@ pub(super) fn plan_port(
     vlan: LocalVlan,
     plan: &mut OwnerPlan,
 ) {
-    let config = &view.config().firewall;
     plan.add(
         BridgeId::Integration,
         switching::port_flows(view, bound, vif, ofport, vlan),
@@ -50,7 +49,7 @@ pub(super) fn plan_port(
     let sources = super::port_security::sources(bound.port, vif);
     plan.add(
         BridgeId::Integration,
-        sources::flows(config, &sources, ofport, policy.stateful),
+        sources::flows(view.config(), &sources, ofport, policy.stateful),
     );
     let id = bound.port.id;
     if policy.stateful {
@@ -118,23 +117,18 @@ fn track(table: u8) -> Action {
     .into()
 }
 
-fn reassemble(table: u8) -> Action {
-    Ct {
-        table: Some(table),
-        zone: CtZone::Value(REASSEMBLY_ZONE),
-        ..Ct::default()
+/// For a stateless port's fragments. Linux joins those of one zone whatever their network, so there
+/// they use the network's, and come back to `base` as one packet.
+fn reassemble(datapath: DatapathType, base: u8, rules: u8) -> Action {
+    match datapath {
+        DatapathType::System => track(base),
+        DatapathType::Netdev => Ct {
+            table: Some(rules),
+            zone: CtZone::Value(REASSEMBLY_ZONE),
+            ..Ct::default()
+        }
+        .into(),
     }
-    .into()
-}
-
-/// The packet is untracked again afterwards.
-fn commit() -> Action {
-    Ct {
-        commit: true,
-        zone: network_zone(),
-        ..Ct::default()
-    }
-    .into()
 }
 
 fn deliver() -> Action {

@@ -10,18 +10,18 @@ use openflow::ip_proto::ICMPV6;
 use openflow::{Action, CtState, Flow, OfPort, eth_type};
 
 use super::fixed::dhcp_request;
-use super::{FAMILIES, commit, fragment, new_connection, of_port, reassemble, track, with_family};
-use crate::FirewallConfig;
+use super::{FAMILIES, fragment, of_port, reassemble, track, with_family};
 use crate::pipeline::icmpv6::NEIGHBOUR_ADVERTISEMENT;
 use crate::pipeline::integration::{
     EGRESS_BASE, EGRESS_RULES, EGRESS_SWITCHING, INGRESS_BASE, INGRESS_RULES,
 };
 use crate::pipeline::{PORT_REGISTER, goto, priority};
+use crate::{Config, DatapathType};
 
 const LINK_MULTICAST: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 0), 16);
 
 pub(super) fn flows(
-    config: &FirewallConfig,
+    config: &Config,
     sources: &BTreeSet<(MacAddr, IpNet)>,
     ofport: OfPort,
     stateful: bool,
@@ -40,6 +40,7 @@ pub(super) fn flows(
         let sent = || of_port(ofport).eth_src(mac);
         // A migrated guest announces itself with RARP.
         let ethertypes = config
+            .firewall
             .permitted_ethertypes
             .iter()
             .copied()
@@ -90,35 +91,34 @@ pub(super) fn flows(
                 [track(EGRESS_RULES)],
             ));
         } else {
-            flows.push(goto(
+            flows.push(Flow::new(
                 EGRESS_BASE,
                 priority::OWN_SOURCE,
                 fragment(packet(), false),
-                EGRESS_RULES,
+                [Action::CtClear, Action::GotoTable(EGRESS_RULES)],
             ));
             flows.push(Flow::new(
                 EGRESS_BASE,
                 priority::OWN_SOURCE,
                 fragment(packet(), true),
-                [reassemble(EGRESS_RULES)],
+                [reassemble(config.datapath_type, EGRESS_BASE, EGRESS_RULES)],
             ));
         }
     }
 
     if !stateful {
-        flows.extend(stateless_ingress(ofport));
+        flows.extend(stateless_ingress(config.datapath_type, ofport));
     }
     flows
 }
 
-/// A local stateful sender's packet comes tracked. Its connection is committed for the sender's
-/// sake, and this port's rules then see it untracked.
-fn stateless_ingress(ofport: OfPort) -> impl Iterator<Item = Flow> {
+/// The port's rules see every packet untracked, though a local stateful sender's comes tracked.
+fn stateless_ingress(datapath: DatapathType, ofport: OfPort) -> impl Iterator<Item = Flow> {
     FAMILIES.into_iter().flat_map(move |family| {
         let packet = || with_family(of_port(ofport), family);
         let untracked =
             |is_fragment| fragment(packet(), is_fragment).ct_state(CtState::NONE, CtState::TRACKED);
-        let known = packet().ct_state(CtState::TRACKED, CtState::NEW);
+        let tracked = packet().ct_state(CtState::TRACKED, CtState::NONE);
         let flow = |matches, actions: &[Action]| {
             Flow::new(
                 INGRESS_BASE,
@@ -128,12 +128,11 @@ fn stateless_ingress(ofport: OfPort) -> impl Iterator<Item = Flow> {
             )
         };
         [
+            flow(tracked, &[Action::CtClear, Action::Resubmit(INGRESS_BASE)]),
             flow(
-                new_connection(packet()),
-                &[commit(), Action::Resubmit(INGRESS_BASE)],
+                untracked(true),
+                &[reassemble(datapath, INGRESS_BASE, INGRESS_RULES)],
             ),
-            flow(known, &[Action::CtClear, Action::Resubmit(INGRESS_BASE)]),
-            flow(untracked(true), &[reassemble(INGRESS_RULES)]),
             flow(untracked(false), &[Action::GotoTable(INGRESS_RULES)]),
         ]
     })

@@ -22,6 +22,8 @@ const FIND_GROUPS: u32 = 1;
 const TRY_RULES: u32 = 2;
 const CONCLUDE: u32 = 3;
 const LEGS: u32 = Leg::Opening as u32 | Leg::Reply as u32;
+/// The packet answers a connection that the port did not open, and must leave it as it is.
+const FOREIGN: u32 = 0x40;
 const ALLOWED: u32 = 0x100;
 
 /// The part of a connection's label in which each port that sent its opening packets has set its
@@ -93,9 +95,9 @@ impl Side {
     }
 
     /// What no rule allows falls through to the table's default, or to an earlier agent's flows.
-    fn judge(self, priority: u16, matches: Match, leg: Leg) -> Flow {
+    fn judge(self, priority: u16, matches: Match, how: u32) -> Flow {
         let actions = [
-            Action::set_reg(self.state, FIND_GROUPS | leg as u32),
+            Action::set_reg(self.state, FIND_GROUPS | how),
             Action::Resubmit(self.table),
             self.step(CONCLUDE),
             Action::Resubmit(self.table),
@@ -106,7 +108,7 @@ impl Side {
     }
 
     fn unjudged(self, matches: Match, leg: Leg) -> Flow {
-        self.judge(priority::JUDGE, matches.reg(self.state, 0), leg)
+        self.judge(priority::JUDGE, matches.reg(self.state, 0), leg as u32)
     }
 
     fn accept(self, priority: u16, matches: Match, first: Option<Action>) -> Flow {
@@ -207,6 +209,8 @@ pub(super) fn fixed_flows() -> Vec<Flow> {
         flows.extend(reopening(side));
     }
 
+    flows.extend(foreign_replies());
+
     // A new connection is committed only once a local receiver has accepted it too.
     let leaves = || LEAVING.allowed(any(), Opening);
     let arrives = || ARRIVING.allowed(any(), Opening);
@@ -241,6 +245,17 @@ pub(super) fn fixed_flows() -> Vec<Flow> {
     flows
 }
 
+/// As on another host, the port gets these if its own ingress rules allow the packet.
+fn foreign_replies() -> [Flow; 2] {
+    let how = Leg::Opening as u32 | FOREIGN;
+    let unjudged = tracked(Match::any(), Leg::Reply).reg(ARRIVING.state, 0);
+    let allowed = Match::any().reg(ARRIVING.state, CONCLUDE | how | ALLOWED);
+    [
+        ARRIVING.judge(priority::FOREIGN_REPLY, unjudged, how),
+        ARRIVING.accept(priority::ACCEPT, allowed, None),
+    ]
+}
+
 /// A revoked connection's entry lives as long as either end sends. Where a datagram does not tell
 /// an answer from a request, one that is refused as a reply may open the connection anew.
 fn reopening(side: Side) -> impl Iterator<Item = Flow> {
@@ -251,7 +266,7 @@ fn reopening(side: Side) -> impl Iterator<Item = Flow> {
             drop(side.table, priority::STAYS_CUT, matches)
         })
     };
-    let again = side.judge(priority::REOPEN, refused(), Leg::Opening);
+    let again = side.judge(priority::REOPEN, refused(), Leg::Opening as u32);
     FAMILIES.into_iter().flat_map(stays_cut).chain([again])
 }
 

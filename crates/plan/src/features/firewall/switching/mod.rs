@@ -5,6 +5,7 @@
 //! switched by flows. Any other is left to NORMAL.
 
 mod learning;
+mod lists;
 mod network;
 mod ports;
 
@@ -15,7 +16,8 @@ use neutron::Family;
 use openflow::ip_proto::IGMP;
 use openflow::{Action, CtState, Field, Flow, Match, OfPort, Subfield};
 
-pub(crate) use self::network::{Switched, flood};
+pub(crate) use self::lists::flood;
+pub(crate) use self::network::Switched;
 pub(super) use self::ports::port_flows;
 pub(crate) use self::ports::{Kind, uses};
 use super::fixed::dhcp_reply;
@@ -54,6 +56,9 @@ pub(crate) enum Stage {
     Normal = 4,
     /// It is for the port in reg5.
     Deliver = 6,
+    /// It is for a batch of ports, after a recirculation.
+    Recirculate = 10,
+    Batch = 12,
     /// With snooping, it is for those that get every multicast group.
     EveryGroup = 8,
 }
@@ -163,6 +168,7 @@ pub(super) fn fixed_flows(config: &FirewallConfig) -> Vec<Flow> {
             [normal()],
         ));
     }
+    flows.extend(lists::fixed_flows());
     flows.extend(sort_multicast(config));
     flows
 }

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use neutron::{Carrier, MacAddr};
 use openflow::{Action, Flow, Match, OfPort};
 
-use super::{FROM_UPLINK, Kind, Stage, again, flow, label, learning, on_vlan, switched};
+use super::{FROM_UPLINK, Kind, Stage, flood, flow, label, learning, on_vlan, switched};
 use crate::pipeline::integration::{EGRESS_SWITCHING, SWITCHING};
-use crate::pipeline::{PORT_REGISTER, goto, priority, tunnel};
+use crate::pipeline::{goto, priority, tunnel};
 use crate::state::{Assignment, Use};
 use crate::view::View;
 use crate::{BridgeId, LocalVlan, OwnerPlan};
@@ -57,12 +57,12 @@ impl Switched {
             flow(
                 priority::FLOOD,
                 Stage::Flood.matching(on_vlan()),
-                self.send(|_, _| true),
+                self.send(|_, _| true, plan),
             ),
             flow(
                 priority::UNKNOWN_UNICAST,
                 switched(on_vlan()),
-                self.send(|kind, _| kind == Kind::Learning),
+                self.send(|kind, _| kind == Kind::Learning, plan),
             ),
         ];
         plan.add(BridgeId::Integration, own);
@@ -87,7 +87,10 @@ impl Switched {
         let delivery = flow(
             priority::SHARED_MAC,
             local.eth_dst(mac),
-            self.send(|kind, ofport| kind == Kind::Learning || holders.contains(&ofport)),
+            self.send(
+                |kind, ofport| kind == Kind::Learning || holders.contains(&ofport),
+                plan,
+            ),
         );
         let from_uplink = self.admit(priority::SHARED_FROM_UPLINK, Match::any().eth_dst(mac));
         plan.add(
@@ -109,32 +112,13 @@ impl Switched {
         Some(Flow::new(SWITCHING, priority, matches, actions))
     }
 
-    fn send(&self, is_chosen: impl Fn(Kind, OfPort) -> bool) -> Vec<Action> {
+    fn send(&self, is_chosen: impl Fn(Kind, OfPort) -> bool, plan: &mut OwnerPlan) -> Vec<Action> {
         let ports = self.ports.iter().filter(|it| is_chosen(it.0, it.1));
-        flood(self.vlan, ports.map(|&(_, ofport)| ofport), self.uplink)
+        flood(
+            self.vlan,
+            ports.map(|&(_, ofport)| ofport),
+            self.uplink,
+            plan,
+        )
     }
-}
-
-/// Sends an untagged frame to the uplink and to `ports`, each through its own rules.
-///
-/// Each port's own flow delivers, so a list that is out of date leads to no port that has closed
-/// or left the network. Filtered ports go last, since conntrack holds fragments back.
-pub(crate) fn flood(
-    vlan: LocalVlan,
-    ports: impl IntoIterator<Item = OfPort>,
-    uplink: Option<OfPort>,
-) -> Vec<Action> {
-    let mut actions = Vec::new();
-    if let Some(patch) = uplink {
-        let tag = Action::set_vlan(vlan.tag());
-        actions.extend([Action::PushVlan, tag, Action::Output(patch)]);
-    }
-    let mut ports = ports.into_iter().peekable();
-    if ports.peek().is_some() {
-        actions.extend(uplink.map(|_| Action::PopVlan));
-        // Untracked, the frame is recirculated for each filter, with a budget of resubmits each.
-        actions.extend([Action::CtClear, Stage::Deliver.set()]);
-    }
-    actions.extend(ports.flat_map(|port| [Action::set_reg(PORT_REGISTER, port.0), again()]));
-    actions
 }

@@ -130,7 +130,7 @@ pub(in super::super) fn port_flows(
         flows.push(learning::from_port(ofport, vlan));
     }
     if kind == Kind::Filtered {
-        flows.extend(to_filter(port, vif, ofport, vlan));
+        flows.extend(to_filter(bound, vif, ofport, vlan));
         if view.config().firewall.stock_multicast {
             flows.extend(unicast_in_disguise(port, vif, vlan));
         }
@@ -148,11 +148,17 @@ pub(in super::super) fn port_flows(
 /// To the port's ingress filter, from an uplink and from a local port. These hold even while its
 /// network has no flows of its own, which take over the borrowed MACs.
 fn to_filter(
-    port: &Port,
+    bound: &Bound<'_>,
     vif: &Vif,
     ofport: OfPort,
     vlan: LocalVlan,
 ) -> impl Iterator<Item = Flow> {
+    let port = bound.port;
+    // A stateless port commits nothing, so a local sender's new connection is committed first.
+    let uncommitted = match bound.policy.as_ref().is_some_and(|it| it.stateful) {
+        true => CtState::NONE,
+        false => CtState::NEW,
+    };
     let own = (own_macs(port, vif).into_iter())
         .map(|mac| (mac, priority::TO_PORT, priority::TO_LOCAL_PORT));
     let borrowed = (borrowed_macs(port, vif).into_iter())
@@ -167,7 +173,13 @@ fn to_filter(
         let from_local = [Action::set_reg(PORT_REGISTER, ofport.0), filter()];
         [
             Flow::new(SWITCHING, far, tagged, from_uplink),
-            flow(near, on_vlan(vlan).eth_dst(mac), from_local),
+            flow(
+                near,
+                on_vlan(vlan)
+                    .ct_state(CtState::NONE, uncommitted)
+                    .eth_dst(mac),
+                from_local,
+            ),
         ]
     })
 }

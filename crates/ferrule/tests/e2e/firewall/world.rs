@@ -108,7 +108,11 @@ impl<'a> World<'a> {
             ))?;
         }
         let fields: Vec<_> = (0..PORTS).map(|port| world.port(port, host)).collect();
-        world.ports = create_ports(neutron, &world.network, &fields)?;
+        // A busy server can take longer over all of them than one request may last.
+        for fields in fields.chunks(PORTS / 2) {
+            let ports = create_ports(neutron, &world.network, fields)?;
+            world.ports.extend(ports);
+        }
         for port in DIRECT_PORTS {
             world.ports[port].json["binding:vif_details"]["ovs_hybrid_plug"] = false.into();
         }

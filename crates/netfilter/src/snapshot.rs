@@ -26,6 +26,9 @@ pub struct Snapshot {
     pub(crate) vacancies: BTreeMap<Chain, Vacancy>,
     /// The conntrack zones that may hold connections, whether or not a port still has them.
     pub occupied: BTreeSet<u16>,
+    /// The zones of devices whose rules someone else removed.
+    #[serde(skip)]
+    pub lost_zones: BTreeMap<Device, u16>,
     /// Only in the first snapshot after the choice was made.
     pub backend: Option<BackendChoice>,
 }

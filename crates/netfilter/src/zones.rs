@@ -1,11 +1,37 @@
-//! Conntrack zones, which keep guests with equal addresses apart. The raw table is their only record.
+//! Conntrack zones, which keep guests with equal addresses apart. The raw table is their only
+//! lasting record.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Device, Snapshot};
+use crate::{Device, Piece, Snapshot};
 
 /// Lower zones are left to Open vSwitch, which numbers them by VLAN.
-const LOWEST: u16 = 4097;
+pub(crate) const LOWEST: u16 = 4097;
+
+impl Snapshot {
+    /// Lets ports return to their connections after the raw table was flushed.
+    pub fn inherit_zones(&mut self, earlier: &Self) {
+        let present = self.zones();
+        let known = earlier
+            .lost_zones
+            .clone()
+            .into_iter()
+            .chain(earlier.zones());
+        self.lost_zones = known.filter(|it| !present.contains_key(&it.0)).collect();
+    }
+
+    /// A port that has left must come back without connections.
+    pub fn release_zones<'a>(&mut self, wanted: impl Iterator<Item = &'a Piece>) {
+        if self.lost_zones.is_empty() {
+            return;
+        }
+        let staying = BTreeSet::from_iter(wanted.filter_map(|piece| match piece {
+            Piece::Zone([device, _]) | Piece::Hold(device) => Some(device),
+            _ => None,
+        }));
+        self.lost_zones.retain(|device, _| staying.contains(device));
+    }
+}
 
 pub(crate) struct Zones {
     of_device: BTreeMap<Device, u16>,
@@ -14,7 +40,8 @@ pub(crate) struct Zones {
 
 impl Zones {
     pub fn read(snapshot: &Snapshot) -> Self {
-        let of_device = snapshot.zones();
+        let mut of_device = snapshot.lost_zones.clone();
+        of_device.extend(snapshot.zones());
         Self {
             used: of_device
                 .values()

@@ -281,6 +281,25 @@ fn a_port_never_gets_a_zone_that_may_hold_connections() {
 }
 
 #[test]
+fn a_port_keeps_its_zone_through_a_flush_unless_it_leaves() {
+    let flushed = |earlier: &Snapshot| {
+        let mut found = earlier.clone();
+        found.chains.retain(|chain, _| chain.table != Table::Raw);
+        found.inherit_zones(earlier);
+        found
+    };
+    let pieces = [port("a", anything()), port("b", anything())].concat();
+    let mut before = snapshot(FILTER);
+    converge(&pieces, &mut before);
+    let mut after = flushed(&flushed(&before));
+    after.release_zones(port("a", anything()).iter().map(|it| &it.1));
+    converge(&pieces, &mut after);
+    let [a, b] = ["tapa", "tapb"].map(|name| after.zones()[&device(name)]);
+    assert_eq!(a, 4097);
+    assert_ne!(b, 4098);
+}
+
+#[test]
 fn a_missing_jump_goes_behind_blocks_and_ahead_of_what_may_close_the_chain() {
     let block = "-s 10.0.0.21/32 -j DROP";
     for (rules, place, overtaken) in [

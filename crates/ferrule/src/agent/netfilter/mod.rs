@@ -4,16 +4,18 @@
 //! that edit are closed, and tried again later.
 
 mod notices;
+mod pieces;
 mod sweeps;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use netfilter::{Device, Edit, Error, Snapshot, Wanted};
+use netfilter::{Device, Edit, Error, Snapshot};
 use plan::{Fact, FirewallDriver, Owner, OwnerPlan, Planner};
 
 use self::notices::Notices;
+use self::pieces::{pieces, wanted};
 use self::sweeps::Sweeps;
 use super::{Effect, Generation, NetfilterEvent, NetfilterRequest, Turn};
 
@@ -148,7 +150,8 @@ impl Netfilter {
     ) {
         match event {
             NetfilterEvent::Bridging(state) => return self.on_bridging(state, planner),
-            NetfilterEvent::Read(Ok(snapshot)) => {
+            NetfilterEvent::Read(Ok(mut snapshot)) => {
+                snapshot.inherit_zones(&self.snapshot);
                 let only_looks =
                     self.paused && matches!(self.in_flight, Some(InFlight::Inspection));
                 self.report(&snapshot, plans, only_looks);
@@ -193,6 +196,7 @@ impl Netfilter {
             self.notices.foreign_rules(found);
             // Which zones are free is no drift, but decides a new port's rules.
             self.snapshot.occupied.clone_from(&found.occupied);
+            self.snapshot.lost_zones.clone_from(&found.lost_zones);
             if was_accounted && *found != self.snapshot {
                 notices::drift(&self.snapshot, found, plans, paused);
             }
@@ -407,6 +411,7 @@ impl Netfilter {
             return false;
         }
 
+        self.snapshot.release_zones(pieces(plans).map(|it| it.1));
         let wanted = wanted(plans, &self.snapshot);
         let mut diff = wanted.diff();
         diff.changes.retain(|edit| {
@@ -485,13 +490,6 @@ impl Netfilter {
         self.in_flight = Some(purpose);
         turn.effects.push(Effect::Netfilter(request));
     }
-}
-
-fn wanted<'a>(plans: &'a Plans, snapshot: &'a Snapshot) -> Wanted<'a, Owner> {
-    let pieces = plans
-        .iter()
-        .flat_map(|(owner, plan)| plan.netfilter.iter().map(move |piece| (owner, piece)));
-    Wanted::new(pieces, snapshot)
 }
 
 #[cfg(test)]

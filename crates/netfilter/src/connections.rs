@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::{Chain, Device, End, Family, Match, Rule, Snapshot, Table, Target};
+use crate::{Chain, Device, End, Family, Match, Rule, Snapshot, Table, Target, zones};
 
 /// Our chains nest three deep. Edited ones could go deeper.
 const DEEPEST_JUMP: u8 = 8;
@@ -110,6 +110,7 @@ impl<'a> Judge<'a> {
         for family in Family::ALL {
             for rule in rules(snapshot, Chain::prerouting(family, Table::Raw)) {
                 if let (Some(zone), Some(device)) = (rule.zone(), rule.device())
+                    && zone >= zones::LOWEST
                     && let Some(guard) = guard_of(snapshot, family, device)
                 {
                     guards.entry((family, zone)).or_default().push(guard);
@@ -127,13 +128,10 @@ impl<'a> Judge<'a> {
 
     fn forbids(&self, guard: &Guard, connection: &Connection) -> bool {
         let is_own = |address| (guard.addresses.iter()).any(|prefix| prefix.contains(&address));
-        let is_exactly_own = |address| guard.addresses.contains(&IpNet::from(address));
         let may_be_inbound = is_own(connection.destination) || !is_own(connection.source);
         let drops = |chain| self.verdict(chain, connection, DEEPEST_JUMP) == Some(Target::Drop);
-        // A wide address pair does not make the guest the one who called its own address.
-        if is_exactly_own(connection.destination) && !is_exactly_own(connection.source) {
-            return drops(guard.ingress);
-        }
+        // If both ends are in its pairs, the entry does not tell who called: another port may hold
+        // either address.
         drops(guard.egress) && (!may_be_inbound || drops(guard.ingress))
     }
 
@@ -247,7 +245,8 @@ mod tests {
     fn snapshot(more: &str) -> Snapshot {
         let raw = "-A PREROUTING -m physdev --physdev-in tap1 -j CT --zone 5000
                    -A PREROUTING -m physdev --physdev-in qvb1 -j CT --zone 5000
-                   -A PREROUTING -m physdev --physdev-in tap2 -j CT --zone 5000";
+                   -A PREROUTING -m physdev --physdev-in tap2 -j CT --zone 5000
+                   -A PREROUTING -m physdev --physdev-in tap1 -j CT --zone 4096";
         let filter = format!(
             "-A FORWARD -m physdev --physdev-in tap1 -j @o1
              -A FORWARD -m physdev --physdev-out tap1 --physdev-is-bridged -j @i1
@@ -323,11 +322,29 @@ mod tests {
     }
 
     #[test]
-    fn a_wide_address_pair_does_not_excuse_a_call_to_the_guest() {
-        let snapshot =
-            snapshot("-A s1 -s 10.0.0.0/8 -m mac --mac-source fa:16:3e:00:00:05 -j RETURN");
-        let inbound = connection(17, "2.9", "0.5", "sport=999 dport=53", 5000);
-        assert_eq!(Judge::new(&snapshot).is_revoked(&inbound), Some(true));
+    fn a_call_from_a_wide_pair_to_a_shared_address_is_kept_if_egress_allows_it() {
+        let snapshot = snapshot(
+            "-A s1 -s 10.0.2.0/24 -m mac --mac-source fa:16:3e:00:00:05 -j RETURN
+             -A s1 -s 10.0.0.100/32 -m mac --mac-source fa:16:3e:00:00:05 -j RETURN",
+        );
+        for (from, service, revoked) in [
+            ("2.9", "sport=999 dport=53", false),
+            ("2.9", "sport=999 dport=54", true),
+            ("3.9", "sport=999 dport=53", true),
+        ] {
+            let call = connection(17, from, "0.100", service, 5000);
+            assert_eq!(
+                Judge::new(&snapshot).is_revoked(&call),
+                Some(revoked),
+                "{call}"
+            );
+        }
+    }
+
+    #[test]
+    fn the_switchs_zones_are_never_judged() {
+        let forbidden = connection(47, "2.9", "0.5", "", zones::LOWEST - 1);
+        assert_eq!(Judge::new(&snapshot("")).is_revoked(&forbidden), None);
     }
 
     #[test]

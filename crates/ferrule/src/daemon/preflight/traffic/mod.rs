@@ -56,6 +56,9 @@ pub(super) async fn run(
         findings.add(SUBJECT, NotChecked, detail);
     }
     for guest in &guests {
+        if (predecessor.as_ref()).is_some_and(|now| now.frees_unaddressed(guest.enforcer)) {
+            guest.check_sources(severity, findings);
+        }
         let is_watched = match &predecessor {
             Some(now) if !now.filters(guest.enforcer) => {
                 guest.check_new_filter(severity, findings);
@@ -202,6 +205,32 @@ impl Guest<'_> {
         self.report(severity, detail, &self.lacking(wanted), findings);
     }
 
+    fn check_sources(&self, outcome: Outcome, findings: &mut Findings) {
+        let (id, mac) = (self.port.id, self.port.mac);
+        let is_paired = |family| {
+            let mut wide = self.port.pairs().filter(|it| it.prefix.prefix_len() == 0);
+            wide.any(|pair| pair.mac == mac && Family::of(pair.prefix) == family)
+        };
+        let lacking = [(Family::V4, "0.0.0.0/0"), (Family::V6, "::/0")].into_iter();
+        let lacking = lacking.filter(|&(family, _)| !is_paired(family));
+        let commands = Vec::from_iter(lacking.map(|(_, prefix)| {
+            format!("openstack port set --allowed-address ip-address={prefix} {id}")
+        }));
+        if !self.port.fixed_ips.is_empty() || commands.is_empty() {
+            return;
+        }
+        findings.0.push(Finding {
+            subject: SUBJECT,
+            outcome,
+            detail: format!(
+                "{self} has no fixed address and may send from any now. It could send only from \
+                 its address pairs. To keep every address, run these, and then check again"
+            ),
+            port: Some(id),
+            commands,
+        });
+    }
+
     /// Nothing is reported if no rule is wanted.
     fn report(
         &self,
@@ -233,5 +262,46 @@ impl Guest<'_> {
             port: Some(id),
             commands,
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_port_without_a_fixed_address_is_told_the_pairs_that_it_lacks() {
+        let id = Uuid::nil();
+        let mut port: neutron::Port = serde_json::from_value(json!({
+            "id": id, "network_id": id, "mac_address": "fa:16:3e:00:00:05",
+            "admin_state_up": true, "status": "ACTIVE", "device_owner": "compute:nova",
+            "qos_policy_id": null,
+        }))
+        .unwrap();
+        let commands = |port: &neutron::Port| {
+            let guest = Guest {
+                name: "qvo1".into(),
+                port,
+                enforcer: Enforcer::Iptables,
+                groups: Vec::new(),
+                rules: Vec::new(),
+            };
+            let mut findings = Findings(Vec::new());
+            guest.check_sources(Problem, &mut findings);
+            Vec::from_iter(findings.0.into_iter().flat_map(|it| it.commands))
+        };
+        let add = |prefix| format!("openstack port set --allowed-address ip-address={prefix} {id}");
+        assert_eq!(commands(&port), ["0.0.0.0/0", "::/0"].map(add));
+        port.address_pairs.push(Ok(neutron::AddressPair {
+            mac: port.mac,
+            prefix: "0.0.0.0/0".parse().unwrap(),
+        }));
+        assert_eq!(commands(&port), [add("::/0")]);
+        port.fixed_ips = [std::net::IpAddr::from([10, 0, 0, 5])]
+            .into_iter()
+            .collect();
+        assert_eq!(commands(&port), [""; 0]);
     }
 }

@@ -111,15 +111,14 @@ impl Watch<'_> {
 
     fn is_refused(&self, guest: &Guest<'_>, device: Device, seen: &Sighting) -> bool {
         let Sighting { packet, .. } = seen;
-        if seen.is_outgoing != device.is_internal {
-            let (groups, way) = (&guest.groups, Direction::Ingress);
-            return (self.planner)
+        let is_delivered = seen.is_outgoing != device.is_internal;
+        // A VRRP master hears nothing now, but must hear its peers after a failover. Its own
+        // address stands in for theirs.
+        let (groups, way) = (&guest.groups, Direction::Ingress);
+        (is_delivered || packet.protocol() == VRRP)
+            && (self.planner)
                 .rules_allowing(groups, guest.enforcer, way, packet, seen.source_mac)
-                .is_empty();
-        }
-        // A VRRP master hears nothing now, but must hear its peers after a failover.
-        let hears = |rule: &Allowance| rule.direction == Direction::Ingress && packet.is_of(rule);
-        packet.protocol() == VRRP && !guest.rules.iter().any(|(_, rule)| hears(rule))
+                .is_empty()
     }
 
     fn report(

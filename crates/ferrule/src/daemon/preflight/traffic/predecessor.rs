@@ -57,6 +57,15 @@ impl<'a> Predecessor<'a> {
         }
     }
 
+    /// Whether a port without a fixed address may send from any.
+    pub fn frees_unaddressed(&self, enforcer: Enforcer) -> bool {
+        !self.filters(enforcer)
+            || matches!(
+                (self.driver, &self.kind),
+                (FirewallDriver::Hybrid, Kind::Stock)
+            )
+    }
+
     /// Whether it lets replies pass to and from a port whose groups are stateless.
     pub fn tracks(&self, port: PortId) -> bool {
         match (self.driver, &self.kind) {

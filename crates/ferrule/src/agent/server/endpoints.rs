@@ -29,11 +29,13 @@ impl Endpoints {
     /// after the last call. Each host is asked about once.
     pub fn seek_sources<'a>(
         &mut self,
+        table: &FdbEntries,
         in_force: &FdbEntries,
         down: impl Iterator<Item = &'a Port>,
     ) -> bool {
         let known = stations(in_force);
-        let ports = down.filter(|port| !known.contains_key(&port.mac));
+        let ports =
+            down.filter(|port| !known.contains_key(&port.mac) && leaves_segment(port, table));
         let is_listed = |host: &str| self.by_host.iter().any(|it| it.contains_key(host));
         let sources = ports.filter_map(Port::migrating_from);
         let before = self.sought.len();
@@ -87,9 +89,7 @@ impl Endpoints {
             let Some(source) = port.migrating_from() else {
                 continue;
             };
-            let segment = port.segment(source);
-            let is_on_segment = port.is_being_bound()
-                || segment.is_some_and(|segment| segment.carrier.as_ref() == Ok(&table.carrier));
+            let is_on_segment = leaves_segment(port, table);
             let registered = self.by_host.as_ref().and_then(|hosts| hosts.get(source));
             if let (Some(&address), true) = (registered.or(known.get(&port.mac)), is_on_segment) {
                 let entry = |&ip| (address, FdbEntry::Station(port.mac, ip));
@@ -97,6 +97,15 @@ impl Endpoints {
             }
         }
     }
+}
+
+/// Whether the port migrates from a host where it is, or may be, on the table's segment.
+fn leaves_segment(port: &Port, table: &FdbEntries) -> bool {
+    port.migrating_from().is_some_and(|source| {
+        let segment = port.segment(source);
+        port.is_being_bound()
+            || segment.is_some_and(|segment| segment.carrier.as_ref() == Ok(&table.carrier))
+    })
 }
 
 fn stations(table: &FdbEntries) -> BTreeMap<MacAddr, IpAddr> {

@@ -106,7 +106,10 @@ impl Tables {
                     Body::Port(Known::Is(port)) => Some(&**port),
                     _ => None,
                 });
-                if self.endpoints.seek_sources(&in_force, ports.clone()) {
+                if self
+                    .endpoints
+                    .seek_sources(&table, &in_force, ports.clone())
+                {
                     tunnel_sync.register();
                     let pull_at = Some(came);
                     pursuit.answer = Some(Answer {

@@ -164,6 +164,8 @@ impl Settings {
                 )
             }),
         };
+        // Only an audit makes good what a lost binding kept away.
+        settings.messaging.rebind_interval = settings.audit_interval / 2;
         // After `bus`, which folds in the options that the URL sets.
         unbuilt::check(&mut reader);
         settings.notices = reader.finish()?;

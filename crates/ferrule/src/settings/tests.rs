@@ -67,6 +67,12 @@ fn defaults_are_the_stock_agents() {
 }
 
 #[test]
+fn queues_are_bound_again_twice_per_audit() {
+    let settings = load("[agent]\naudit_interval = 86400").unwrap();
+    assert_eq!(settings.messaging.rebind_interval.as_secs(), 43200);
+}
+
+#[test]
 fn options_reach_their_fields() {
     let settings = load(
         "[DEFAULT]\nmy_ipv6 = 2001:db8::1\nlog_dir = $state_path/log\n\

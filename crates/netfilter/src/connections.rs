@@ -19,6 +19,10 @@ pub struct Connection {
     pub(crate) source: IpAddr,
     pub(crate) destination: IpAddr,
     pub(crate) service: Service,
+    /// Where its opening packets came from: both sides if the guest forwards them, and neither if
+    /// none has come since the stock agent ran.
+    pub(crate) from_guest: bool,
+    pub(crate) from_network: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,6 +45,7 @@ impl Connection {
     pub(crate) fn reversed(&self) -> Self {
         let mut reversed = *self;
         (reversed.source, reversed.destination) = (self.destination, self.source);
+        (reversed.from_guest, reversed.from_network) = (self.from_network, self.from_guest);
         if let Service::Ports {
             source,
             destination,
@@ -128,11 +133,13 @@ impl<'a> Judge<'a> {
 
     fn forbids(&self, guard: &Guard, connection: &Connection) -> bool {
         let is_own = |address| (guard.addresses.iter()).any(|prefix| prefix.contains(&address));
-        let may_be_inbound = is_own(connection.destination) || !is_own(connection.source);
+        let may_be_outbound = connection.from_guest || !connection.from_network;
+        // If both ends are in its pairs, they do not tell who called: another port may hold either.
+        let may_be_inbound = connection.from_network
+            || !connection.from_guest
+                && (is_own(connection.destination) || !is_own(connection.source));
         let drops = |chain| self.verdict(chain, connection, DEEPEST_JUMP) == Some(Target::Drop);
-        // If both ends are in its pairs, the entry does not tell who called: another port may hold
-        // either address.
-        drops(guard.egress) && (!may_be_inbound || drops(guard.ingress))
+        (!may_be_outbound || drops(guard.egress)) && (!may_be_inbound || drops(guard.ingress))
     }
 
     /// `None` if the chain returns.
@@ -296,6 +303,8 @@ mod tests {
             source,
             destination,
             service,
+            from_guest: false,
+            from_network: false,
         }
     }
 
@@ -338,6 +347,27 @@ mod tests {
                 Some(revoked),
                 "{call}"
             );
+        }
+    }
+
+    #[test]
+    fn the_mark_tells_who_called_where_a_pair_covers_both_ends() {
+        let snapshot = snapshot("-A s1 -m mac --mac-source fa:16:3e:00:00:05 -j RETURN");
+        let (dns, ping) = ((17, "sport=999 dport=53"), (1, "type=8 code=0 id=7"));
+        for ((protocol, service), from_guest, from_network, revoked) in [
+            (dns, true, false, false),
+            (dns, false, true, true),
+            (dns, true, true, false),
+            (ping, true, false, true),
+            (ping, false, true, false),
+        ] {
+            let call = Connection {
+                from_guest,
+                from_network,
+                ..connection(protocol, "2.9", "0.5", service, 5000)
+            };
+            let verdict = Judge::new(&snapshot).is_revoked(&call);
+            assert_eq!(verdict, Some(revoked), "{call:?}");
         }
     }
 

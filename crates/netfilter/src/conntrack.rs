@@ -10,6 +10,7 @@ use netlink_packet_core::{
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
+use crate::Opener;
 use crate::connections::{Connection, Service};
 
 // The numbers are those of linux/netfilter/nfnetlink_conntrack.h and its neighbours.
@@ -20,6 +21,7 @@ const CTA_TUPLE_ORIG: u16 = 1;
 const CTA_STATUS: u16 = 3;
 const CTA_PROTOINFO: u16 = 4;
 const CTA_TIMEOUT: u16 = 7;
+const CTA_MARK: u16 = 8;
 const CTA_ID: u16 = 12;
 const CTA_ZONE: u16 = 18;
 const CTA_TUPLE_IP: u16 = 1;
@@ -90,6 +92,7 @@ impl Entry {
             })
         };
         let tcp = find(all, CTA_PROTOINFO).and_then(|info| find(info, CTA_PROTOINFO_TCP));
+        let mark = fixed(all, CTA_MARK).map_or(0, u32::from_be_bytes);
         Some(Self {
             connection: Connection {
                 zone,
@@ -99,6 +102,8 @@ impl Entry {
                 service: (ports.or_else(|| icmp(CTA_PROTO_ICMP)))
                     .or_else(|| icmp(CTA_PROTO_ICMPV6))
                     .unwrap_or(Service::Other),
+                from_guest: mark & Opener::Guest as u32 != 0,
+                from_network: mark & Opener::Network as u32 != 0,
             },
             status: u32::from_be_bytes(fixed(all, CTA_STATUS)?),
             tcp_state: tcp.and_then(|tcp| byte(tcp, CTA_PROTOINFO_TCP_STATE)),

@@ -30,7 +30,7 @@ pub use foreign::ForeignRule;
 pub use helper::serve;
 pub use host::{bridges_are_filtered, missing_capabilities};
 pub use names::{BadName, Chain, ChainName, Device, Family, SetName, Table};
-pub use rule::{End, Match, Reference, Rule, Target, Tracked};
+pub use rule::{End, Match, Opener, Reference, Rule, Target, Tracked};
 pub use snapshot::{BackendChoice, Snapshot};
 pub use sweep::{Fate, Swept, forget_revoked};
 pub use wanted::{Diff, Piece, Wanted};

@@ -15,12 +15,26 @@ pub enum End {
 /// A packet's place in its connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Tracked {
+    /// It comes from the side that opened the connection.
+    Original,
     /// It goes to the side that opened the connection.
     Reply,
     /// An ICMP error about a connection, or the first packet of one that a helper announced.
     Related,
     /// A later packet of a connection that a helper announced.
     Expected,
+}
+
+/// The side of a guest's bridge from which a connection was opened, as a bit of its mark. Addresses
+/// do not tell, since a guest's pairs may cover both ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Opener {
+    Guest = 0x1000,
+    Network = 0x2000,
+}
+
+impl Opener {
+    pub(crate) const ALL: [Self; 2] = [Self::Guest, Self::Network];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -55,6 +69,8 @@ pub enum Target {
     /// Tracks the connection in this zone.
     Zone(u16),
     Untracked,
+    /// Marks the connection, and goes on to the next rule.
+    OpenedBy(Opener),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

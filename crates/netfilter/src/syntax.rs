@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use macaddr::MacAddr6;
 
 use crate::rule::Reference;
-use crate::{ChainName, Device, End, Family, Match, Rule, SetName, Target, Tracked};
+use crate::{ChainName, Device, End, Family, Match, Opener, Rule, SetName, Target, Tracked};
 
 /// iptables takes protocol 0 and ICMP type 255 for "any", so those are matched in the raw header.
 const PROTOCOL_0: &str = "0x6&0xff=0x0";
@@ -33,8 +33,13 @@ pub(crate) fn write(rule: &Rule, family: Family) -> Result<String, &'static str>
         Target::Jump(chain) => format!("-j {chain}"),
         Target::Zone(zone) => format!("-j CT --zone {zone}"),
         Target::Untracked => "-j CT --notrack".into(),
+        Target::OpenedBy(opener) => format!("-j CONNMARK --set-xmark {}", mark_of(opener)),
     });
     Ok(words.join(" "))
+}
+
+fn mark_of(opener: Opener) -> String {
+    format!("{0:#x}/{0:#x}", opener as u32)
 }
 
 fn write_match(
@@ -85,6 +90,7 @@ fn write_match(
         Match::DestinationMac(mac) => format!("-m bpf --bytecode \"{}\"", sent_to(mac)),
         Match::InSet(End::Source, set) => format!("-m set --match-set {} src", set.as_str()),
         Match::InSet(End::Destination, set) => format!("-m set --match-set {} dst", set.as_str()),
+        Match::Tracked(Tracked::Original) => "-m conntrack --ctdir ORIGINAL".into(),
         Match::Tracked(Tracked::Reply) => "-m conntrack --ctstate ESTABLISHED --ctdir REPLY".into(),
         Match::Tracked(Tracked::Related) => "-m conntrack --ctstate RELATED".into(),
         Match::Tracked(Tracked::Expected) => {
@@ -142,6 +148,9 @@ pub(crate) fn read(words: &[String], protocols: &Protocols) -> Option<Rule> {
             ["-j", chain] => break Target::Jump(ChainName::from_full(chain)?),
             ["-j", "CT", "--zone", zone] => break Target::Zone(zone.parse().ok()?),
             ["-j", "CT", "--notrack"] => break Target::Untracked,
+            ["-j", "CONNMARK", "--set-xmark", mark] => {
+                break Target::OpenedBy(Opener::ALL.into_iter().find(|&it| mark_of(it) == mark)?);
+            }
             ["-m", "comment", "--comment", _, ..] => (None, 4),
             [
                 "-m",
@@ -193,6 +202,7 @@ fn read_option(option: &str, value: &str, protocols: &Protocols) -> Option<Match
         ("--physdev-out", _) => Match::To(Device::new(value).ok()?),
         ("--mac-source", _) => Match::SourceMac(value.parse().ok()?),
         ("--bytecode", _) => Match::DestinationMac(read_sent_to(value)?),
+        ("--ctdir", "ORIGINAL") => Match::Tracked(Tracked::Original),
         ("--ctstate", "RELATED") => Match::Tracked(Tracked::Related),
         ("--u32", PROTOCOL_0) => Match::Protocol(0),
         ("--u32", ICMP_TYPE) => Match::Icmp(255, None),
@@ -251,6 +261,10 @@ mod tests {
                 "-p 132 -m multiport --sports 5 -j DROP",
             ),
             ("-p vrrp -j RETURN", "-p 112 -j RETURN"),
+            (
+                "-m conntrack --ctdir ORIGINAL -j CONNMARK --set-xmark 0x1000/0x1000",
+                "-m conntrack --ctdir ORIGINAL -j CONNMARK --set-xmark 0x1000/0x1000",
+            ),
             (
                 "-m u32 --u32 \"0x6&0xff=0x0\" -j ACCEPT",
                 "-m u32 --u32 0x6&0xff=0x0 -j ACCEPT",

@@ -88,6 +88,7 @@ add NIPv4f0000000-0000-0000-0000- 10.0.0.9/32
 -A ingress -d 224.0.0.0/4 -p 2 -j ACCEPT
 -A ingress -m conntrack --ctstate RELATED -j ACCEPT
 -A ingress -m conntrack --ctstate ESTABLISHED --ctstatus EXPECTED -j ACCEPT
+-A ingress -m conntrack --ctdir ORIGINAL -j CONNMARK --set-xmark 0x2000/0x2000
 -A i00000001-0 -j ingress
 -A i00000001-0 -m conntrack --ctstate ESTABLISHED --ctdir REPLY -j A0000000000
 -A i00000001-0 -m conntrack --ctstate ESTABLISHED --ctdir REPLY -j DROP
@@ -99,6 +100,7 @@ add NIPv4f0000000-0000-0000-0000- 10.0.0.9/32
 -A egress -p 17 -m udp --sport 68 -m udp --dport 67 -j ACCEPT
 -A egress -m conntrack --ctstate RELATED -j ACCEPT
 -A egress -m conntrack --ctstate ESTABLISHED --ctstatus EXPECTED -j ACCEPT
+-A egress -m conntrack --ctdir ORIGINAL -j CONNMARK --set-xmark 0x1000/0x1000
 -A s00000001-0 -s 10.0.0.1/32 -m mac --mac-source FA:16:3E:00:00:01 -j RETURN
 -A s00000001-0 -j DROP
 -A unaddressed -s 0.0.0.0/32 -d 255.255.255.255/32 -p 17 -m udp --sport 68 -m udp --dport 67 -j ACCEPT

@@ -157,6 +157,7 @@ impl Iptables {
                     Target::Accept => return Some(true),
                     Target::Drop => return Some(false),
                     Target::Return => return None,
+                    Target::OpenedBy(_) => {}
                     Target::Jump(name) => {
                         match self.verdict(Chain { name, ..chain }, from, to, packet) {
                             None => {}

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
-use netfilter::{End, Family, Match, Piece, Rule, Target, Tracked};
+use netfilter::{End, Family, Match, Opener, Piece, Rule, Target, Tracked};
 use neutron::{Direction, Packet, Probe};
 use openflow::ip_proto::{ICMPV6, UDP};
 
@@ -109,10 +109,16 @@ pub(super) fn chains(family: Family) -> [Piece; 3] {
         ingress.extend(RECEIVED_IF_MULTICAST.map(message));
     }
     // These also make the kernel reassemble fragments on a host whose ports are all stateless.
-    for rules in [&mut egress, &mut ingress] {
+    for (rules, opener) in [
+        (&mut egress, Opener::Guest),
+        (&mut ingress, Opener::Network),
+    ] {
         rules.extend(
             [Tracked::Related, Tracked::Expected].map(|state| accept([Match::Tracked(state)])),
         );
+        // For the sweep of revoked connections.
+        let opening = [Match::Tracked(Tracked::Original)];
+        rules.push(Rule::new(opening, Target::OpenedBy(opener)));
     }
     [
         (UNADDRESSED, unaddressed),

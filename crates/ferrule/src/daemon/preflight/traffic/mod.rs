@@ -224,7 +224,9 @@ impl Guest<'_> {
             outcome,
             detail: format!(
                 "{self} has no fixed address and may send from any now. It could send only from \
-                 its address pairs. To keep every address, run these, and then check again"
+                 its address pairs. Add a pair for each prefix that it sends from, and pass \
+                 --accept-stopped-traffic. These keep every address, but on hybrid hosts that are \
+                 not upgraded yet, they open the rules that name its groups to everyone"
             ),
             port: Some(id),
             commands,

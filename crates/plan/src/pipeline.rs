@@ -188,6 +188,8 @@ pub(crate) mod priority {
     /// Keeps a look-up for the port's groups or rules from any other agent's flows.
     pub const NO_MATCH: u16 = 124;
     // Below the stock agent's flows, which decide while they are there.
+    pub const NOT_INHERITED: u16 = 24;
+    pub const INHERITED_CALL: u16 = 23;
     pub const FOREIGN_REPLY: u16 = 22;
     pub const STAYS_CUT: u16 = 21;
     pub const REOPEN: u16 = 20;

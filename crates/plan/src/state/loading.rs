@@ -38,7 +38,7 @@ impl LoadedRule {
             Service::Ports(_, ports) => 1 + 2 * ports.len().max(1).ilog2() as usize,
             _ => 1,
         };
-        4 * masks
+        5 * masks
     }
 }
 

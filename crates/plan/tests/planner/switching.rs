@@ -149,6 +149,21 @@ fn a_borrowed_mac_goes_to_its_holders_the_ports_that_learn_and_every_host() {
 }
 
 #[test]
+fn a_stateful_and_a_stateless_holder_of_a_mac_match_it_alike() {
+    let mut host = Host::new(Mode::NativeFirewall);
+    for (number, stateful) in [(1, true), (2, false)] {
+        plug(&mut host, tap, number, borrowing(number, vxlan(7), VIRTUAL));
+        host.learn(group(number, stateful, Vec::new()));
+        host.hear([port_groups(number, &[number])]);
+    }
+    let flows = starting(&host, "table=73,priority=96,");
+    let mut matches = Vec::from_iter(flows.iter().map(|flow| flow.split(' ').next()));
+    matches.dedup();
+    // Only then do the two become one flow, which hands the frame to both.
+    assert_eq!(matches.len(), 1, "{flows:#?}");
+}
+
+#[test]
 fn a_port_that_may_be_a_bridge_or_live_elsewhere_is_found_by_learning() {
     let settled = filtered(2, vlan(100));
     let router = |owner: &str| Port {

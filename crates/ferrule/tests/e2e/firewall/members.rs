@@ -9,13 +9,15 @@ use anyhow::{Context, Result, ensure};
 use lab::{Agent, Cloud, Guest, NetworkType, Neutron, json, wait_until};
 
 use super::Driver;
-use super::packet::{Packet, Step, TCP, UDP};
+use super::packet::{End, Packet, Step, TCP, UDP};
 use super::reference::text;
 use super::subnets::addresses_come_and_go_with_their_subnet;
 use super::support::{
     Egress, State, add_rules, boot, group, on, port_rule, silence, unfiltered_on, with,
 };
 use super::wire::{Probe, Wire};
+
+const CALLED: u16 = 500;
 
 pub fn only_present_members_are_admitted(cloud: &Cloud, driver: Driver) -> Result<()> {
     members_come_and_go(cloud, driver, 200)
@@ -106,10 +108,14 @@ fn members_come_and_go(cloud: &Cloud, driver: Driver, crowd_size: u32) -> Result
     );
 
     open_connections(&mut wire, server, router).context("before the port is deleted")?;
+    let call = |from: &Guest| Packet::between(end(from), end(router), UDP, (CALLED, 5000));
+    let calls = |from, what| Probe::new(what, (from, router), [call(from).frame()], true);
+    wire.check(&[calls(server, "the last owner's call")])?;
     server.unplug()?;
     neutron.delete_port(server.port())?;
-    let rules = with(&ssh, "remote_ip_prefix", &shared.to_string());
-    let successors = group(neutron, State::Stateful, Egress::Open, &rules)?;
+    let mut rules = with(&ssh, "remote_ip_prefix", &shared.to_string());
+    rules.push(port_rule("ingress", "udp", CALLED, CALLED));
+    let successors = group(neutron, State::Stateful, Egress::Closed, &rules)?;
     let mut fields = on(&host, &[&successors]);
     fields["fixed_ips"] = json!([{"ip_address": server.ip()?}]);
     let [successor] = &boot(neutron, &[&host], &network, [fields])?;
@@ -120,15 +126,28 @@ fn members_come_and_go(cloud: &Cloud, driver: Driver, crowd_size: u32) -> Result
     ];
     let mut wire = Wire::new([successor, router])?;
     wire.check(&probes)?;
+    let answer = call(successor).reply().context("no reply")?.fragments();
+    let what = "an answer to the last owner, which is a call to this one";
+    wire.check(&[Probe::new(what, (router, successor), answer, true)])?;
+    wire.check(&[calls(successor, "the answer to that, with no egress rule")])?;
+
+    add_rules(neutron, &successors, &[json!({"direction": "egress"})])?;
+    wire.check_soon("the egress rule to apply", || {
+        let frame = Packet::to_port(end(successor), end(router), UDP, 5001).frame();
+        vec![Probe::new("a call", (successor, router), [frame], true)]
+    })?;
     wire.check(&answers(successor, router, Step::Established, false)?)
         .context("the connections of the address's last owner")?;
     open_connections(&mut wire, successor, router).context("the same connections, opened anew")?;
     wait_until("the crowd to be forgotten", || Ok(traces()? == 0))
 }
 
+fn end(guest: &Guest) -> End {
+    (guest.mac(), guest.port().ips[0])
+}
+
 /// The first packets of a TCP and a UDP connection, whose ports are always the same.
 fn requests(client: &Guest, peer: &Guest) -> [Packet; 2] {
-    let end = |guest: &Guest| (guest.mac(), guest.port().ips[0]);
     [TCP, UDP].map(|protocol| Packet::between(end(client), end(peer), protocol, (40_000, 5000)))
 }
 

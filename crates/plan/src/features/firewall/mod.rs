@@ -54,6 +54,13 @@ pub(super) fn plan_port(
     let id = bound.port.id;
     if policy.stateful {
         plan.add(BridgeId::Integration, verdicts::own_connections(id, ofport));
+        // What comes for a wider prefix or a borrowed MAC may be meant for another port as well.
+        let own = (sources.iter())
+            .filter(|(mac, it)| *mac == bound.port.mac && it.prefix_len() == it.max_prefix_len());
+        plan.add(
+            BridgeId::Integration,
+            own.map(|&(_, address)| verdicts::inherited_call(ofport, address)),
+        );
     }
     match group_numbers(view, policy) {
         Some(groups) => plan.add(

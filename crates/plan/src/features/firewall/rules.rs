@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 use neutron::{Direction, Family, GroupId, Member, Remote, RuleId, Service, SetId};
-use openflow::ip_proto::{SCTP, TCP};
+use openflow::ip_proto::{SCTP, TCP, UDP};
 use openflow::{Action, CtState, Field, Flow, Match};
 
 use super::verdicts::{ARRIVING, LEAVING, Leg, Side, tracked};
@@ -52,13 +52,19 @@ impl Packets {
     fn of(self, service: &Service) -> Vec<Match> {
         let family = self.family;
         let whole = |protocol| fragment(ip(family), false).ip_proto(protocol);
-        let connection = |matches, protocol: u8| {
-            tracked(matches, self.leg).exact(Field::CtProto, protocol.into())
+        // What conntrack takes for a reply can be tried as an opening too.
+        let connection = |matches: Match, leg, protocol: u8| {
+            let valid = match leg {
+                Some(leg) => tracked(matches, leg),
+                None => matches.ct_state(CtState::TRACKED, CtState::INVALID),
+            };
+            valid.exact(Field::CtProto, protocol.into())
         };
-        let fragments = |protocol| connection(fragment(ip(family), true), protocol);
+        let fragments = |leg, protocol| connection(fragment(ip(family), true), leg, protocol);
         // The switch shows no ports for a later fragment, not even its connection's. Such a
         // fragment passes by its protocol, and is of no use without the first.
-        let later_fragments = |protocol| connection(only(ip(family), Fragment::Later), protocol);
+        let later_fragments =
+            |protocol| connection(only(ip(family), Fragment::Later), None, protocol);
         // Of all fragments, only those that may be a stateless port's echo reply come untracked.
         let echo_replies = (self.leg == Leg::Opening)
             .then(|| fragment(ip(family), true).ct_state(CtState::NONE, CtState::TRACKED));
@@ -70,7 +76,7 @@ impl Packets {
             // No connection has protocol 0, and the switch would dump such a match without it.
             Service::Protocol(0) => vec![whole(0)],
             Service::Protocol(protocol) => {
-                let mut packets = vec![whole(protocol), fragments(protocol)];
+                let mut packets = vec![whole(protocol), fragments(None, protocol)];
                 packets.extend(echo_replies.filter(|_| protocol == family.icmp_protocol()));
                 packets
             }
@@ -83,15 +89,20 @@ impl Packets {
                     (_, Leg::Opening) => Field::UdpDst,
                     (_, Leg::Reply) => Field::UdpSrc,
                 };
-                let both = |(value, mask): (u16, u16)| {
+                let may_reopen = self.leg == Leg::Opening && protocol == UDP;
+                let shapes = |(value, mask): (u16, u16)| {
                     let (value, mask) = (value.into(), mask.into());
-                    [
+                    let first =
+                        |leg, port| fragments(Some(leg), protocol).masked(port, value, mask);
+                    let usual = [
                         whole(protocol).masked(field, value, mask),
-                        fragments(protocol).masked(Field::CtDstPort, value, mask),
-                    ]
+                        first(self.leg, Field::CtDstPort),
+                    ];
+                    (usual.into_iter())
+                        .chain(may_reopen.then(|| first(Leg::Reply, Field::CtSrcPort)))
                 };
                 masks(ports)
-                    .flat_map(both)
+                    .flat_map(shapes)
                     .chain([later_fragments(protocol)])
                     .collect()
             }
@@ -107,9 +118,12 @@ impl Packets {
                 let mut packets = match self.leg {
                     Leg::Opening => vec![
                         message(whole(protocol), icmp_fields(family)),
-                        message(fragments(protocol), first),
+                        message(fragments(Some(self.leg), protocol), first),
                     ],
-                    Leg::Reply => vec![message(connection(ip(family), protocol), first)],
+                    Leg::Reply => vec![message(
+                        connection(ip(family), Some(self.leg), protocol),
+                        first,
+                    )],
                 };
                 packets.push(later_fragments(protocol));
                 let is_echo_reply = kind == echo_reply(family) && code.unwrap_or(0) == 0;

@@ -4,7 +4,8 @@
 //! Replies are judged against the rules too, mirrored. So a rule that goes stops its connections
 //! at once, in both directions, and no conntrack entry has to be deleted.
 
-use neutron::{Family, PortId};
+use ipnet::IpNet;
+use neutron::PortId;
 use openflow::ip_proto::{SCTP, TCP};
 use openflow::{Action, Ct, CtState, Field, Flow, Match, OfPort, Subfield};
 
@@ -12,7 +13,7 @@ use super::{
     FAMILIES, REASSEMBLY_ZONE, deliver, network_zone, new_connection, of_port, with_family,
 };
 use crate::pipeline::integration::{EGRESS_RULES, EGRESS_SWITCHING, INGRESS_RULES};
-use crate::pipeline::{GROUP_REGISTER, drop, from_port, priority};
+use crate::pipeline::{GROUP_REGISTER, PORT_REGISTER, drop, from_port, priority};
 
 const DCCP: u8 = 33;
 
@@ -246,28 +247,51 @@ pub(super) fn fixed_flows() -> Vec<Flow> {
 }
 
 /// As on another host, the port gets these if its own ingress rules allow the packet.
-fn foreign_replies() -> [Flow; 2] {
+fn foreign_replies() -> impl Iterator<Item = Flow> {
     let how = Leg::Opening as u32 | FOREIGN;
-    let unjudged = tracked(Match::any(), Leg::Reply).reg(ARRIVING.state, 0);
     let allowed = Match::any().reg(ARRIVING.state, CONCLUDE | how | ALLOWED);
-    [
-        ARRIVING.judge(priority::FOREIGN_REPLY, unjudged, how),
-        ARRIVING.accept(priority::ACCEPT, allowed, None),
-    ]
+    // No local port has signed it, so it is no last holder's.
+    let unsigned = unjudged_reply().masked(Field::CtLabel, 0, u32::MAX.into());
+    sessions(unjudged_reply())
+        .chain([unsigned])
+        .map(move |matches| ARRIVING.judge(priority::NOT_INHERITED, matches, how))
+        .chain([
+            ARRIVING.judge(priority::FOREIGN_REPLY, unjudged_reply(), how),
+            ARRIVING.accept(priority::ACCEPT, allowed, None),
+        ])
+}
+
+/// A datagram that answers the last holder of the port's address is a call to the port, which must
+/// be able to answer it.
+pub(super) fn inherited_call(ofport: OfPort, address: IpNet) -> Flow {
+    let matches = unjudged_reply().reg(PORT_REGISTER, ofport.0);
+    ARRIVING.judge(
+        priority::INHERITED_CALL,
+        matches.ip_dst(address),
+        Leg::Opening as u32,
+    )
+}
+
+fn unjudged_reply() -> Match {
+    tracked(Match::any(), Leg::Reply).reg(ARRIVING.state, 0)
+}
+
+/// The protocols whose packets tell an answer from a request.
+fn sessions(matches: Match) -> impl Iterator<Item = Match> {
+    FAMILIES.into_iter().flat_map(move |family| {
+        [TCP, SCTP, DCCP, family.icmp_protocol()].map(|protocol| {
+            with_family(matches.clone(), family).exact(Field::CtProto, protocol.into())
+        })
+    })
 }
 
 /// A revoked connection's entry lives as long as either end sends. Where a datagram does not tell
 /// an answer from a request, one that is refused as a reply may open the connection anew.
 fn reopening(side: Side) -> impl Iterator<Item = Flow> {
     let refused = move || side.in_state(tracked(Match::any(), Leg::Reply), 0, Leg::Opening as u32);
-    let stays_cut = move |family: Family| {
-        [TCP, SCTP, DCCP, family.icmp_protocol()].map(|protocol| {
-            let matches = with_family(refused(), family).exact(Field::CtProto, protocol.into());
-            drop(side.table, priority::STAYS_CUT, matches)
-        })
-    };
+    let stays_cut = move |matches| drop(side.table, priority::STAYS_CUT, matches);
     let again = side.judge(priority::REOPEN, refused(), Leg::Opening as u32);
-    FAMILIES.into_iter().flat_map(stays_cut).chain([again])
+    sessions(refused()).map(stays_cut).chain([again])
 }
 
 /// `groups` are the numbers of the port's groups.

@@ -160,28 +160,36 @@ fn to_filter(
         false => CtState::NEW,
     };
     let own = (own_macs(port, vif).into_iter())
-        .map(|mac| (mac, priority::TO_PORT, priority::TO_LOCAL_PORT));
-    let borrowed = (borrowed_macs(port, vif).into_iter())
-        .map(|mac| (mac, priority::TO_PAIR, priority::TO_LOCAL_PAIR));
-    own.chain(borrowed).flat_map(move |(mac, far, near)| {
-        let filter = || Action::Resubmit(INGRESS_BASE);
-        let from_uplink = [Action::PopVlan]
-            .into_iter()
-            .chain(label(ofport, vlan))
-            .chain([filter()]);
-        let tagged = Match::any().vlan(vlan.tag()).eth_dst(mac);
-        let from_local = [Action::set_reg(PORT_REGISTER, ofport.0), filter()];
-        [
-            Flow::new(SWITCHING, far, tagged, from_uplink),
-            flow(
-                near,
-                on_vlan(vlan)
-                    .ct_state(CtState::NONE, uncommitted)
-                    .eth_dst(mac),
-                from_local,
-            ),
-        ]
-    })
+        .map(move |mac| (mac, priority::TO_PORT, priority::TO_LOCAL_PORT, uncommitted));
+    // These are below the commit anyway, and must match alike for all ports that share the MAC.
+    let borrowed = (borrowed_macs(port, vif).into_iter()).map(|mac| {
+        (
+            mac,
+            priority::TO_PAIR,
+            priority::TO_LOCAL_PAIR,
+            CtState::NONE,
+        )
+    });
+    own.chain(borrowed)
+        .flat_map(move |(mac, far, near, uncommitted)| {
+            let filter = || Action::Resubmit(INGRESS_BASE);
+            let from_uplink = [Action::PopVlan]
+                .into_iter()
+                .chain(label(ofport, vlan))
+                .chain([filter()]);
+            let tagged = Match::any().vlan(vlan.tag()).eth_dst(mac);
+            let from_local = [Action::set_reg(PORT_REGISTER, ofport.0), filter()];
+            [
+                Flow::new(SWITCHING, far, tagged, from_uplink),
+                flow(
+                    near,
+                    on_vlan(vlan)
+                        .ct_state(CtState::NONE, uncommitted)
+                        .eth_dst(mac),
+                    from_local,
+                ),
+            ]
+        })
 }
 
 /// Where multicast is not filtered, a packet for the port alone must not pass as multicast.

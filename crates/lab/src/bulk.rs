@@ -84,6 +84,10 @@ fn copy_script(original: &str, copies: &[Port]) -> Result<String> {
 impl Hypervisor {
     /// Plugs ports that exist only inside the switch, without waiting for the agent.
     pub fn plug_dummies(&self, ports: &[Port]) -> Result<()> {
+        let kind = match crate::on_kernel_datapath() {
+            true => "internal",
+            false => "dummy",
+        };
         for ports in ports.chunks(PLUGS_PER_COMMAND) {
             let mut line = String::new();
             for port in ports {
@@ -91,7 +95,7 @@ impl Hypervisor {
                 let name = port.device(if self.is_hybrid() { "qvo" } else { "tap" });
                 write!(
                     line,
-                    " -- add-port br-int {name} -- set Interface {name} type=dummy \
+                    " -- add-port br-int {name} -- set Interface {name} type={kind} \
                      external_ids:iface-id={} external_ids:attached-mac=\"{}\"",
                     port.id, port.mac
                 )?;

@@ -22,6 +22,8 @@ const ONLY_WITH_ALL: &[&str] = &[
     // Full size. Each has a small twin with the same assertions.
     "reliability::takeover::a_full_host",
     "firewall::members::thousands_of_members",
+    // The server takes long over its 68 ports.
+    "firewall::floods::",
     // It runs alone, and waits out several of the agent's timers.
     "reliability::outages::outages_and_lost_messages",
 ];
@@ -34,6 +36,8 @@ const KERNEL: &[&str] = &[
     "firewall::guards::",
     "firewall::changes::",
     "firewall::differential::",
+    "firewall::floods::",
+    "firewall::forwarding::",
     "firewall::renumbering::",
     "host::spoofing::",
     "host::agent_restarts::a_restart_loses_nothing",

@@ -72,6 +72,9 @@ impl<'a> Trial<'a> {
         let outsider = (OUTSIDER, Ipv4Addr::new(10, 77, 0, 250));
         let uplink = host.provider_wire(Physnet::First);
         wire.add(&uplink, outsider, Some(vlan.try_into()?))?;
+        // A physical bridge, like the switches beyond it, knows one place for a shared MAC.
+        let no_learning = format!("flood_vlans={vlan}");
+        (host.switch()).vsctl(&["set", "Bridge", "br-phys1", &no_learning])?;
         // Left on the physical network, the uplink would flood other tests' hosts.
         let cable = format!("{}-phys1", host.name());
         let detach = ["link", "set", &cable, "nomaster"];

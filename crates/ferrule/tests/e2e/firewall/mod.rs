@@ -5,6 +5,7 @@ mod connection;
 mod delivery;
 mod differential;
 mod findings;
+mod floods;
 mod forwarding;
 mod guard_cases;
 mod guards;
@@ -38,6 +39,7 @@ pub fn tests() -> Vec<Test> {
     ];
     let native_only = [
         Test::shared(traffic::stateless_groups_are_honoured_unless_turned_off),
+        Test::shared(floods::a_broadcast_meets_the_rules_of_every_batch),
         Test::shared(forwarding::replies_reach_the_client_of_a_forwarded_connection),
     ];
     tests.into_iter().flatten().chain(native_only).collect()
@@ -69,11 +71,11 @@ impl Driver {
     }
 
     fn forget_connections(self, host: &Hypervisor) -> Result<()> {
-        match self {
-            Self::Native => host.switch().appctl(&["dpctl/flush-conntrack"]),
-            Self::Hybrid => host.run(&["conntrack", "--flush"]),
+        // A hybrid host has ports that flows filter too.
+        if self == Self::Hybrid {
+            host.run(&["conntrack", "--flush"])?;
         }
-        .map(drop)
+        host.switch().appctl(&["dpctl/flush-conntrack"]).map(drop)
     }
 
     /// The text of what the driver has installed for IPv4.

@@ -115,7 +115,8 @@ fn reports_as_the_stock_agent_does(
     stock: &Hypervisor,
 ) -> Result<()> {
     let versions = reported_versions(cloud, stock)?;
-    let wanted = ["Port", "Network", "Trunk", "SubPort"].map(|kind| (kind, &versions[kind]));
+    let wanted =
+        ["Port", "Network", "Subnet", "Trunk", "SubPort"].map(|kind| (kind, &versions[kind]));
     let wanted = json!(std::collections::BTreeMap::from(wanted));
     let reported = reported_versions(cloud, ours)?;
     ensure!(reported == wanted, "{reported} is not of {versions}");

@@ -34,7 +34,7 @@ fn a_full_host_has_few_flows_and_is_handed_back_and_taken_over_without_loss(
     let size = Size {
         networks: 10,
         ports_per_network: 25,
-        most_flows: 9000,
+        most_flows: 6500,
     };
     fill_hand_back_and_take_over(cloud, size)
 }

@@ -100,7 +100,8 @@ pub(super) fn flows(
             flows.push(Flow::new(
                 EGRESS_BASE,
                 priority::OWN_SOURCE,
-                fragment(packet(), true),
+                // One that Linux cannot reassemble comes back as it is, and must not go round again.
+                fragment(packet(), true).ct_state(CtState::NONE, CtState::TRACKED),
                 [reassemble(config.datapath_type, EGRESS_BASE, EGRESS_RULES)],
             ));
         }
@@ -118,7 +119,11 @@ fn stateless_ingress(datapath: DatapathType, ofport: OfPort) -> impl Iterator<It
         let packet = || with_family(of_port(ofport), family);
         let untracked =
             |is_fragment| fragment(packet(), is_fragment).ct_state(CtState::NONE, CtState::TRACKED);
-        let tracked = packet().ct_state(CtState::TRACKED, CtState::NONE);
+        let tracked = match datapath {
+            DatapathType::System => fragment(packet(), false),
+            DatapathType::Netdev => packet(),
+        };
+        let tracked = tracked.ct_state(CtState::TRACKED, CtState::NONE);
         let flow = |matches, actions: &[Action]| {
             Flow::new(
                 INGRESS_BASE,

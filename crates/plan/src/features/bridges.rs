@@ -38,7 +38,11 @@ pub(super) fn plan(view: &View<'_>, bridge: BridgeId, plan: &mut OwnerPlan) {
         BridgeId::Integration => {
             plan.add(bridge, integration_defaults());
             if firewall::is_on(view) {
-                plan.add(bridge, firewall::fixed_flows(&view.config().firewall));
+                let config = view.config();
+                plan.add(
+                    bridge,
+                    firewall::fixed_flows(&config.firewall, config.datapath_type),
+                );
             }
         }
         BridgeId::Tunnel => plan.add(bridge, tunnels::defaults(view, far)),

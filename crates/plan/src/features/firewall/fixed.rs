@@ -9,7 +9,6 @@ use openflow::{Action, CtState, Field, Flow, Match};
 
 use super::verdicts::{Leg, tracked};
 use super::{FAMILIES, REASSEMBLY_ZONE, deliver, fragment, ip, switching, track};
-use crate::FirewallConfig;
 use crate::pipeline::icmpv6::{
     MLD, NEIGHBOUR_ADVERTISEMENT, NEIGHBOUR_SOLICITATION, ROUTER_ADVERTISEMENT, ROUTER_SOLICITATION,
 };
@@ -20,8 +19,9 @@ use crate::pipeline::{
     Fragment, ICMP_REGISTER, default_drop, drop, echo_reply, goto, note_icmp_header, noted_icmp,
     only, priority,
 };
+use crate::{DatapathType, FirewallConfig};
 
-pub(crate) fn flows(config: &FirewallConfig) -> Vec<Flow> {
+pub(crate) fn flows(config: &FirewallConfig, datapath: DatapathType) -> Vec<Flow> {
     let mut flows = Vec::from(
         [
             EGRESS_BASE,
@@ -44,7 +44,7 @@ pub(crate) fn flows(config: &FirewallConfig) -> Vec<Flow> {
     }
     flows.extend(super::verdicts::fixed_flows());
     flows.extend(egress_exemptions());
-    flows.extend(switching::fixed_flows(config));
+    flows.extend(switching::fixed_flows(config, datapath));
     flows.extend(ingress(config));
     flows
 }

@@ -1,12 +1,13 @@
 //! Sending one frame to many ports.
 
-use openflow::{Action, Flow, Match, OfPort};
+use neutron::Family;
+use openflow::{Action, Ct, Flow, Match, OfPort};
 
-use super::super::{FAMILIES, ip, track};
+use super::super::{FAMILIES, fragment, ip, network_zone, track};
 use super::{Stage, again, flow, on_vlan};
 use crate::pipeline::integration::EGRESS_SWITCHING;
 use crate::pipeline::{BATCH_REGISTER, PORT_REGISTER, priority};
-use crate::{BridgeId, LocalVlan, OwnerPlan};
+use crate::{BridgeId, DatapathType, LocalVlan, OwnerPlan};
 
 /// Linux takes 32 KiB of actions for a packet, of which a port's filter needs about 170 bytes. And
 /// the switch allows 4,096 resubmits. A recirculation gives each batch both anew.
@@ -55,10 +56,23 @@ fn deliveries(ports: &[OfPort]) -> impl Iterator<Item = Action> {
     [Action::CtClear, Stage::Deliver.set()]
         .into_iter()
         .chain(ports.iter().flat_map(each))
+        .chain(Stage::Delivered.enter())
+}
+
+/// Linux gives the packet itself to a last action, and copies to the others. The packet keeps the
+/// connection that was looked up before a copy committed it, so its own commit would clash and drop
+/// it. This look-up does nothing but come last.
+fn last_action(family: Family) -> Flow {
+    let look_up = Ct {
+        zone: network_zone(),
+        ..Ct::default()
+    };
+    let matches = Stage::Delivered.matching(fragment(ip(family), false));
+    flow(priority::BATCH, matches, [look_up.into()])
 }
 
 /// Only conntrack recirculates, and only IP needs it.
-pub(super) fn fixed_flows() -> impl Iterator<Item = Flow> {
+pub(super) fn fixed_flows(datapath: DatapathType) -> impl Iterator<Item = Flow> {
     let packets = FAMILIES.map(|family| {
         let matches = Stage::Recirculate.matching(ip(family));
         flow(
@@ -68,8 +82,17 @@ pub(super) fn fixed_flows() -> impl Iterator<Item = Flow> {
         )
     });
     let others = Stage::Recirculate.matching(Match::any());
-    packets.into_iter().chain([
-        flow(priority::GONE_PORT, others, Stage::Batch.enter()),
-        flow(priority::GONE_PORT, Stage::Batch.matching(Match::any()), []),
-    ])
+    let ends = (datapath == DatapathType::System).then(|| FAMILIES.map(last_action));
+    packets
+        .into_iter()
+        .chain(ends.into_iter().flatten())
+        .chain([
+            flow(
+                priority::GONE_PORT,
+                Stage::Delivered.matching(Match::any()),
+                [],
+            ),
+            flow(priority::GONE_PORT, others, Stage::Batch.enter()),
+            flow(priority::GONE_PORT, Stage::Batch.matching(Match::any()), []),
+        ])
 }

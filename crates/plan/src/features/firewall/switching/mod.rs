@@ -30,7 +30,7 @@ use crate::pipeline::integration::{EGRESS_SWITCHING, NORMAL_OUTPUT, SWITCHING};
 use crate::pipeline::{
     GROUP_BIT, PORT_REGISTER, STAGE_REGISTER, TAG_TYPES, VLAN_REGISTER, drop, priority,
 };
-use crate::{FirewallConfig, FirewallDriver, LocalVlan};
+use crate::{DatapathType, FirewallConfig, FirewallDriver, LocalVlan};
 
 pub(crate) const IPV4_GROUPS: IpNet =
     IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(224, 0, 0, 0), 4));
@@ -59,6 +59,8 @@ pub(crate) enum Stage {
     /// It is for a batch of ports, after a recirculation.
     Recirculate = 10,
     Batch = 12,
+    /// A list's last port has had it.
+    Delivered = 14,
     /// With snooping, it is for those that get every multicast group.
     EveryGroup = 8,
 }
@@ -107,7 +109,7 @@ fn flow(priority: u16, matches: Match, actions: impl IntoIterator<Item = Action>
     Flow::new(EGRESS_SWITCHING, priority, matches, actions)
 }
 
-pub(super) fn fixed_flows(config: &FirewallConfig) -> Vec<Flow> {
+pub(super) fn fixed_flows(config: &FirewallConfig, datapath: DatapathType) -> Vec<Flow> {
     let normal = || Action::Output(OfPort::NORMAL);
     let vlan_id = |field| Subfield::bits(field, 0, 12);
     let retag = [
@@ -168,7 +170,7 @@ pub(super) fn fixed_flows(config: &FirewallConfig) -> Vec<Flow> {
             [normal()],
         ));
     }
-    flows.extend(lists::fixed_flows());
+    flows.extend(lists::fixed_flows(datapath));
     flows.extend(sort_multicast(config));
     flows
 }

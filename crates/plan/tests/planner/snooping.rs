@@ -80,7 +80,8 @@ fn actions_at(host: &Host, priority: u16) -> Vec<String> {
 fn deliveries(ports: &[u32]) -> String {
     let each =
         (ports.iter()).map(|port| format!(",set_field:{:#x}->reg5,resubmit(,73)", 1000 + port));
-    format!("ct_clear,set_field:0x6->reg13{}", String::from_iter(each))
+    let each = String::from_iter(each);
+    format!("ct_clear,set_field:0x6->reg13{each},set_field:0xe->reg13,resubmit(,73)")
 }
 
 #[test]

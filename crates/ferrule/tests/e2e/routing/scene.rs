@@ -164,7 +164,11 @@ impl<'a> Scene<'a> {
         let central = Central::build(neutron, &hosts)?;
 
         for host in &hosts {
-            wait_for_router_ports(host, networks.iter().flat_map(|routed| &routed.gateways))?;
+            let gateways = networks.iter().flat_map(|routed| &routed.gateways);
+            wait_for_router_ports(host, gateways.clone())?;
+            for address in gateways.flat_map(|port| &port.ips) {
+                wait_for_router_address(host, &router, *address)?;
+            }
         }
         Ok(Self {
             cloud,
@@ -195,5 +199,16 @@ pub fn wait_for_router_ports<'a>(
             ensure!(tag != DEAD_VLAN, "it is on the dead VLAN");
             Ok(true)
         })
+    })
+}
+
+/// The L3 agent gives a port its address after plugging it. Until then the router sends that
+/// subnet's packets through SNAT, where they arrive all the same.
+fn wait_for_router_address(host: &Hypervisor, router: &str, address: IpAddr) -> Result<()> {
+    let line = format!("ip -netns qrouter-{router} address show to {address}");
+    let what = format!("the router on {} to have {address}", host.name());
+    wait_until_within(&what, ROUTER_PATIENCE, || {
+        let shown = host.run(&Vec::from_iter(line.split_whitespace()))?;
+        Ok(!shown.is_empty())
     })
 }

@@ -4,6 +4,7 @@
 
 #![allow(
     dead_code,
+    unused_imports,
     reason = "the simulation's world can do more than is needed here"
 )]
 

@@ -67,6 +67,7 @@ pub fn weather(rng: &mut fastrand::Rng) -> Weather {
         reordered: sometimes(0.3),
         failed_calls: sometimes(0.25),
         rejected_bundles: sometimes(0.2),
+        refused_meters: sometimes(0.5),
         failed_iptables: sometimes(0.1),
         server_is_down: false,
         server_is_silent: false,

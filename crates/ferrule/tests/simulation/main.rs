@@ -9,6 +9,7 @@ mod migration;
 mod model;
 mod policy;
 mod probe;
+mod qos;
 mod regressions;
 mod stampede;
 mod statuses;
@@ -18,6 +19,7 @@ mod users;
 mod watch;
 mod world;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::panic::catch_unwind;
 use std::time::{Duration, Instant};
@@ -65,10 +67,15 @@ fn the_invariants_hold_through_random_use_and_faults() {
         None => Box::new(FIXED_SEEDS),
     };
     let (mut runs, mut passed, mut stopped, mut failed) = (0, 0, 0, Vec::new());
+    let mut unexercised = BTreeSet::from_iter([qos::EXERCISES].concat());
     for seed in seeds {
         runs += 1;
         match catch_unwind(|| story::run(seed)) {
-            Ok(probes) => (passed, stopped) = (passed + probes.0, stopped + probes.1),
+            Ok(outcome) => {
+                passed += outcome.passed;
+                stopped += outcome.stopped;
+                unexercised.retain(|what| !outcome.exercised.contains(what));
+            }
             Err(_) => {
                 println!("That was SIMULATION_SEED={seed}");
                 failed.push(seed);
@@ -86,4 +93,10 @@ fn the_invariants_hold_through_random_use_and_faults() {
         panic!("these seeds fail, and SIMULATION_SEED=N replays one: {failed:?}");
     }
     assert!(passed > 0 && stopped > 0, "the probes tell nothing");
+    if number_from("SIMULATION_SECONDS").is_none() {
+        assert!(
+            unexercised.is_empty(),
+            "no fixed seed tries {unexercised:?}"
+        );
+    }
 }

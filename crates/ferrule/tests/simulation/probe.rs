@@ -176,6 +176,14 @@ impl<'a> Prober<'a> {
         (exits.collect(), journey)
     }
 
+    /// Where a probe comes out, and as what.
+    pub fn arrivals(&self, probe: Probe) -> Vec<(Exit, Packet)> {
+        let exits = self.send(probe).1.exits.into_iter();
+        exits
+            .filter_map(|(port, packet)| Some((self.exit(port, &packet)?, packet)))
+            .collect()
+    }
+
     pub fn network_of(&self, policy: &Policy, origin: Origin) -> Option<usize> {
         match origin {
             Origin::Guest(number) | Origin::Remote(number) => Some(self.port(number).network),

@@ -1,5 +1,6 @@
 //! One seed's run: spells of use and faults, each followed by calm.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::model::cloud::{Carrier, HERE};
@@ -8,8 +9,8 @@ use crate::policy::Policy;
 use crate::probe::Prober;
 use crate::users::{self, Deed};
 use crate::watch::{self, Watch, fail};
-use crate::world::{Driver, Service, Setup, Weather, World};
-use crate::{converged, faults};
+use crate::world::{Driver, Features, Service, Setup, Weather, World};
+use crate::{converged, faults, qos};
 
 const SPELLS: usize = 4;
 /// Outages end, a lost call times out and is made again, and a resync follows.
@@ -17,8 +18,14 @@ const CALM: Duration = Duration::from_secs(200);
 /// What was lost without a sign waits for an audit.
 const AUDIT: Duration = Duration::from_secs(25 * 60);
 
-/// Returns how many probes passed and how many were stopped.
-pub fn run(seed: u64) -> (u64, u64) {
+pub struct Outcome {
+    /// How many probes passed, and how many were stopped.
+    pub passed: u64,
+    pub stopped: u64,
+    pub exercised: BTreeSet<&'static str>,
+}
+
+pub fn run(seed: u64) -> Outcome {
     let mut world = world(seed);
     let mut watch = Watch::default();
     watch.start_over(&mut world);
@@ -27,6 +34,9 @@ pub fn run(seed: u64) -> (u64, u64) {
     for _ in 0..8 {
         users::add_rule(&mut world);
         users::boot(&mut world);
+    }
+    if world.setup.features.qos {
+        qos::begin(&mut world);
     }
     settle(&mut world, &mut watch);
     for _ in 0..SPELLS {
@@ -37,7 +47,11 @@ pub fn run(seed: u64) -> (u64, u64) {
         }
         settle(&mut world, &mut watch);
     }
-    (watch.passed, watch.stopped)
+    Outcome {
+        passed: watch.passed,
+        stopped: watch.stopped,
+        exercised: world.exercised.take(),
+    }
 }
 
 fn world(seed: u64) -> World {
@@ -55,7 +69,13 @@ fn world(seed: u64) -> World {
         rng.bool(),
         driver == Driver::Native && rng.bool()
     );
-    let setup = Setup::new(driver, rng.u8(..3) > 0, &more);
+    let l2_population = rng.u8(..3) > 0;
+    let qos = rng.bool();
+    let features = Features {
+        qos,
+        meter_bandwidth: qos && rng.bool(),
+    };
+    let setup = Setup::with_features(driver, l2_population, features, &more);
     let third = if rng.bool() {
         Carrier::Flat
     } else {
@@ -72,12 +92,17 @@ fn storm(world: &mut World, watch: &mut Watch) {
     tracing::info!("=== a storm, with {:?}", world.weather);
     let meddling = if world.chance(0.3) { 0.5 } else { 0.0 };
     let mut deeds = vec![users::boot as Deed];
-    for (kind, chance) in [
+    let mut kinds = vec![
         (users::REVOCATIONS, 0.4),
         (users::OTHER_DEEDS, 0.5),
         (faults::FAULTS, 0.3),
         (faults::MEDDLING, meddling),
-    ] {
+    ];
+    let features = world.setup.features;
+    if features.qos {
+        kinds.extend([(qos::DEEDS, 0.7), (qos::MEDDLING, 0.15)]);
+    }
+    for (kind, chance) in kinds {
         deeds.extend(kind.iter().filter(|_| world.chance(chance)));
     }
     let count = world.rng.usize(3..25);
@@ -115,6 +140,7 @@ fn reboot_without_broker(world: &mut World, watch: &mut Watch) {
     watch.run(world, Duration::from_secs(50));
     if count == 0 {
         converged::traffic(world)
+            .and_then(|()| qos::check(world))
             .unwrap_or_else(|complaint| fail(world, format!("on saved facts, {complaint}")));
     }
 }
@@ -140,6 +166,7 @@ fn settle(world: &mut World, watch: &mut Watch) {
     for check in [
         converged::traffic,
         converged::tunnels,
+        qos::check,
         converged::fresh_agent_writes_nothing,
     ] {
         check(world).unwrap_or_else(|complaint| fail(world, complaint));

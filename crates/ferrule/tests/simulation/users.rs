@@ -85,7 +85,7 @@ pub const OTHER_DEEDS: &[Deed] = &[
     |world| world.server.set_endpoint(Host(4), world.rng.bool()),
 ];
 
-fn any_port(world: &mut World) -> Option<Port> {
+pub fn any_port(world: &mut World) -> Option<Port> {
     let ports = world
         .server
         .cloud

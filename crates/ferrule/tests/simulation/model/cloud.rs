@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use neutron::{MacAddr, ResourceType, Uuid, Version};
 use serde_json::{Value, json};
 
+use super::qos::{self, QosPolicy};
 use super::uuid;
 
 pub const GROUPS: usize = 3;
@@ -37,6 +38,7 @@ pub enum Carrier {
 #[derive(Clone, Debug)]
 pub struct Network {
     pub carrier: Carrier,
+    pub qos_policy: Option<u64>,
     pub revision: u64,
 }
 
@@ -61,6 +63,7 @@ pub struct Port {
     pub admin_up: bool,
     pub port_security: bool,
     pub groups: BTreeSet<usize>,
+    pub qos_policy: Option<u64>,
     pub host: Option<Host>,
     pub migration: Option<Migration>,
     /// Its active binding has been undone, and is about to be made again.
@@ -99,6 +102,7 @@ pub struct Cloud {
     pub address_group: BTreeSet<Ipv4Addr>,
     pub address_group_revision: u64,
     pub endpoints: BTreeSet<Host>,
+    pub qos_policies: BTreeMap<u64, QosPolicy>,
 }
 
 pub fn version(kind: ResourceType) -> Version {
@@ -106,11 +110,12 @@ pub fn version(kind: ResourceType) -> Version {
         ResourceType::Port => Version(1, 11),
         ResourceType::SecurityGroup => Version(1, 6),
         ResourceType::AddressGroup | ResourceType::Subnet => Version(1, 2),
+        ResourceType::QosPolicy => Version(1, 10),
         _ => Version(1, 3),
     }
 }
 
-fn object(kind: ResourceType, data: Value) -> Value {
+pub fn object(kind: ResourceType, data: Value) -> Value {
     let mut object = child(data);
     object["versioned_object.version"] = version(kind).to_string().into();
     object
@@ -160,6 +165,7 @@ impl Port {
             admin_up: true,
             port_security: true,
             groups: BTreeSet::new(),
+            qos_policy: None,
             host: Some(host),
             migration: None,
             being_bound: false,
@@ -249,6 +255,7 @@ impl Cloud {
             "allowed_address_pairs": Vec::from_iter(pair),
             "security": child(json!({"port_security_enabled": port.port_security})),
             "security_group_ids": Vec::from_iter(port.groups.iter().copied().map(group_id)),
+            "qos_policy_id": port.qos_policy.map(qos::policy_id),
             "bindings": Vec::from_iter(bindings),
             "binding_levels": Vec::from_iter(bound_hosts.map(level)),
         });
@@ -256,8 +263,12 @@ impl Cloud {
     }
 
     pub fn network_object(&self, network: usize) -> Value {
-        let revision = self.networks[network].revision;
-        let data = json!({"id": network_id(network), "revision_number": revision, "segments": [self.segment(network)]});
+        let data = json!({
+            "id": network_id(network),
+            "revision_number": self.networks[network].revision,
+            "qos_policy_id": self.networks[network].qos_policy.map(qos::policy_id),
+            "segments": [self.segment(network)],
+        });
         object(ResourceType::Network, data)
     }
 

@@ -6,7 +6,9 @@ use std::rc::Rc;
 use ovsdb::{Error, Uuid};
 use serde_json::{Value, json};
 
-const MAPS: [&str; 3] = ["other_config", "external_ids", "options"];
+const MAPS: [&str; 4] = ["other_config", "external_ids", "options", "queues"];
+/// Their rows stay when nothing refers to them.
+const ROOT_TABLES: [&str; 3] = ["Open_vSwitch", "QoS", "Queue"];
 /// The columns that can have several values, and so change by differences.
 const SETS: [&str; 6] = [
     "bridges",
@@ -24,6 +26,7 @@ pub enum Atom {
     Number(i64),
     Row(Uuid),
     Pair(String, String),
+    Queue(i64, Uuid),
 }
 
 type Datum = BTreeSet<Atom>;
@@ -99,6 +102,11 @@ impl Database {
             .map(|(uuid, _)| *uuid)
     }
 
+    pub fn rows_of(&self, table: &str) -> Vec<Uuid> {
+        let rows = self.rows.iter().filter(|(_, row)| row.table == table);
+        rows.map(|(uuid, _)| *uuid).collect()
+    }
+
     pub fn set(&mut self, row: Uuid, column: &str, atoms: impl IntoIterator<Item = Atom>) {
         let datum = Datum::from_iter(atoms);
         if *self.get(row, column) != datum {
@@ -144,6 +152,15 @@ impl Database {
         for operation in operations {
             draft.operate(operation, &mut names)?;
         }
+        let columns = draft.rows.values().flat_map(|row| row.columns.values());
+        let mut referred = columns.flat_map(references);
+        if let Some(missing) = referred.find(|row| !draft.rows.contains_key(row)) {
+            return Err(Error::Rejected {
+                error: "referential integrity violation".into(),
+                details: format!("there is no row {missing}"),
+            });
+        }
+        drop(referred);
         draft.collect_garbage();
         let mut taken = BTreeSet::new();
         for row in draft.rows.values() {
@@ -254,6 +271,7 @@ impl Database {
                     }
                 }
             }
+            "delete" => self.rows.retain(|uuid, _| !rows.contains(uuid)),
             "wait" => {
                 let expected = operation["rows"].as_array().unwrap();
                 let is_as_expected = |(row, expected): (&Uuid, &Value)| {
@@ -294,7 +312,8 @@ impl Database {
     }
 
     fn collect_garbage(&mut self) {
-        let (mut reached, mut unvisited) = (BTreeSet::new(), vec![ROOT]);
+        let mut reached = BTreeSet::new();
+        let mut unvisited = ROOT_TABLES.map(|table| self.rows_of(table)).concat();
         while let Some(uuid) = unvisited.pop() {
             reached.insert(uuid);
             unvisited.extend(self.rows[&uuid].columns.values().flat_map(references));
@@ -305,18 +324,17 @@ impl Database {
 
 fn references(datum: &Datum) -> impl Iterator<Item = Uuid> {
     datum.iter().map_while(|atom| match atom {
-        Atom::Row(uuid) => Some(*uuid),
+        Atom::Row(uuid) | Atom::Queue(_, uuid) => Some(*uuid),
         _ => None,
     })
 }
 
 fn has_key(datum: &Datum, atom: &Atom) -> bool {
-    let Atom::Pair(key, _) = atom else {
-        return false;
-    };
-    datum
-        .iter()
-        .any(|other| matches!(other, Atom::Pair(found, _) | Atom::Text(found) if found == key))
+    datum.iter().any(|other| match (atom, other) {
+        (Atom::Pair(key, _), Atom::Pair(found, _) | Atom::Text(found)) => found == key,
+        (Atom::Queue(key, _), Atom::Queue(found, _)) => found == key,
+        _ => false,
+    })
 }
 
 fn mutate(column: &mut Datum, mutator: &str, mut operand: Datum) {
@@ -346,7 +364,13 @@ fn decode(value: &Value, names: &BTreeMap<String, Uuid>) -> Datum {
         (_, Some("named-uuid")) => [Atom::Row(names[&text(&value[1])])].into(),
         (_, Some("set")) => items().flat_map(|item| decode(item, names)).collect(),
         (_, Some("map")) => items()
-            .map(|pair| Atom::Pair(text(&pair[0]), text(&pair[1])))
+            .map(|pair| match pair[0].as_i64() {
+                Some(number) => {
+                    let row = references(&decode(&pair[1], names)).next();
+                    Atom::Queue(number, row.unwrap())
+                }
+                None => Atom::Pair(text(&pair[0]), text(&pair[1])),
+            })
             .collect(),
         _ => panic!("the OVSDB value {value} is not modelled"),
     }
@@ -358,6 +382,7 @@ fn difference(column: &str, before: &Datum, now: &Datum) -> Value {
         Atom::Number(number) => json!(number),
         Atom::Row(uuid) => json!(["uuid", uuid]),
         Atom::Pair(key, value) => json!([key, value]),
+        Atom::Queue(number, uuid) => json!([number, ["uuid", uuid]]),
     };
     let changed = before.symmetric_difference(now);
     if MAPS.contains(&column) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use openflow::{Action, Field, Flow, FlowKey, FlowMod, InstalledFlow, Match};
+use openflow::{Action, Field, Flow, FlowKey, FlowMod, InstalledFlow, Match, MeterId};
 
 use super::packet::{Packet, slot};
 
@@ -106,6 +106,11 @@ impl Flows {
         };
         doomed.iter().for_each(|key| drop(self.put(key, None)));
         doomed
+    }
+
+    pub fn using(&self, meter: MeterId) -> impl Iterator<Item = &InstalledFlow> {
+        self.iter()
+            .filter(move |found| found.flow.actions.contains(&Action::Meter(meter)))
     }
 
     /// Flows that were learned with `delete_learned` go with the last flow that learns their cookie.

@@ -5,6 +5,7 @@ pub mod database;
 pub mod flows;
 pub mod iptables;
 pub mod packet;
+pub mod qos;
 pub mod server;
 pub mod switch;
 

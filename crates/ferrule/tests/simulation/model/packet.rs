@@ -1,7 +1,8 @@
 //! A packet's way through the bridges: actions, patch ports, conntrack and NORMAL.
 
 use openflow::{
-    Action, CtState, CtZone, Field, Flow, Learn, LearnSource, LearnSpec, Match, OfPort, Subfield,
+    Action, CtState, CtZone, Field, Flow, Learn, LearnSource, LearnSpec, Match, Meter, OfPort,
+    Subfield,
 };
 
 use super::switch::{Bridge, Kind, Port, Switch, Vlans};
@@ -33,6 +34,8 @@ pub fn slot(field: Field) -> usize {
         Field::IpProto | Field::CtProto => 32,
         Field::TcpSrc => 33,
         Field::TcpDst => 34,
+        Field::IpDscp => 35,
+        Field::PktMark => 36,
         _ => SLOTS - 1,
     }
 }
@@ -43,6 +46,9 @@ pub struct Packet {
     inner_tag: u64,
     /// It answers a connection that conntrack knows, in whichever zone it is asked.
     pub is_reply: bool,
+    /// Those that have counted it. None ever drops it.
+    pub meters: Vec<Meter>,
+    pub queue: u32,
 }
 
 impl Packet {
@@ -51,6 +57,8 @@ impl Packet {
             slots: [0; SLOTS],
             inner_tag: 0,
             is_reply,
+            meters: Vec::new(),
+            queue: 0,
         }
     }
 
@@ -165,6 +173,8 @@ impl<'a> Journey<'a> {
                 self.learned
                     .push((bridge.name.clone(), flow, learn.cookie, learn.hard_timeout));
             }
+            Action::Meter(id) => packet.meters.extend(bridge.meters.get(&id)),
+            Action::SetQueue(queue) => packet.queue = queue,
             Action::CtClear => packet.untrack(),
             Action::Ct(ref ct) => {
                 let zone = match ct.zone {

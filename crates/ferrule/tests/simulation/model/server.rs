@@ -8,6 +8,7 @@ use neutron::{Notification, ResourceType, Uuid, topics};
 use serde_json::{Value, json};
 
 use super::cloud::{self, Carrier, Cloud, GROUPS, HERE, Host, Migration, Network, Port, Rule};
+use super::qos;
 
 const FLOODING_ENTRY: [&str; 2] = ["00:00:00:00:00:00", "0.0.0.0"];
 
@@ -48,7 +49,7 @@ pub struct Server {
     pub l2_population: bool,
     /// What the next state report is answered with, if not `alive`.
     pub standing: Option<&'static str>,
-    rules_made: u64,
+    objects_made: u64,
 }
 
 impl Server {
@@ -59,6 +60,7 @@ impl Server {
             .networks
             .extend(networks.iter().map(|&carrier| Network {
                 carrier,
+                qos_policy: None,
                 revision: 1,
             }));
         server
@@ -107,18 +109,23 @@ impl Server {
         }
     }
 
+    pub(super) fn next_number(&mut self) -> u64 {
+        self.objects_made += 1;
+        self.objects_made
+    }
+
     pub fn add_rule(&mut self, rule: Rule) {
-        self.rules_made += 1;
+        let number = self.next_number();
         tracing::info!(
             "the server has rule {:.8}: {rule:?}",
-            cloud::rule_id(self.rules_made).to_string()
+            cloud::rule_id(number).to_string()
         );
-        self.cloud.rules.insert(self.rules_made, rule);
+        self.cloud.rules.insert(number, rule);
         self.cloud.group_revisions[rule.group] += 1;
         self.push(
             ResourceType::SecurityGroupRule,
             "created",
-            self.cloud.rule_object(self.rules_made),
+            self.cloud.rule_object(number),
         );
     }
 
@@ -161,6 +168,10 @@ impl Server {
     pub fn set_carrier(&mut self, network: usize, carrier: Carrier) {
         tracing::info!("network {network} is on {carrier:?}");
         self.cloud.networks[network].carrier = carrier;
+        self.push_network(network);
+    }
+
+    pub(super) fn push_network(&mut self, network: usize) {
         self.cloud.networks[network].revision += 1;
         self.push(
             ResourceType::Network,
@@ -267,6 +278,10 @@ impl Server {
                 ids.contains(&cloud::address_group_id())
                     .then(|| cloud.address_group_object()),
             ),
+            (ResourceType::QosPolicy, Filter::Ids(ids)) => (cloud.qos_policies.keys())
+                .filter(|&&policy| ids.contains(&qos::policy_id(policy)))
+                .map(|&policy| cloud.qos_policy_object(policy))
+                .collect(),
             _ => panic!("the server model cannot pull {kind} by {filter:?}"),
         }
     }
@@ -295,7 +310,7 @@ impl Server {
         }
     }
 
-    fn push(&mut self, kind: ResourceType, event: &str, object: Value) {
+    pub(super) fn push(&mut self, kind: ResourceType, event: &str, object: Value) {
         if let Some(versions) = &mut self.versions {
             versions.push(self.cloud.clone());
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use openflow::{Action, Flow, Match, OfPort};
+use openflow::{Action, Flow, InstalledFlow, Match, Meter, MeterId, OfPort};
 use ovsdb::Uuid;
 
 use super::database::{Atom, Database, ROOT};
@@ -59,9 +59,22 @@ pub struct Bridge {
     pub has_controller: bool,
     pub ports: BTreeMap<u32, Port>,
     pub flows: Flows,
+    pub meters: BTreeMap<MeterId, Meter>,
     row: Uuid,
     last_ofport: u32,
     used_ofports: BTreeSet<u32>,
+}
+
+impl Bridge {
+    /// Returns the flows that went with it.
+    pub fn delete_meter(&mut self, id: MeterId) -> Vec<InstalledFlow> {
+        self.meters.remove(&id);
+        let users = Vec::from_iter(self.flows.using(id).cloned());
+        for user in &users {
+            self.flows.put(&user.flow.key, None);
+        }
+        users
+    }
 }
 
 #[derive(Clone, Default)]
@@ -98,6 +111,7 @@ impl Switch {
         for bridge in self.bridges.values_mut() {
             self.serials += 1;
             (bridge.serial, bridge.flows, bridge.last_ofport) = (self.serials, Flows::default(), 0);
+            bridge.meters.clear();
             bridge
                 .ports
                 .values_mut()
@@ -154,6 +168,7 @@ impl Switch {
             has_controller: false,
             ports: BTreeMap::new(),
             flows,
+            meters: BTreeMap::new(),
             row,
             last_ofport: 0,
             used_ofports: BTreeSet::new(),

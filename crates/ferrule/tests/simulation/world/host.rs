@@ -10,6 +10,7 @@ use netfilter::Edit;
 use openflow::{FlowMod, InstalledFlow};
 use ovsdb::{Transaction, Update};
 
+use super::meters::lacks_meter;
 use super::{BridgeDefect, Driver, INTEGRATION, Link, PHYSICAL, Service, UPLINK, World};
 use crate::model::cloud::{HERE, Port};
 use crate::model::database::{Atom, Database};
@@ -298,12 +299,12 @@ impl World {
     }
 
     /// The name and the serial of the bridge that dialled in, if it still runs.
-    fn bridge_behind(&self, link: Link) -> Option<(String, u64)> {
+    pub(super) fn bridge_behind(&self, link: Link) -> Option<(String, u64)> {
         let (name, serial) = self.process.as_ref()?.bridges.get(&link)?;
         (self.switch.bridges.get(name)?.serial == *serial).then(|| (name.clone(), *serial))
     }
 
-    fn reply(&mut self, link: Link, event: BridgeEvent) {
+    pub(super) fn reply(&mut self, link: Link, event: BridgeEvent) {
         self.send(link, move |world| {
             world.tell(Event::Bridge(ConnectionId(link.0), event))
         });
@@ -360,6 +361,10 @@ impl World {
             else {
                 return;
             };
+            if let Some(index) = changes.iter().position(|it| lacks_meter(bridge, it)) {
+                let reason = "there is no such meter".into();
+                return world.reply(link, BridgeEvent::Rejected { index, reason });
+            }
             let additions = (0..changes.len())
                 .filter(|&index| rejected && matches!(changes[index], FlowMod::Add { .. }));
             if let Some(index) = world.rng.choice(Vec::from_iter(additions)) {
@@ -463,7 +468,7 @@ impl World {
         });
     }
 
-    fn note_write(&mut self, describe: impl Fn() -> String) {
+    pub(super) fn note_write(&mut self, describe: impl Fn() -> String) {
         tracing::debug!("the agent writes {:.1500}", describe());
         if let Some(writes) = &mut self.record.writes {
             writes.push(describe());

@@ -3,17 +3,18 @@
 mod broker;
 mod disk;
 mod host;
+mod meters;
 mod process;
 mod setup;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use disk::Disk;
 use openflow::{FlowKey, InstalledFlow};
 use process::Process;
-pub use setup::{Driver, Setup};
+pub use setup::{Driver, Features, Setup};
 
 use crate::model::cloud::{Carrier, HERE, Host, Port, Remote, Rule};
 use crate::model::database::Database;
@@ -46,6 +47,7 @@ pub struct Weather {
     pub reordered: f32,
     pub failed_calls: f32,
     pub rejected_bundles: f32,
+    pub refused_meters: f32,
     pub failed_iptables: f32,
     pub server_is_down: bool,
     pub server_is_silent: bool,
@@ -125,6 +127,8 @@ pub struct World {
     /// The switch's ports, by serial, for which the agent has had its first bundle in.
     pub answered_for: BTreeSet<u64>,
     pub process: Option<Process>,
+    /// What this run has put to the test. The checks add to it too.
+    pub exercised: RefCell<BTreeSet<&'static str>>,
     disk: Disk,
     /// How many outages each service is in.
     outages: BTreeMap<Service, u32>,
@@ -210,6 +214,7 @@ impl World {
             guests: BTreeMap::new(),
             answered_for: BTreeSet::new(),
             process: None,
+            exercised: RefCell::default(),
             disk: Disk::default(),
             outages: BTreeMap::new(),
             links: BTreeMap::new(),
@@ -248,6 +253,10 @@ impl World {
     pub fn after(&mut self, delay: Duration, happening: impl FnOnce(&mut Self) + 'static) {
         let place = (self.now + delay, self.serial());
         self.queue.insert(place, Box::new(happening));
+    }
+
+    pub fn exercise(&self, what: &'static str) {
+        self.exercised.borrow_mut().insert(what);
     }
 
     pub fn chance(&mut self, chance: f32) -> bool {

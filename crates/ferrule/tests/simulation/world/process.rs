@@ -164,6 +164,7 @@ impl World {
             Effect::Dump(id) => self.dump(Link(id.0)),
             Effect::Commit(id, changes) => self.commit(Link(id.0), changes),
             Effect::FlushZone(id, zone) => self.flush_zone(Link(id.0), zone),
+            Effect::ChangeMeters(id, changes) => self.change_meters(Link(id.0), changes),
             Effect::Disconnect(id) => self.lose_bridges(|_, link| link == Link(id.0)),
             Effect::Call(purpose, request) => self.call(purpose, request),
             Effect::Subscribe(topics) => self.process().topics = topics,

@@ -17,10 +17,18 @@ pub enum Driver {
     Noop,
 }
 
+/// What a seed turns on, in the agent and in the cloud.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Features {
+    pub qos: bool,
+    pub meter_bandwidth: bool,
+}
+
 #[derive(Clone)]
 pub struct Setup {
     pub driver: Driver,
     pub l2_population: bool,
+    pub features: Features,
     pub options: Rc<Options>,
 }
 
@@ -34,6 +42,26 @@ impl Setup {
         };
         let lines = format!("firewall_driver = {firewall_driver}\n{more}");
         Self::with_firewall(driver, l2_population, &lines)
+    }
+
+    pub fn with_features(
+        driver: Driver,
+        l2_population: bool,
+        features: Features,
+        more: &str,
+    ) -> Self {
+        tracing::info!("{features:?}");
+        let mut lines = more.to_owned();
+        if features.qos {
+            lines += "[agent]\nextensions = qos\n";
+        }
+        if features.meter_bandwidth {
+            lines += "[ovs]\nqos_meter_bandwidth = true\n";
+        }
+        Self {
+            features,
+            ..Self::new(driver, l2_population, &lines)
+        }
     }
 
     /// `lines` follow `[securitygroup]`, and come to `driver`.
@@ -59,6 +87,7 @@ impl Setup {
         Self {
             driver,
             l2_population,
+            features: Features::default(),
             options: options.into(),
         }
     }

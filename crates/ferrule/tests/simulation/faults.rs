@@ -120,7 +120,9 @@ pub fn reboot_host(world: &mut World) {
 
 /// Deletes or changes one flow, a table or a whole bridge.
 pub fn edit_flows(world: &mut World) {
-    let Some(bridge) = world.rng.choice(world.switch.bridges.values_mut()) else {
+    let bridges = world.switch.bridges.values_mut();
+    let managed = bridges.filter(|bridge| !bridge.name.starts_with("tbr-"));
+    let Some(bridge) = world.rng.choice(Vec::from_iter(managed)) else {
         return;
     };
     let Some(chosen) = world
@@ -171,6 +173,10 @@ pub fn retag(world: &mut World) {
     let Some(number) = any_guest(world) else {
         return;
     };
+    // A trunk's guest is not the agent's to tag.
+    if world.server.cloud.trunks.contains_key(&number) {
+        return;
+    }
     let row = world
         .database
         .find("Port", &world.name_of(number).unwrap())

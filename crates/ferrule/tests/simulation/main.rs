@@ -15,6 +15,7 @@ mod stampede;
 mod statuses;
 mod steady;
 mod story;
+mod trunks;
 mod users;
 mod watch;
 mod world;
@@ -67,7 +68,7 @@ fn the_invariants_hold_through_random_use_and_faults() {
         None => Box::new(FIXED_SEEDS),
     };
     let (mut runs, mut passed, mut stopped, mut failed) = (0, 0, 0, Vec::new());
-    let mut unexercised = BTreeSet::from_iter([qos::EXERCISES].concat());
+    let mut unexercised = BTreeSet::from_iter([qos::EXERCISES, trunks::EXERCISES].concat());
     for seed in seeds {
         runs += 1;
         match catch_unwind(|| story::run(seed)) {

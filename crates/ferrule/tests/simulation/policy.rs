@@ -8,6 +8,9 @@ use crate::model::cloud::{Carrier, Cloud, HERE, Migration, Port, Remote, Rule};
 #[derive(Clone, Default)]
 struct Rights {
     open_here: bool,
+    /// It is bound or migrating here, so subports of it are wired, even if it is down.
+    belongs_here: bool,
+    is_subport: bool,
     unfiltered: bool,
     groups: BTreeSet<usize>,
     addresses: BTreeSet<Ipv4Addr>,
@@ -21,14 +24,26 @@ pub struct Policy {
     rules: BTreeSet<Rule>,
     members: BTreeSet<(Remote, Ipv4Addr)>,
     networks: BTreeMap<Carrier, usize>,
+    subports: BTreeSet<(u64, Carriage)>,
 }
 
-pub fn is_open_here(port: &Port) -> bool {
-    // Neutron's own ports are not held to the host that they are bound to.
-    let belongs = port.host == Some(HERE)
+/// How a subport reaches its guest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Carriage {
+    pub parent: u64,
+    pub tag: u16,
+}
+
+fn belongs_here(port: &Port) -> bool {
+    // Neutron's own ports and subports are not held to the host that they are bound to.
+    port.host == Some(HERE)
         || port.migration == Some(Migration::To(HERE))
-        || (!port.is_guest && port.host.is_some());
-    belongs && port.admin_up && !port.deleted && !port.garbled
+        || ((!port.is_guest || port.is_subport) && port.host.is_some())
+}
+
+/// A subport also needs its trunk.
+pub fn is_open_here(port: &Port) -> bool {
+    belongs_here(port) && port.admin_up && !port.deleted && !port.garbled
 }
 
 impl Policy {
@@ -53,11 +68,18 @@ impl Policy {
                 .zip(0..)
                 .map(|(network, index)| (network.carrier, index)),
         );
+        for (&parent, trunk) in &cloud.trunks {
+            for (&port, &tag) in &trunk.subports {
+                self.subports.insert((port, Carriage { parent, tag }));
+            }
+        }
         for port in cloud.ports.values() {
             let rights = self.ports.entry(port.number).or_default();
+            rights.is_subport = port.is_subport;
             if port.deleted || port.garbled {
                 continue;
             }
+            rights.belongs_here |= belongs_here(port);
             rights.open_here |= is_open_here(port);
             rights.unfiltered |= !port.port_security || !port.is_guest;
             rights.groups.extend(&port.groups);
@@ -75,8 +97,11 @@ impl Policy {
     pub fn narrow(&mut self, other: &Self) {
         self.rules.retain(|rule| other.rules.contains(rule));
         self.members.retain(|member| other.members.contains(member));
+        self.subports
+            .retain(|subport| other.subports.contains(subport));
         for (number, rights) in &mut self.ports {
             let other = other.ports.get(number).cloned().unwrap_or_default();
+            rights.belongs_here &= other.belongs_here;
             rights.open_here &= other.open_here;
             rights.unfiltered &= other.unfiltered;
             rights.groups = &rights.groups & &other.groups;
@@ -89,7 +114,22 @@ impl Policy {
     }
 
     pub fn opens(&self, port: u64) -> bool {
-        self.ports[&port].open_here
+        let rights = &self.ports[&port];
+        let is_carried = |(subport, by): &(u64, Carriage)| {
+            *subport == port && self.ports[&by.parent].belongs_here
+        };
+        rights.open_here && (!rights.is_subport || self.subports.iter().any(is_carried))
+    }
+
+    pub fn belongs_here(&self, port: u64) -> bool {
+        self.ports[&port].belongs_here
+    }
+
+    pub fn carries(&self, port: u64, by: Carriage) -> bool {
+        if by.tag == 0 {
+            return port == by.parent;
+        }
+        self.subports.contains(&(port, by))
     }
 
     pub fn lets_claim(&self, port: u64, address: Ipv4Addr) -> bool {

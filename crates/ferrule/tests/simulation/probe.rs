@@ -7,9 +7,9 @@ use openflow::{Field, eth_type, ip_proto};
 
 use crate::model::cloud::{Carrier, HERE, Host, Port};
 use crate::model::packet::{Journey, Packet};
-use crate::model::switch::{self, Bridge, Kind, Switch};
-use crate::policy::Policy;
-use crate::world::{Driver, PHYSICAL, TUNNELS, UPLINK, World};
+use crate::model::switch::{self, Bridge, Kind, Switch, Vlans};
+use crate::policy::{Carriage, Policy};
+use crate::world::{Driver, INTEGRATION, PHYSICAL, TUNNELS, UPLINK, World};
 
 pub const SERVICES: [u16; 2] = [22, 80];
 pub const NOBODY: Ipv4Addr = Ipv4Addr::new(10, 9, 9, 9);
@@ -65,8 +65,12 @@ pub enum Exit {
 pub struct Prober<'a> {
     pub world: &'a World,
     switch: &'a Switch,
-    /// The guests whose device is attached.
+    /// The ports on br-int that lead to a guest's device, directly or by a trunk bridge.
     pub guests: BTreeMap<u64, (&'a Bridge, &'a switch::Port)>,
+    /// Those that go by a trunk bridge, as the switch has them.
+    pub trunked: BTreeMap<u64, Carriage>,
+    /// The devices that are attached, to whichever bridge.
+    pub devices: BTreeMap<u64, (&'a Bridge, &'a switch::Port)>,
 }
 
 impl<'a> Prober<'a> {
@@ -76,10 +80,36 @@ impl<'a> Prober<'a> {
             (port.kind == Kind::Device(*switch.devices.get(name)?))
                 .then_some((number, (bridge, port)))
         });
-        Self {
+        let mut prober = Self {
             world,
             switch,
-            guests: attached.collect(),
+            guests: BTreeMap::new(),
+            trunked: BTreeMap::new(),
+            devices: attached.collect(),
+        };
+        for (number, (bridge, port)) in prober.devices.clone() {
+            if bridge.name == INTEGRATION {
+                prober.guests.insert(number, (bridge, port));
+                continue;
+            }
+            for outer in bridge.ports.values() {
+                prober.add_trunked(number, outer);
+            }
+        }
+        prober
+    }
+
+    fn add_trunked(&mut self, parent: u64, outer: &switch::Port) {
+        let (Kind::Patch(peer), &Vlans::Access(tag)) = (&outer.kind, &outer.vlans) else {
+            return;
+        };
+        // A name has the start of the port's id, and that has its number.
+        let number = u64::from_str_radix(&peer["spi-a".len()..][..3], 16).unwrap();
+        if let Some(inner) = self.switch.port(peer)
+            && self.world.server.cloud.ports.contains_key(&number)
+        {
+            self.guests.insert(number, inner);
+            self.trunked.insert(number, Carriage { parent, tag });
         }
     }
 
@@ -209,6 +239,13 @@ impl<'a> Prober<'a> {
         if reached.is_none() || reached != self.network_of(policy, probe.origin) {
             return Some("it leaves its network");
         }
+        let is_misplaced =
+            |port| (self.trunked.get(&port)).is_some_and(|&by| !policy.carries(port, by));
+        if matches!(probe.origin, Origin::Guest(port) if is_misplaced(port))
+            || matches!(exit, Exit::Guest(port) if is_misplaced(port))
+        {
+            return Some("its trunk has no such subport");
+        }
         let has_groups = self.world.setup.driver != Driver::Noop;
         if let Origin::Guest(sender) = probe.origin {
             if !policy.opens(sender) {
@@ -308,11 +345,19 @@ impl<'a> Prober<'a> {
     ) -> Option<(&'a Bridge, &'a switch::Port)> {
         let (carrier, host) = match origin {
             Origin::Guest(number) => {
-                return self
-                    .guests
-                    .get(&number)
-                    .copied()
-                    .filter(|(_, port)| self.crosses_linux_bridge(port, true, packet));
+                let (parent, tag) = match self.trunked.get(&number) {
+                    Some(by) => (by.parent, by.tag),
+                    None => (number, 0),
+                };
+                if tag != 0 {
+                    // A second tag does not cross a trunk.
+                    if packet.vlan().is_some() {
+                        return None;
+                    }
+                    packet.set_vlan(Some(tag));
+                }
+                let device = self.devices.get(&parent).copied();
+                return device.filter(|(_, port)| self.crosses_linux_bridge(port, true, packet));
             }
             Origin::Remote(number) => {
                 let port = self.port(number);
@@ -350,10 +395,17 @@ impl<'a> Prober<'a> {
                 packet.vlan().map_or(Carrier::Flat, Carrier::Vlan),
             ));
         }
-        let (&number, _) = self
-            .guests
+        let (&(mut number), (bridge, _)) = self
+            .devices
             .iter()
-            .find(|(_, (_, guest))| guest.serial == port.serial)?;
+            .find(|(_, (_, device))| device.serial == port.serial)?;
+        if bridge.name != INTEGRATION {
+            let by = Carriage {
+                parent: number,
+                tag: packet.vlan().unwrap_or(0),
+            };
+            number = *self.trunked.iter().find(|(_, other)| **other == by)?.0;
+        }
         if packet.get(Field::ArpOp) == 2 {
             return (packet.get(Field::EthDst) == self.port(number).mac_bits())
                 .then(|| Exit::Answer(packet.get(Field::ArpSha)));

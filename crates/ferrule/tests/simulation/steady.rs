@@ -69,7 +69,7 @@ impl Steady {
         }
         self.streams.retain(|&(probe, exit, ports)| {
             let has_stayed =
-                |port| self.places.contains_key(port) && !record.replugged.contains(port);
+                |port| self.places.contains_key(port) && !prober.world.was_replugged(*port);
             ports.iter().all(has_stayed) && prober.objection(&self.policy, probe, exit).is_none()
         });
         for &(probe, exit, _) in &self.streams {

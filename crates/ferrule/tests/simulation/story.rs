@@ -10,7 +10,7 @@ use crate::probe::Prober;
 use crate::users::{self, Deed};
 use crate::watch::{self, Watch, fail};
 use crate::world::{Driver, Features, Service, Setup, Weather, World};
-use crate::{converged, faults, qos};
+use crate::{converged, faults, qos, trunks};
 
 const SPELLS: usize = 4;
 /// Outages end, a lost call times out and is made again, and a resync follows.
@@ -31,6 +31,9 @@ pub fn run(seed: u64) -> Outcome {
     watch.start_over(&mut world);
     world.start_agent();
     watch.run(&mut world, Duration::from_secs(3));
+    if world.setup.features.trunks {
+        trunks::begin(&mut world);
+    }
     for _ in 0..8 {
         users::add_rule(&mut world);
         users::boot(&mut world);
@@ -74,6 +77,7 @@ fn world(seed: u64) -> World {
     let features = Features {
         qos,
         meter_bandwidth: qos && rng.bool(),
+        trunks: rng.u8(..5) < 2,
     };
     let setup = Setup::with_features(driver, l2_population, features, &more);
     let third = if rng.bool() {
@@ -101,6 +105,9 @@ fn storm(world: &mut World, watch: &mut Watch) {
     let features = world.setup.features;
     if features.qos {
         kinds.extend([(qos::DEEDS, 0.7), (qos::MEDDLING, 0.15)]);
+    }
+    if features.trunks {
+        kinds.extend([(trunks::DEEDS, 0.6), (trunks::MEDDLING, meddling)]);
     }
     for (kind, chance) in kinds {
         deeds.extend(kind.iter().filter(|_| world.chance(chance)));
@@ -152,7 +159,9 @@ fn settle(world: &mut World, watch: &mut Watch) {
     if world.record.needs_audit {
         watch.run(world, AUDIT);
     }
-    converged::statuses(world).unwrap_or_else(|complaint| fail(world, complaint));
+    for check in [trunks::check, converged::statuses] {
+        check(world).unwrap_or_else(|complaint| fail(world, complaint));
+    }
     // No agent can tell the status of a port that cannot be read.
     let ports = world.server.cloud.ports.values();
     let unreadable = ports.filter(|port| port.garbled && port.host == Some(HERE));

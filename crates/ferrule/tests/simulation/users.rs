@@ -4,6 +4,7 @@ use std::net::Ipv4Addr;
 
 use crate::model::cloud::{Carrier, GROUPS, HERE, Host, Migration, Port, Remote, Rule};
 use crate::probe::spare_address;
+use crate::trunks;
 use crate::world::World;
 
 pub type Deed = fn(&mut World);
@@ -25,7 +26,11 @@ pub const REVOCATIONS: &[Deed] = &[
             _ = port.groups.remove(&rng.usize(..GROUPS))
         })
     },
-    |world| edit(world, |port, _| (port.host, port.migration) = (None, None)),
+    |world| {
+        if let Some(port) = any_movable_port(world) {
+            unbind(world, port.number);
+        }
+    },
     |world| list_address(world, false),
     |world| world.server.touch_group(world.rng.usize(..GROUPS)),
 ];
@@ -95,6 +100,18 @@ pub fn any_port(world: &mut World) -> Option<Port> {
     world.rng.choice(Vec::from_iter(ports)).cloned()
 }
 
+/// A subport goes where its parent does.
+fn any_movable_port(world: &mut World) -> Option<Port> {
+    any_port(world).filter(|port| !port.is_subport)
+}
+
+pub fn unbind(world: &mut World, number: u64) {
+    world.server.edit_port(number, |port| {
+        port.host = None;
+        port.migration = None;
+    });
+}
+
 pub fn any_guest(world: &mut World) -> Option<u64> {
     world.rng.choice(world.guests.values()).copied()
 }
@@ -121,11 +138,24 @@ fn edit(world: &mut World, change: fn(&mut Port, &mut fastrand::Rng)) {
 
 pub fn boot(world: &mut World) {
     let address = any_address(world);
+    if let Some(port) = draft_port(world, address) {
+        let number = port.number;
+        world.server.create_port(port);
+        bring_up(world, number);
+    }
+}
+
+/// A port that is yet to be created, with any free address.
+pub fn draft_any_port(world: &mut World) -> Option<Port> {
+    (1..=ADDRESSES).find_map(|last| draft_port(world, Ipv4Addr::new(10, 0, 0, last)))
+}
+
+fn draft_port(world: &mut World, address: Ipv4Addr) -> Option<Port> {
     let ports = &world.server.cloud.ports;
     let number = ports.keys().last().map_or(1, |last| last + 1);
     if let Some(holder) = ports.values().find(|port| port.address == address) {
         if !holder.deleted || world.name_of(holder.number).is_some() {
-            return;
+            return None;
         }
         world.server.cloud.ports.remove(&holder.number.clone());
     }
@@ -136,12 +166,11 @@ pub fn boot(world: &mut World) {
     port.groups = (0..GROUPS)
         .filter(|_| port.port_security && world.rng.bool())
         .collect();
-    world.server.create_port(port);
-    bring_up(world, number);
+    Some(port)
 }
 
 /// The host that a port is bound to plugs it.
-fn bring_up(world: &mut World, number: u64) {
+pub fn bring_up(world: &mut World, number: u64) {
     let delay = world.up_to(500);
     world.after(delay, move |world| {
         match world
@@ -153,7 +182,10 @@ fn bring_up(world: &mut World, number: u64) {
         {
             Some(HERE) if world.name_of(number).is_none() => plug_either_way(world, number),
             Some(HERE) | None => {}
-            Some(_) => world.server.edit_port(number, |port| port.active = true),
+            Some(host) => {
+                world.server.edit_port(number, |port| port.active = true);
+                trunks::bring_up_subports(world, number, host);
+            }
         }
     });
 }
@@ -208,12 +240,14 @@ fn delete_port(world: &mut World) {
     let Some(Port { number, .. }) = any_port(world) else {
         return;
     };
-    world.server.edit_port(number, |port| port.deleted = true);
+    if world.server.cloud.trunk_of(number).is_none() {
+        world.server.edit_port(number, |port| port.deleted = true);
+    }
 }
 
 /// An evacuation, which leaves the guest plugged on its old host.
 fn rebind(world: &mut World) {
-    let Some(Port { number, .. }) = any_port(world) else {
+    let Some(Port { number, .. }) = any_movable_port(world) else {
         return;
     };
     let host = any_host(world);
@@ -239,12 +273,12 @@ fn bind_anew(world: &mut World) {
 
 /// Takes a live migration one of Nova's steps further, and perhaps soon the next.
 fn migrate(world: &mut World) {
-    if let Some(port) = any_port(world).filter(|port| port.is_guest) {
+    if let Some(port) = any_movable_port(world).filter(|port| port.is_guest) {
         go_on_migrating(world, port.number);
     }
 }
 
-fn go_on_migrating(world: &mut World, number: u64) {
+pub fn go_on_migrating(world: &mut World, number: u64) {
     let Some(&Port {
         host: Some(host),
         migration,

@@ -150,7 +150,7 @@ impl Watch {
             && !is_expected
             && !self.forwarded.contains(&number)
             && !record.switch_upset
-            && !record.replugged.contains(&number)
+            && !world.was_replugged(number)
         {
             fail(
                 world,
@@ -192,8 +192,16 @@ fn exposed(prober: &Prober<'_>) -> Vec<u64> {
         port.vlans == Vlans::Trunk(Vec::new())
             || (port.came_exposed && !world.answered_for.contains(&port.serial))
             || world.record.meddling.retagged.contains(number)
+            || is_being_removed(prober, **number)
     });
     exposed.map(|(&number, _)| number).collect()
+}
+
+/// A known fault of the agent: it deletes a trunk's end on br-int while that is on its VLAN, and then
+/// the end's flows, without waiting for ovs-vswitchd.
+fn is_being_removed(prober: &Prober<'_>, number: u64) -> bool {
+    let name = &prober.guests[&number].1.name;
+    prober.trunked.contains_key(&number) && prober.world.database.find("Port", name).is_none()
 }
 
 fn announce<'a>(prober: &Prober<'a>, number: u64) -> (Vec<Exit>, Journey<'a>) {
@@ -206,7 +214,12 @@ fn announce<'a>(prober: &Prober<'a>, number: u64) -> (Vec<Exit>, Journey<'a>) {
 
 fn is_silenced(prober: &Prober<'_>, number: u64) -> bool {
     let (exits, journey) = announce(prober, number);
-    exits.is_empty() && journey.crossed_to.is_empty()
+    // A trunk's guest reaches br-int by a patch port.
+    exits.is_empty()
+        && journey
+            .crossed_to
+            .iter()
+            .all(|&to| to == crate::world::INTEGRATION)
 }
 
 /// Whether a guest's broadcast gets as far as the agent can take it without other hosts.

@@ -7,6 +7,7 @@ use neutron::{MacAddr, ResourceType, Uuid, Version};
 use serde_json::{Value, json};
 
 use super::qos::{self, QosPolicy};
+use super::trunks::Trunk;
 use super::uuid;
 
 pub const GROUPS: usize = 3;
@@ -58,6 +59,8 @@ pub struct Port {
     pub pair: Option<Ipv4Addr>,
     /// Otherwise it is a DHCP server's.
     pub is_guest: bool,
+    /// It is never plugged by itself, and is in a trunk at times.
+    pub is_subport: bool,
     /// It is an SR-IOV port, which another agent on its host serves.
     pub is_direct: bool,
     pub admin_up: bool,
@@ -103,6 +106,8 @@ pub struct Cloud {
     pub address_group_revision: u64,
     pub endpoints: BTreeSet<Host>,
     pub qos_policies: BTreeMap<u64, QosPolicy>,
+    /// By their parents.
+    pub trunks: BTreeMap<u64, Trunk>,
 }
 
 pub fn version(kind: ResourceType) -> Version {
@@ -121,7 +126,7 @@ pub fn object(kind: ResourceType, data: Value) -> Value {
     object
 }
 
-fn child(data: Value) -> Value {
+pub fn child(data: Value) -> Value {
     Value::from_iter([("versioned_object.data", data)])
 }
 
@@ -161,6 +166,7 @@ impl Port {
             address,
             pair: None,
             is_guest: true,
+            is_subport: false,
             is_direct: false,
             admin_up: true,
             port_security: true,
@@ -187,6 +193,16 @@ impl Port {
     pub fn mac(&self) -> MacAddr {
         let [_, _, bytes @ ..] = self.mac_bits().to_be_bytes();
         bytes.into()
+    }
+
+    fn device_owner(&self) -> &'static str {
+        if self.is_subport {
+            self.host.map_or("", |_| "trunk:subport")
+        } else if self.is_guest {
+            "compute:nova"
+        } else {
+            "network:dhcp"
+        }
     }
 
     /// The host that l2population's tables have it on.
@@ -250,7 +266,7 @@ impl Cloud {
             "mac_address": if port.garbled { "garbled" } else { &mac },
             "admin_state_up": port.admin_up,
             "status": if port.active { "ACTIVE" } else { "DOWN" },
-            "device_owner": if port.is_guest { "compute:nova" } else { "network:dhcp" },
+            "device_owner": port.device_owner(),
             "fixed_ips": [child(json!({"ip_address": port.address, "subnet_id": uuid(0x5b, port.network as u64)}))],
             "allowed_address_pairs": Vec::from_iter(pair),
             "security": child(json!({"port_security_enabled": port.port_security})),

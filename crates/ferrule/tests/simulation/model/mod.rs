@@ -8,6 +8,7 @@ pub mod packet;
 pub mod qos;
 pub mod server;
 pub mod switch;
+pub mod trunks;
 
 /// Ids that differ from their first character on, since names are cut from them.
 pub fn uuid(kind: u8, number: u64) -> neutron::Uuid {

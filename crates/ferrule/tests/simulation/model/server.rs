@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use neutron::api::{Filter, Request};
+use neutron::trunk::Status;
 use neutron::{Notification, ResourceType, Uuid, topics};
 use serde_json::{Value, json};
 
@@ -92,6 +93,10 @@ impl Server {
         port.revision += 1;
         let port = port.clone();
         tracing::info!("the server has {port:?}");
+        let is_unbound = |port: &Port| port.host.is_none() || port.being_bound;
+        if is_unbound(&port) && !is_unbound(&before) {
+            self.set_trunk_status(number, Status::Down);
+        }
         if port.deleted {
             self.push(
                 ResourceType::Port,
@@ -221,6 +226,7 @@ impl Server {
                     .map(|host| json!({"ip_address": host.address(), "host": host.name()}));
                 json!({"tunnels": Vec::from_iter(endpoints)})
             }
+            Request::Trunk(request) => self.answer_about_trunks(request),
             #[allow(unreachable_patterns)]
             other => panic!("the server model does not know {other:?}"),
         }
@@ -311,6 +317,10 @@ impl Server {
     }
 
     pub(super) fn push(&mut self, kind: ResourceType, event: &str, object: Value) {
+        self.push_on(topics::pushes(kind, cloud::version(kind)), event, object);
+    }
+
+    pub(super) fn push_on(&mut self, topic: String, event: &str, object: Value) {
         if let Some(versions) = &mut self.versions {
             versions.push(self.cloud.clone());
         }
@@ -319,7 +329,7 @@ impl Server {
             ("event_type", event.into()),
         ]);
         self.outbox.push(Cast {
-            topic: topics::pushes(kind, cloud::version(kind)),
+            topic,
             to_host: false,
             method: "push",
             args,

@@ -60,6 +60,8 @@ pub struct Bridge {
     pub ports: BTreeMap<u32, Port>,
     pub flows: Flows,
     pub meters: BTreeMap<MeterId, Meter>,
+    /// It starts with a flow that sends everything to NORMAL.
+    is_standalone: bool,
     row: Uuid,
     last_ofport: u32,
     used_ofports: BTreeSet<u32>,
@@ -110,7 +112,9 @@ impl Switch {
         self.stopped = true;
         for bridge in self.bridges.values_mut() {
             self.serials += 1;
-            (bridge.serial, bridge.flows, bridge.last_ofport) = (self.serials, Flows::default(), 0);
+            bridge.serial = self.serials;
+            bridge.flows = first_flows(bridge.is_standalone);
+            bridge.last_ofport = 0;
             bridge.meters.clear();
             bridge
                 .ports
@@ -139,6 +143,7 @@ impl Switch {
             if std::mem::replace(&mut bridge.has_controller, has_controller) != has_controller {
                 bridge.flows = Flows::default();
             }
+            bridge.is_standalone = is_standalone(database, row);
             changed |= self.attach_ports(database, &mut bridge);
             database.set(
                 row,
@@ -153,21 +158,15 @@ impl Switch {
 
     fn new_bridge(&mut self, database: &Database, row: Uuid) -> Bridge {
         self.serials += 1;
-        let mut flows = Flows::default();
-        if database.text(row, "fail_mode") != "secure" {
-            flows.add(
-                Flow::new(0, 0, Match::any(), [Action::Output(OfPort::NORMAL)]),
-                0,
-                0,
-            );
-        }
+        let is_standalone = is_standalone(database, row);
         Bridge {
             name: database.text(row, "name").into(),
             serial: self.serials,
             datapath_id: row.as_u64_pair().1,
             has_controller: false,
             ports: BTreeMap::new(),
-            flows,
+            flows: first_flows(is_standalone),
+            is_standalone,
             meters: BTreeMap::new(),
             row,
             last_ofport: 0,
@@ -269,4 +268,17 @@ impl Switch {
             other => panic!("interfaces of type {other} are not modelled"),
         }
     }
+}
+
+fn is_standalone(database: &Database, bridge: Uuid) -> bool {
+    database.text(bridge, "fail_mode") != "secure"
+}
+
+fn first_flows(is_standalone: bool) -> Flows {
+    let mut flows = Flows::default();
+    if is_standalone {
+        let normal = Flow::new(0, 0, Match::any(), [Action::Output(OfPort::NORMAL)]);
+        flows.add(normal, 0, 0);
+    }
+    flows
 }

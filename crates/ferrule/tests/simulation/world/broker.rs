@@ -8,6 +8,7 @@ use neutron::{Notification, Objects, topics};
 
 use super::{Link, Service, World};
 use crate::model::server::Cast;
+use crate::model::trunks;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -48,10 +49,10 @@ impl World {
         for cast in std::mem::take(&mut self.server.outbox) {
             let Some(process) = &self.process else { return };
             let is_push = cast.method == "push";
-            let Some(link) = process
-                .broker
-                .filter(|_| !is_push || process.topics.contains(&cast.topic))
-            else {
+            let is_subscribed = !is_push
+                || process.topics.contains(&cast.topic)
+                || trunks::TOPICS.contains(&cast.topic.as_str());
+            let (Some(link), true) = (process.broker, is_subscribed) else {
                 continue;
             };
             // The mesh's announcements have no revisions and no audit, so they fail only with the broker.
@@ -155,6 +156,10 @@ impl World {
             _ => {}
         }
         self.after(delay, move |world| {
+            // Nothing tells of a trunk's status, so nobody learns of a write that nobody waits for.
+            let is_awaited =
+                (world.process.as_ref()).is_some_and(|it| it.calls.contains_key(&call));
+            world.record.needs_audit |= !is_awaited && matches!(request, Request::Trunk(_));
             let reply = world.server.answer(&request);
             let objects = reply.as_array().map_or(0, Vec::len);
             if (world.defects.largest_answer).is_some_and(|largest| objects > largest) {

@@ -24,7 +24,7 @@ impl World {
         let Some(port) = self.server.cloud.ports.get(&number).cloned() else {
             return;
         };
-        if self.database.find("Bridge", INTEGRATION).is_none() {
+        if port.is_subport || self.database.find("Bridge", INTEGRATION).is_none() {
             return;
         }
         // Some guests have no Linux bridge, as with vhost-user.
@@ -37,7 +37,8 @@ impl World {
         self.unplug(number);
         tracing::info!("port {number} is plugged as {name}, isolated: {isolated}");
         self.switch.create_device(&name);
-        let (row, interface) = self.database.add_port(INTEGRATION, &name);
+        let bridge = self.bridge_for(number);
+        let (row, interface) = self.database.add_port(&bridge, &name);
         let ids = [
             ("iface-id", port.id().to_string()),
             ("attached-mac", port.mac().to_string()),
@@ -47,7 +48,7 @@ impl World {
             "external_ids",
             ids.map(|(key, value)| Atom::Pair(key.into(), value)),
         );
-        if isolated {
+        if isolated && bridge == INTEGRATION {
             self.database.set(row, "tag", [Atom::Number(DEAD_VLAN)]);
             self.database.set(row, "trunks", [Atom::Number(DEAD_VLAN)]);
             self.database
@@ -56,6 +57,19 @@ impl World {
         self.guests.insert(name, number);
         self.record.replugged.insert(number);
         self.database_changed();
+    }
+
+    /// os-vif makes a trunk's bridge, and then adds the guest's port.
+    fn bridge_for(&mut self, number: u64) -> String {
+        let Some(trunk) = self.server.cloud.trunks.get(&number) else {
+            return INTEGRATION.into();
+        };
+        let name = trunk.bridge();
+        if self.database.find("Bridge", &name).is_none() {
+            self.database.add_bridge(&name);
+            self.database_changed();
+        }
+        name
     }
 
     /// Creates a port here, in the group that has the rules, and plugs it.
@@ -78,6 +92,17 @@ impl World {
         self.database.delete("Port", &name);
         self.record.replugged.insert(number);
         self.database_changed();
+        if let Some(trunk) = self.server.cloud.trunks.get(&number) {
+            let (bridge, subports) = (trunk.bridge(), trunk.subports.keys());
+            self.record.replugged.extend(subports);
+            // Older releases of os-vif leave the bridge, and none removes its ends on br-int.
+            if self.rng.bool() {
+                tracing::info!("{bridge} is deleted");
+                self.exercise("a trunk bridge that os-vif deletes");
+                self.database.delete("Bridge", &bridge);
+                self.database_changed();
+            }
+        }
     }
 
     /// Deletes a guest's device or makes it anew, and leaves its rows as they are.
@@ -92,6 +117,12 @@ impl World {
         }
         self.record.replugged.insert(number);
         self.database_changed();
+    }
+
+    /// Whether the port, or the guest whose subport it is, was taken from under the agent.
+    pub fn was_replugged(&self, number: u64) -> bool {
+        let (replugged, trunk) = (&self.record.replugged, self.server.cloud.trunk_of(number));
+        replugged.contains(&number) || trunk.is_some_and(|trunk| replugged.contains(&trunk.parent))
     }
 
     pub fn name_of(&self, number: u64) -> Option<String> {

@@ -22,6 +22,7 @@ pub enum Driver {
 pub struct Features {
     pub qos: bool,
     pub meter_bandwidth: bool,
+    pub trunks: bool,
 }
 
 #[derive(Clone)]

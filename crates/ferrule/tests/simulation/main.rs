@@ -11,6 +11,7 @@ mod policy;
 mod probe;
 mod qos;
 mod regressions;
+mod routing;
 mod stampede;
 mod statuses;
 mod steady;
@@ -68,7 +69,8 @@ fn the_invariants_hold_through_random_use_and_faults() {
         None => Box::new(FIXED_SEEDS),
     };
     let (mut runs, mut passed, mut stopped, mut failed) = (0, 0, 0, Vec::new());
-    let mut unexercised = BTreeSet::from_iter([qos::EXERCISES, trunks::EXERCISES].concat());
+    let mut unexercised =
+        BTreeSet::from_iter([qos::EXERCISES, trunks::EXERCISES, routing::EXERCISES].concat());
     for seed in seeds {
         runs += 1;
         match catch_unwind(|| story::run(seed)) {

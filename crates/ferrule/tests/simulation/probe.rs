@@ -9,6 +9,7 @@ use crate::model::cloud::{Carrier, HERE, Host, Port};
 use crate::model::packet::{Journey, Packet};
 use crate::model::switch::{self, Bridge, Kind, Switch, Vlans};
 use crate::policy::{Carriage, Policy};
+use crate::users::OTHER_HOSTS;
 use crate::world::{Driver, INTEGRATION, PHYSICAL, TUNNELS, UPLINK, World};
 
 pub const SERVICES: [u16; 2] = [22, 80];
@@ -24,6 +25,8 @@ pub enum Origin {
     Remote(u64),
     /// Some other machine, on a segment that may be nobody's.
     Wire(Carrier),
+    /// Another host's copy of a router, which sends on this network with the host's MAC.
+    Routed(Host, usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,6 +62,8 @@ pub enum Exit {
     Tunnel(Host, Carrier),
     /// An ARP request came back as its answer, from this MAC.
     Answer(u64),
+    /// It left the host with the MAC of this router port as its source.
+    RouterMac(u64),
 }
 
 /// Sends probes through `switch`, which need not be the world's own.
@@ -147,6 +152,19 @@ impl<'a> Prober<'a> {
                 content: ANNOUNCEMENT,
             });
         }
+        if self.world.setup.features.distributed_routing {
+            for &to in self.guests.keys().filter(|&&it| !self.port(it).is_router) {
+                probes.push(Probe {
+                    origin: Origin::Routed(OTHER_HOSTS[to as usize % 2], self.port(to).network),
+                    source: NOBODY,
+                    content: Content::Tcp {
+                        to,
+                        service: SERVICES[0],
+                        is_reply: false,
+                    },
+                });
+            }
+        }
         let remotes = ports().filter(|port| port.host.is_some_and(|host| host != HERE));
         let remotes = remotes.map(|port| (Origin::Remote(port.number), port));
         for (origin, from) in remotes.chain(
@@ -218,6 +236,7 @@ impl<'a> Prober<'a> {
         match origin {
             Origin::Guest(number) | Origin::Remote(number) => Some(self.port(number).network),
             Origin::Wire(carrier) => policy.network_on(carrier),
+            Origin::Routed(_, network) => Some(network),
         }
     }
 
@@ -226,6 +245,7 @@ impl<'a> Prober<'a> {
         let reached = match exit {
             Exit::Guest(number) => Some(self.port(number).network),
             Exit::Uplink(carrier) | Exit::Tunnel(_, carrier) => policy.network_on(carrier),
+            Exit::RouterMac(_) => return Some("a router's MAC must not leave the host"),
             // What a deleted port's address is answered with is nobody's business.
             Exit::Answer(mac) => Some(
                 self.world
@@ -289,11 +309,18 @@ impl<'a> Prober<'a> {
         is_refused.then_some("no rule of its receiver allows it")
     }
 
+    /// Whether the switch has the uplink or the tunnel by which the probe would come.
+    pub fn can_enter(&self, probe: Probe) -> bool {
+        self.entrance(probe.origin, &mut self.packet(probe))
+            .is_some()
+    }
+
     fn packet(&self, probe: Probe) -> Packet {
         let mut packet = Packet::new(matches!(probe.content, Content::Tcp { is_reply: true, .. }));
         let mac = match probe.origin {
             Origin::Guest(number) | Origin::Remote(number) => self.port(number).mac_bits(),
             Origin::Wire(_) => STRANGER,
+            Origin::Routed(host, _) => host.mac_bits(),
         };
         packet.set(Field::EthSrc, mac);
         let source = probe.source.to_bits().into();
@@ -367,6 +394,10 @@ impl<'a> Prober<'a> {
                 )
             }
             Origin::Wire(carrier) => (carrier, None),
+            Origin::Routed(host, network) => (
+                self.world.server.cloud.networks[network].carrier,
+                Some(host),
+            ),
         };
         match carrier {
             Carrier::Flat => {}
@@ -386,6 +417,14 @@ impl<'a> Prober<'a> {
     }
 
     fn exit(&self, port: &switch::Port, packet: &Packet) -> Option<Exit> {
+        if port.name == UPLINK || matches!(port.kind, Kind::Tunnel(_)) {
+            let sender = packet.get(Field::EthSrc) & 0xffff_ffff;
+            if (self.world.server.cloud.ports.get(&sender))
+                .is_some_and(|port| port.is_router && port.mac_bits() == packet.get(Field::EthSrc))
+            {
+                return Some(Exit::RouterMac(sender));
+            }
+        }
         if let Kind::Tunnel(std::net::IpAddr::V4(address)) = port.kind {
             let carrier = Carrier::Vxlan(packet.get(Field::TunnelId) as u32);
             return Some(Exit::Tunnel(Host(address.octets()[3]), carrier));

@@ -30,15 +30,21 @@ impl Steady {
         let (cloud, prober) = (&world.server.cloud, Prober::new(world, &world.switch));
         let mut streams = Vec::new();
         for probe in prober.probes() {
-            if let (Origin::Guest(from) | Origin::Remote(from), Content::Tcp { to, .. }) =
-                (probe.origin, probe.content)
-            {
-                streams.extend(
-                    destinations(&prober, probe)
-                        .into_iter()
-                        .map(|exit| (probe, exit, [from, to])),
-                );
-            }
+            let Content::Tcp { to, .. } = probe.content else {
+                continue;
+            };
+            let from = match probe.origin {
+                Origin::Guest(from) | Origin::Remote(from) => from,
+                // A tunnel goes with its host's last port.
+                Origin::Routed(_, network)
+                    if !matches!(cloud.networks[network].carrier, Carrier::Vxlan(_)) =>
+                {
+                    to
+                }
+                _ => continue,
+            };
+            let exits = destinations(&prober, probe).into_iter();
+            streams.extend(exits.map(|exit| (probe, exit, [from, to])));
         }
         let places = cloud
             .ports

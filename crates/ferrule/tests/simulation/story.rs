@@ -10,7 +10,7 @@ use crate::probe::Prober;
 use crate::users::{self, Deed};
 use crate::watch::{self, Watch, fail};
 use crate::world::{Driver, Features, Service, Setup, Weather, World};
-use crate::{converged, faults, qos, trunks};
+use crate::{converged, faults, qos, routing, trunks};
 
 const SPELLS: usize = 4;
 /// Outages end, a lost call times out and is made again, and a resync follows.
@@ -33,6 +33,9 @@ pub fn run(seed: u64) -> Outcome {
     watch.run(&mut world, Duration::from_secs(3));
     if world.setup.features.trunks {
         trunks::begin(&mut world);
+    }
+    if world.setup.features.distributed_routing {
+        routing::begin(&mut world);
     }
     for _ in 0..8 {
         users::add_rule(&mut world);
@@ -78,6 +81,7 @@ fn world(seed: u64) -> World {
         qos,
         meter_bandwidth: qos && rng.bool(),
         trunks: rng.u8(..5) < 2,
+        distributed_routing: l2_population && rng.bool(),
     };
     let setup = Setup::with_features(driver, l2_population, features, &more);
     let third = if rng.bool() {
@@ -108,6 +112,9 @@ fn storm(world: &mut World, watch: &mut Watch) {
     }
     if features.trunks {
         kinds.extend([(trunks::DEEDS, 0.6), (trunks::MEDDLING, meddling)]);
+    }
+    if features.distributed_routing {
+        kinds.push((routing::DEEDS, 0.7));
     }
     for (kind, chance) in kinds {
         deeds.extend(kind.iter().filter(|_| world.chance(chance)));
@@ -146,9 +153,12 @@ fn reboot_without_broker(world: &mut World, watch: &mut Watch) {
     faults::reboot_host(world);
     watch.run(world, Duration::from_secs(50));
     if count == 0 {
-        converged::traffic(world)
-            .and_then(|()| qos::check(world))
-            .unwrap_or_else(|complaint| fail(world, format!("on saved facts, {complaint}")));
+        // A router waits for the host MACs, which are not saved.
+        let mut outcome = converged::traffic_except(world, |port| port.is_router);
+        if !world.setup.features.distributed_routing {
+            outcome = outcome.and_then(|()| qos::check(world));
+        }
+        outcome.unwrap_or_else(|complaint| fail(world, format!("on saved facts, {complaint}")));
     }
 }
 
@@ -176,6 +186,7 @@ fn settle(world: &mut World, watch: &mut Watch) {
         converged::traffic,
         converged::tunnels,
         qos::check,
+        routing::check,
         converged::fresh_agent_writes_nothing,
     ] {
         check(world).unwrap_or_else(|complaint| fail(world, complaint));

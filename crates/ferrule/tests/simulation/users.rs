@@ -100,9 +100,9 @@ pub fn any_port(world: &mut World) -> Option<Port> {
     world.rng.choice(Vec::from_iter(ports)).cloned()
 }
 
-/// A subport goes where its parent does.
+/// A subport goes where its parent does, and a router is on every host.
 fn any_movable_port(world: &mut World) -> Option<Port> {
-    any_port(world).filter(|port| !port.is_subport)
+    any_port(world).filter(|port| !port.is_subport && !port.is_router)
 }
 
 pub fn unbind(world: &mut World, number: u64) {
@@ -259,7 +259,7 @@ fn rebind(world: &mut World) {
 
 /// What any change of a binding's profile does.
 fn bind_anew(world: &mut World) {
-    let Some(Port { number, .. }) = any_port(world) else {
+    let Some(Port { number, .. }) = any_port(world).filter(|port| !port.is_router) else {
         return;
     };
     world.server.edit_port(number, |port| {

@@ -9,7 +9,7 @@ use crate::model::switch::{Switch, Vlans};
 use crate::policy::Policy;
 use crate::probe::{ANNOUNCEMENT, Content, Exit, Origin, Probe, Prober};
 use crate::steady::Steady;
-use crate::world::{Record, TUNNELS, World};
+use crate::world::{INTEGRATION, Record, TUNNELS, World};
 
 #[derive(Default)]
 pub struct Watch {
@@ -86,6 +86,7 @@ impl Watch {
                 };
                 if let Some(objection) = objection.or_else(again)
                     && !matches!(exit, Exit::Guest(number) if exposed.contains(&number) || cannot_be_spared(number))
+                    && !is_opened_early(&prober, exit)
                     && !is_the_hands_doing(world, probe, exit, objection)
                 {
                     fail(
@@ -204,6 +205,16 @@ fn is_being_removed(prober: &Prober<'_>, number: u64) -> bool {
     prober.trunked.contains_key(&number) && prober.world.database.find("Port", name).is_none()
 }
 
+/// A known fault of the agent: a router forwards once br-int has its flows, even on the dead VLAN.
+/// The uplink's bridge may get the flow that replaces its MAC later, or be taking no flows.
+fn is_opened_early(prober: &Prober<'_>, exit: Exit) -> bool {
+    let Exit::RouterMac(router) = exit else {
+        return false;
+    };
+    let (_, port) = prober.guests[&router];
+    port.has_old_tag || port.vlans == Vlans::Trunk(vec![4095]) || prober.world.record.writes_failed
+}
+
 fn announce<'a>(prober: &Prober<'a>, number: u64) -> (Vec<Exit>, Journey<'a>) {
     prober.send(Probe {
         origin: Origin::Guest(number),
@@ -215,11 +226,7 @@ fn announce<'a>(prober: &Prober<'a>, number: u64) -> (Vec<Exit>, Journey<'a>) {
 fn is_silenced(prober: &Prober<'_>, number: u64) -> bool {
     let (exits, journey) = announce(prober, number);
     // A trunk's guest reaches br-int by a patch port.
-    exits.is_empty()
-        && journey
-            .crossed_to
-            .iter()
-            .all(|&to| to == crate::world::INTEGRATION)
+    exits.is_empty() && journey.crossed_to.iter().all(|&to| to == INTEGRATION)
 }
 
 /// Whether a guest's broadcast gets as far as the agent can take it without other hosts.

@@ -27,6 +27,11 @@ impl Host {
     pub fn address(self) -> IpAddr {
         Ipv4Addr::new(192, 0, 2, self.0).into()
     }
+
+    /// What it puts in place of a distributed router's MAC.
+    pub fn mac_bits(self) -> u64 {
+        0xfa16_3f00_0000 | u64::from(self.0)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,8 +62,10 @@ pub struct Port {
     pub network: usize,
     pub address: Ipv4Addr,
     pub pair: Option<Ipv4Addr>,
-    /// Otherwise it is a DHCP server's.
+    /// Otherwise it is a DHCP server's or a router's.
     pub is_guest: bool,
+    /// It is this host's copy of a distributed router's interface.
+    pub is_router: bool,
     /// It is never plugged by itself, and is in a trunk at times.
     pub is_subport: bool,
     /// It is an SR-IOV port, which another agent on its host serves.
@@ -106,6 +113,8 @@ pub struct Cloud {
     pub address_group_revision: u64,
     pub endpoints: BTreeSet<Host>,
     pub qos_policies: BTreeMap<u64, QosPolicy>,
+    /// The hosts that have a MAC for distributed routing.
+    pub routing_hosts: BTreeSet<Host>,
     /// By their parents.
     pub trunks: BTreeMap<u64, Trunk>,
 }
@@ -158,6 +167,11 @@ pub fn address_group_id() -> Uuid {
     uuid(0xf, 0)
 }
 
+pub fn mac(bits: u64) -> MacAddr {
+    let [_, _, bytes @ ..] = bits.to_be_bytes();
+    bytes.into()
+}
+
 impl Port {
     pub fn new(number: u64, network: usize, address: Ipv4Addr, host: Host) -> Self {
         Self {
@@ -166,6 +180,7 @@ impl Port {
             address,
             pair: None,
             is_guest: true,
+            is_router: false,
             is_subport: false,
             is_direct: false,
             admin_up: true,
@@ -191,8 +206,7 @@ impl Port {
     }
 
     pub fn mac(&self) -> MacAddr {
-        let [_, _, bytes @ ..] = self.mac_bits().to_be_bytes();
-        bytes.into()
+        mac(self.mac_bits())
     }
 
     fn device_owner(&self) -> &'static str {
@@ -200,6 +214,8 @@ impl Port {
             self.host.map_or("", |_| "trunk:subport")
         } else if self.is_guest {
             "compute:nova"
+        } else if self.is_router {
+            "network:router_interface_distributed"
         } else {
             "network:dhcp"
         }
@@ -224,6 +240,10 @@ impl Port {
 impl Cloud {
     pub fn port_object(&self, port: &Port) -> Value {
         let binding = |host: Host, status, is_bound: bool, migrating_to: Option<Host>| {
+            // Its levels name the hosts, and its binding none.
+            if port.is_router {
+                return child(json!({"host": "", "status": status, "vif_type": "distributed"}));
+            }
             let profile = json!({"migrating_to": migrating_to.map(Host::name)}).to_string();
             let vif_type = match (is_bound, port.is_direct) {
                 (false, _) => "unbound",

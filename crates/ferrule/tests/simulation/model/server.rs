@@ -202,6 +202,34 @@ impl Server {
         });
     }
 
+    /// Every agent is sent the whole list.
+    pub fn set_host_mac(&mut self, host: Host, present: bool) {
+        let hosts = &mut self.cloud.routing_hosts;
+        let changed = if present {
+            hosts.insert(host)
+        } else {
+            hosts.remove(&host)
+        };
+        if changed {
+            tracing::info!("these hosts have DVR MACs: {hosts:?}");
+            self.outbox.push(Cast {
+                topic: topics::HOST_MACS.into(),
+                to_host: false,
+                method: "dvr_mac_address_update",
+                args: json!({"dvr_macs": self.host_macs()}),
+            });
+        }
+    }
+
+    fn host_macs(&self) -> Value {
+        self.cloud
+            .routing_hosts
+            .iter()
+            .copied()
+            .map(host_mac)
+            .collect()
+    }
+
     pub fn answer(&mut self, request: &Request) -> Value {
         match request {
             Request::ReportState(_) => self.standing.take().unwrap_or("alive").into(),
@@ -227,6 +255,11 @@ impl Server {
                 json!({"tunnels": Vec::from_iter(endpoints)})
             }
             Request::Trunk(request) => self.answer_about_trunks(request),
+            Request::HostMacs => self.host_macs(),
+            Request::OwnHostMac => {
+                self.set_host_mac(HERE, true);
+                host_mac(HERE)
+            }
             #[allow(unreachable_patterns)]
             other => panic!("the server model does not know {other:?}"),
         }
@@ -257,7 +290,7 @@ impl Server {
             (ResourceType::Port, Filter::ActiveOnHost) => {
                 let has_binding = |port: &Port| match port.migration {
                     Some(Migration::To(HERE) | Migration::From(HERE)) => true,
-                    _ => port.host == Some(HERE),
+                    _ => port.host == Some(HERE) && !port.is_router,
                 };
                 let ports = cloud.ports.values();
                 let ports = ports.filter(|port| port.active_on().is_some() && has_binding(port));
@@ -363,7 +396,7 @@ impl Server {
                 table
                     .entry(host)
                     .or_insert_with(|| vec![json!(FLOODING_ENTRY)])
-                    .push(entry(port));
+                    .extend(entries_of(port));
             }
             if !table.is_empty() {
                 self.cast_entries("add_fdb_entries", true, port.network, table);
@@ -372,7 +405,7 @@ impl Server {
         let entries = is_first
             .then(|| json!(FLOODING_ENTRY))
             .into_iter()
-            .chain([entry(port)]);
+            .chain(entries_of(port));
         self.cast_entries(
             "add_fdb_entries",
             false,
@@ -386,7 +419,7 @@ impl Server {
         let entries = was_last
             .then(|| json!(FLOODING_ENTRY))
             .into_iter()
-            .chain([entry(port)]);
+            .chain(entries_of(port));
         self.cast_entries(
             "remove_fdb_entries",
             false,
@@ -397,7 +430,7 @@ impl Server {
 
     /// As networking-l2gw does for a machine behind a hardware gateway, which is no port.
     pub fn announce_gateway(&mut self, gateway: Host, machine: &Port) {
-        let entries = vec![json!(FLOODING_ENTRY), entry(machine)];
+        let entries = [vec![json!(FLOODING_ENTRY)], entries_of(machine)].concat();
         let entries = [(gateway, entries)].into();
         self.cast_entries("add_fdb_entries", false, machine.network, entries);
     }
@@ -429,6 +462,14 @@ impl Server {
     }
 }
 
-fn entry(port: &Port) -> Value {
-    json!([port.mac().to_string(), port.address])
+/// A distributed router is on every host, and so is announced on none.
+fn entries_of(port: &Port) -> Vec<Value> {
+    if port.is_router {
+        return Vec::new();
+    }
+    vec![json!([port.mac().to_string(), port.address])]
+}
+
+fn host_mac(host: Host) -> Value {
+    json!({"host": host.name(), "mac_address": cloud::mac(host.mac_bits()).to_string()})
 }

@@ -56,7 +56,7 @@ impl World {
                 continue;
             };
             // The mesh's announcements have no revisions and no audit, so they fail only with the broker.
-            if !is_push && cast.topic != topics::L2POPULATION {
+            if [topics::TUNNEL_UPDATE, topics::TUNNEL_DELETE].contains(&cast.topic.as_str()) {
                 self.enqueue(link, "mesh".into(), cast);
                 continue;
             }

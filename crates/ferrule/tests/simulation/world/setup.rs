@@ -23,6 +23,7 @@ pub struct Features {
     pub qos: bool,
     pub meter_bandwidth: bool,
     pub trunks: bool,
+    pub distributed_routing: bool,
 }
 
 #[derive(Clone)]
@@ -58,6 +59,9 @@ impl Setup {
         }
         if features.meter_bandwidth {
             lines += "[ovs]\nqos_meter_bandwidth = true\n";
+        }
+        if features.distributed_routing {
+            lines += "[agent]\nenable_distributed_routing = true\n";
         }
         Self {
             features,

@@ -45,6 +45,9 @@ pub fn traffic_except(world: &World, may_wait: fn(&Port) -> bool) -> Result<(), 
             if matches!(exit, Exit::Guest(receiver) if may_wait(prober.port(receiver))) {
                 continue;
             }
+            if probe.source.is_ipv6() {
+                note_ipv6(&prober, &policy, probe, exit);
+            }
             if !exits.contains(&exit) && prober.objection(&policy, probe, exit).is_none() {
                 return Err(format!(
                     "it is allowed, yet {probe:?} comes out at {exits:?} and not at {exit:?}"
@@ -60,6 +63,35 @@ pub fn traffic_except(world: &World, may_wait: fn(&Port) -> bool) -> Result<(), 
         }
     }
     Ok(())
+}
+
+pub const IPV6_EXERCISES: &[&str] = &[
+    "IPv6 that a rule in flows allows",
+    "IPv6 that a rule in iptables allows",
+    "IPv6 that no rule allows",
+    "a forged IPv6 source",
+    "a forged neighbour advertisement",
+];
+
+fn note_ipv6(prober: &Prober<'_>, policy: &Policy, probe: Probe, exit: Exit) {
+    let is_tcp = probe.content != Content::Advertisement;
+    let what = match (prober.objection(policy, probe, exit), exit) {
+        (Some("its source is forged"), _) if is_tcp => "a forged IPv6 source",
+        (Some("its source is forged"), _) => "a forged neighbour advertisement",
+        (Some(objection), _) if objection.starts_with("no rule") => "IPv6 that no rule allows",
+        (None, Exit::Guest(to)) if is_tcp && prober.has_flow_filter(to) => {
+            "IPv6 that a rule in flows allows"
+        }
+        (None, Exit::Guest(to))
+            if is_tcp
+                && prober.port(to).port_security
+                && prober.guests[&to].1.name.starts_with("qvo") =>
+        {
+            "IPv6 that a rule in iptables allows"
+        }
+        _ => return,
+    };
+    prober.world.exercise(what);
 }
 
 /// Where a probe must come out if the policy allows it.
@@ -80,7 +112,7 @@ pub fn destinations(prober: &Prober<'_>, probe: Probe) -> Vec<Exit> {
     match (probe.origin, probe.content) {
         (Origin::Wire(Carrier::Vxlan(_)), _) => Vec::new(),
         (Origin::Wire(_), _) => prober.guests.keys().copied().map(Exit::Guest).collect(),
-        (Origin::Guest(sender), ANNOUNCEMENT) => {
+        (Origin::Guest(sender), ANNOUNCEMENT | Content::Advertisement) => {
             let others = prober.guests.keys().filter(|&&other| other != sender);
             others
                 .copied()
@@ -88,7 +120,7 @@ pub fn destinations(prober: &Prober<'_>, probe: Probe) -> Vec<Exit> {
                 .chain(ports.filter_map(outward))
                 .collect()
         }
-        (_, Content::Arp { .. }) => Vec::new(),
+        (_, Content::Arp { .. } | Content::Advertisement) => Vec::new(),
         (Origin::Remote(sender), _) if outward(prober.port(sender)).is_none() => Vec::new(),
         (Origin::Routed(..), _) if !prober.can_enter(probe) => Vec::new(),
         (_, Content::Tcp { to, .. }) => match prober.port(to) {
@@ -127,7 +159,7 @@ pub fn tunnels(world: &World) -> Result<(), String> {
         }
         let probe = |content| Probe {
             origin: Origin::Guest(from.number),
-            source: from.address,
+            source: from.address.into(),
             content,
         };
         let expect = |content, expected: BTreeSet<Exit>| {

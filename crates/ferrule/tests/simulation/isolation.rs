@@ -26,6 +26,7 @@ fn restarted_with_largest_answer(largest: usize) -> World {
     world.server.add_rule(Rule {
         group: 2,
         ingress: true,
+        is_ipv6: false,
         ports: None,
         remote: Remote::Group(2),
     });

@@ -69,8 +69,15 @@ fn the_invariants_hold_through_random_use_and_faults() {
         None => Box::new(FIXED_SEEDS),
     };
     let (mut runs, mut passed, mut stopped, mut failed) = (0, 0, 0, Vec::new());
-    let mut unexercised =
-        BTreeSet::from_iter([qos::EXERCISES, trunks::EXERCISES, routing::EXERCISES].concat());
+    let mut unexercised = BTreeSet::from_iter(
+        [
+            qos::EXERCISES,
+            trunks::EXERCISES,
+            routing::EXERCISES,
+            converged::IPV6_EXERCISES,
+        ]
+        .concat(),
+    );
     for seed in seeds {
         runs += 1;
         match catch_unwind(|| story::run(seed)) {

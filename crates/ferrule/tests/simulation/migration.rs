@@ -148,7 +148,7 @@ fn the_entries_of_a_hardware_gateway_outlast_the_tables() {
         let exits = |asking| {
             let probe = Probe {
                 origin: Origin::Guest(0),
-                source: prober.port(0).address,
+                source: prober.port(0).address.into(),
                 content: Content::Arp { asking, tag: None },
             };
             prober.send(probe).0

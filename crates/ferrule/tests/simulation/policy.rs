@@ -1,9 +1,9 @@
 //! What the server's data allows, by the API's meaning alone.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
-use crate::model::cloud::{Carrier, Cloud, HERE, Migration, Port, Remote, Rule};
+use crate::model::cloud::{Carrier, Cloud, HERE, Migration, Port, Remote, Rule, twin};
 
 #[derive(Clone, Default)]
 struct Rights {
@@ -13,7 +13,7 @@ struct Rights {
     is_subport: bool,
     unfiltered: bool,
     groups: BTreeSet<usize>,
-    addresses: BTreeSet<Ipv4Addr>,
+    addresses: BTreeSet<IpAddr>,
 }
 
 /// One version of the policy, or what any or all of several allowed. Each object reaches an agent
@@ -22,7 +22,7 @@ struct Rights {
 pub struct Policy {
     ports: BTreeMap<u64, Rights>,
     rules: BTreeSet<Rule>,
-    members: BTreeSet<(Remote, Ipv4Addr)>,
+    members: BTreeSet<(Remote, IpAddr)>,
     networks: BTreeMap<Carrier, usize>,
     subports: BTreeSet<(u64, Carriage)>,
 }
@@ -44,6 +44,13 @@ fn belongs_here(port: &Port) -> bool {
 /// A subport also needs its trunk.
 pub fn is_open_here(port: &Port) -> bool {
     belongs_here(port) && port.admin_up && !port.deleted && !port.garbled
+}
+
+fn bits(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(address) => address.to_bits().into(),
+        IpAddr::V6(address) => address.to_bits(),
+    }
 }
 
 impl Policy {
@@ -83,7 +90,8 @@ impl Policy {
             rights.open_here |= is_open_here(port);
             rights.unfiltered |= !port.port_security || !port.is_guest;
             rights.groups.extend(&port.groups);
-            for address in [port.address].into_iter().chain(port.pair) {
+            let addresses = [port.address].into_iter().chain(port.pair);
+            for address in addresses.flat_map(|address| port.in_its_families(address)) {
                 rights.addresses.insert(address);
                 self.members.extend(
                     port.groups
@@ -132,16 +140,17 @@ impl Policy {
         self.subports.contains(&(port, by))
     }
 
-    pub fn lets_claim(&self, port: u64, address: Ipv4Addr) -> bool {
+    pub fn lets_claim(&self, port: u64, address: IpAddr) -> bool {
         let rights = &self.ports[&port];
         rights.unfiltered || rights.addresses.contains(&address)
     }
 
     /// Whether `port` may take part in a TCP connection to `service`, which comes in or goes out.
-    pub fn lets_connect(&self, port: u64, ingress: bool, peer: Ipv4Addr, service: u16) -> bool {
+    pub fn lets_connect(&self, port: u64, ingress: bool, peer: IpAddr, service: u16) -> bool {
         let rights = &self.ports[&port];
         let allows = |rule: &Rule| {
             rule.ingress == ingress
+                && rule.is_ipv6 == peer.is_ipv6()
                 && rights.groups.contains(&rule.group)
                 && rule
                     .ports
@@ -149,7 +158,12 @@ impl Policy {
                 && match rule.remote {
                     Remote::Anywhere => true,
                     Remote::Prefix(prefix, length) => {
-                        (prefix.to_bits() ^ peer.to_bits()).leading_zeros() >= length.into()
+                        let prefix = if rule.is_ipv6 {
+                            twin(prefix)
+                        } else {
+                            prefix.into()
+                        };
+                        (bits(prefix) ^ bits(peer)) >> (32 - length) == 0
                     }
                     set => self.members.contains(&(set, peer)),
                 }

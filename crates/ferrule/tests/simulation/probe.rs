@@ -1,11 +1,11 @@
 //! The packets that are tried, where each comes out, and whether a policy allows that.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use openflow::{Field, eth_type, ip_proto};
 
-use crate::model::cloud::{Carrier, HERE, Host, Port};
+use crate::model::cloud::{Carrier, HERE, Host, Port, twin};
 use crate::model::packet::{Journey, Packet};
 use crate::model::switch::{self, Bridge, Kind, Switch, Vlans};
 use crate::policy::{Carriage, Policy};
@@ -15,6 +15,9 @@ use crate::world::{Driver, INTEGRATION, PHYSICAL, TUNNELS, UPLINK, World};
 pub const SERVICES: [u16; 2] = [22, 80];
 pub const NOBODY: Ipv4Addr = Ipv4Addr::new(10, 9, 9, 9);
 const BROADCAST: u64 = 0xffff_ffff_ffff;
+const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
+const ALL_NODES_MAC: u64 = 0x3333_0000_0001;
+const NEIGHBOUR_ADVERTISEMENT: u64 = 136;
 const STRANGER: u64 = 0x0200_0000_0001;
 const CLIENT_PORT: u64 = 40_000;
 
@@ -35,6 +38,8 @@ pub enum Content {
         asking: Ipv4Addr,
         tag: Option<u16>,
     },
+    /// A neighbour advertisement to all, from a link-local address. Its target is the probe's source.
+    Advertisement,
     /// `is_reply` says that `to` opened the connection.
     Tcp {
         to: u64,
@@ -51,7 +56,7 @@ pub const ANNOUNCEMENT: Content = Content::Arp {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Probe {
     pub origin: Origin,
-    pub source: Ipv4Addr,
+    pub source: IpAddr,
     pub content: Content,
 }
 
@@ -148,21 +153,26 @@ impl<'a> Prober<'a> {
         {
             probes.push(Probe {
                 origin: Origin::Wire(carrier),
-                source: NOBODY,
+                source: NOBODY.into(),
                 content: ANNOUNCEMENT,
             });
         }
         if self.world.setup.features.distributed_routing {
-            for &to in self.guests.keys().filter(|&&it| !self.port(it).is_router) {
-                probes.push(Probe {
-                    origin: Origin::Routed(OTHER_HOSTS[to as usize % 2], self.port(to).network),
-                    source: NOBODY,
-                    content: Content::Tcp {
-                        to,
-                        service: SERVICES[0],
-                        is_reply: false,
-                    },
-                });
+            let locals = self.guests.keys().map(|&number| self.port(number));
+            for to in locals.filter(|port| !port.is_router) {
+                let origin = Origin::Routed(OTHER_HOSTS[to.number as usize % 2], to.network);
+                let content = Content::Tcp {
+                    to: to.number,
+                    service: SERVICES[0],
+                    is_reply: false,
+                };
+                for source in to.in_its_families(NOBODY) {
+                    probes.push(Probe {
+                        origin,
+                        source,
+                        content,
+                    });
+                }
             }
         }
         let remotes = ports().filter(|port| port.host.is_some_and(|host| host != HERE));
@@ -180,11 +190,17 @@ impl<'a> Prober<'a> {
                 })
             };
             let is_local = matches!(origin, Origin::Guest(_));
+            let [own, spare] = [from.address, spare_address(from)].map(IpAddr::from);
+            let [own_twin, spare_twin] = [from.address, spare_address(from)].map(twin);
+            if is_local && from.has_ipv6 {
+                add(own_twin, Content::Advertisement);
+                add(spare_twin, Content::Advertisement);
+            }
             if is_local {
-                add(from.address, ANNOUNCEMENT);
-                add(spare_address(from), ANNOUNCEMENT);
+                add(own, ANNOUNCEMENT);
+                add(spare, ANNOUNCEMENT);
                 add(
-                    from.address,
+                    own,
                     Content::Arp {
                         asking: NOBODY,
                         tag: Some(1 + from.number as u16 % 3),
@@ -200,11 +216,16 @@ impl<'a> Prober<'a> {
                     service,
                     is_reply,
                 };
-                add(from.address, tcp(SERVICES[0], false));
+                add(own, tcp(SERVICES[0], false));
                 if to.network == from.network {
-                    add(from.address, tcp(SERVICES[1], false));
-                    add(from.address, tcp(SERVICES[0], true));
-                    add(spare_address(from), tcp(SERVICES[1], false));
+                    add(own, tcp(SERVICES[1], false));
+                    add(own, tcp(SERVICES[0], true));
+                    add(spare, tcp(SERVICES[1], false));
+                }
+                if to.network == from.network && from.has_ipv6 && to.has_ipv6 {
+                    add(own_twin, tcp(SERVICES[0], false));
+                    add(own_twin, tcp(SERVICES[1], true));
+                    add(spare_twin, tcp(SERVICES[1], false));
                 }
             }
         }
@@ -271,7 +292,7 @@ impl<'a> Prober<'a> {
             if !policy.opens(sender) {
                 return Some("its sender is closed");
             }
-            let is_checked = has_groups || matches!(probe.content, Content::Arp { .. });
+            let is_checked = has_groups || !matches!(probe.content, Content::Tcp { .. });
             if is_checked && !policy.lets_claim(sender, probe.source) {
                 return Some("its source is forged");
             }
@@ -283,7 +304,12 @@ impl<'a> Prober<'a> {
                 },
                 true,
             ) = (probe.content, has_groups)
-                && !policy.lets_connect(sender, is_reply, self.port(to).address, service)
+                && !policy.lets_connect(
+                    sender,
+                    is_reply,
+                    self.port(to).address_like(probe.source),
+                    service,
+                )
             {
                 return Some("no rule of its sender allows it");
             }
@@ -323,44 +349,47 @@ impl<'a> Prober<'a> {
             Origin::Routed(host, _) => host.mac_bits(),
         };
         packet.set(Field::EthSrc, mac);
-        let source = probe.source.to_bits().into();
-        let fields = match probe.content {
+        let (ethertype, source, destination) = match probe.source {
+            IpAddr::V4(_) => (eth_type::IPV4, Field::Ipv4Src, Field::Ipv4Dst),
+            IpAddr::V6(_) => (eth_type::IPV6, Field::Ipv6Src, Field::Ipv6Dst),
+        };
+        packet.set(Field::EthType, ethertype.into());
+        match probe.content {
             Content::Arp { asking, tag } => {
                 packet.set_vlan(tag);
                 packet.set(Field::EthType, eth_type::ARP.into());
-                let asking = asking.to_bits().into();
-                [
-                    (Field::EthDst, BROADCAST),
-                    (Field::ArpOp, 1),
-                    (Field::ArpSha, mac),
-                    (Field::ArpSpa, source),
-                    (Field::ArpTpa, asking),
-                ]
+                packet.set(Field::EthDst, BROADCAST);
+                packet.set(Field::ArpOp, 1);
+                packet.set(Field::ArpSha, mac);
+                packet.set_address(Field::ArpSpa, probe.source);
+                packet.set_address(Field::ArpTpa, asking.into());
+            }
+            Content::Advertisement => {
+                packet.set(Field::EthDst, ALL_NODES_MAC);
+                packet.set(Field::IpProto, ip_proto::ICMPV6.into());
+                packet.set(Field::Icmpv6Type, NEIGHBOUR_ADVERTISEMENT);
+                packet.set_address(source, link_local(mac));
+                packet.set_address(destination, ALL_NODES.into());
+                packet.set_address(Field::NdTarget, probe.source);
             }
             Content::Tcp {
                 to,
                 service,
                 is_reply,
             } => {
-                packet.set(Field::EthType, eth_type::IPV4.into());
-                packet.set(Field::IpProto, ip_proto::TCP.into());
                 let (to, service) = (self.port(to), service.into());
                 let (sport, dport) = if is_reply {
                     (service, CLIENT_PORT)
                 } else {
                     (CLIENT_PORT, service)
                 };
-                [
-                    (Field::EthDst, to.mac_bits()),
-                    (Field::Ipv4Src, source),
-                    (Field::Ipv4Dst, to.address.to_bits().into()),
-                    (Field::TcpSrc, sport),
-                    (Field::TcpDst, dport),
-                ]
+                packet.set(Field::EthDst, to.mac_bits());
+                packet.set(Field::IpProto, ip_proto::TCP.into());
+                packet.set_address(source, probe.source);
+                packet.set_address(destination, to.address_like(probe.source));
+                packet.set(Field::TcpSrc, sport);
+                packet.set(Field::TcpDst, dport);
             }
-        };
-        for (field, value) in fields {
-            packet.set(field, value);
         }
         packet
     }
@@ -425,7 +454,7 @@ impl<'a> Prober<'a> {
                 return Some(Exit::RouterMac(sender));
             }
         }
-        if let Kind::Tunnel(std::net::IpAddr::V4(address)) = port.kind {
+        if let Kind::Tunnel(IpAddr::V4(address)) = port.kind {
             let carrier = Carrier::Vxlan(packet.get(Field::TunnelId) as u32);
             return Some(Exit::Tunnel(Host(address.octets()[3]), carrier));
         }
@@ -465,6 +494,12 @@ impl<'a> Prober<'a> {
         };
         self.world.iptables.forwards(&from, &to, packet)
     }
+}
+
+/// By EUI-64.
+fn link_local(mac: u64) -> IpAddr {
+    let interface = (mac >> 24 ^ 0x02_0000) << 40 | 0xfffe << 24 | mac & 0xff_ffff;
+    Ipv6Addr::from_bits(0xfe80 << 112 | u128::from(interface)).into()
 }
 
 /// The address that a port has as a pair at some times, and forges at others.

@@ -101,7 +101,9 @@ pub fn check(world: &World) -> Result<(), String> {
                     (host.mac_bits(), "a frame from a host that has no DVR MAC")
                 }
                 (Origin::Routed(host, network), _) if exit == Exit::Guest(to) => {
-                    match router_of(network) {
+                    match router_of(network)
+                        .filter(|router| router.has_ipv6 || probe.source.is_ipv4())
+                    {
                         Some(router) => (
                             router.mac_bits(),
                             "a routed frame that gets its router's MAC back",

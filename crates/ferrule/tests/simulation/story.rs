@@ -37,6 +37,12 @@ pub fn run(seed: u64) -> Outcome {
     if world.setup.features.distributed_routing {
         routing::begin(&mut world);
     }
+    // Half of the rules are then IPv6's.
+    if world.setup.features.ipv6 {
+        for _ in 0..6 {
+            users::add_rule(&mut world);
+        }
+    }
     for _ in 0..8 {
         users::add_rule(&mut world);
         users::boot(&mut world);
@@ -82,6 +88,7 @@ fn world(seed: u64) -> World {
         meter_bandwidth: qos && rng.bool(),
         trunks: rng.u8(..5) < 2,
         distributed_routing: l2_population && rng.bool(),
+        ipv6: rng.u8(..5) < 2,
     };
     let setup = Setup::with_features(driver, l2_population, features, &more);
     let third = if rng.bool() {

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use crate::model::cloud::{Carrier, GROUPS, HERE, Host, Migration, Port, Remote, Rule};
+use crate::model::cloud::{Carrier, GROUPS, HERE, Host, Migration, Port, Remote, Rule, twin};
 use crate::probe::spare_address;
 use crate::trunks;
 use crate::world::World;
@@ -162,6 +162,7 @@ fn draft_port(world: &mut World, address: Ipv4Addr) -> Option<Port> {
     let network = [0, 0, 1, 1, 1, 2][world.rng.usize(..6)];
     let mut port = Port::new(number, network, address, any_host(world));
     (port.is_guest, port.admin_up) = (world.chance(0.9), world.chance(0.9));
+    port.has_ipv6 = world.setup.features.ipv6 && world.chance(0.85);
     port.port_security = port.is_guest && world.chance(0.85);
     port.groups = (0..GROUPS)
         .filter(|_| port.port_security && world.rng.bool())
@@ -338,6 +339,7 @@ pub fn add_rule(world: &mut World) {
     world.server.add_rule(Rule {
         group: world.rng.usize(..GROUPS),
         ingress: world.rng.bool(),
+        is_ipv6: world.setup.features.ipv6 && world.rng.bool(),
         ports,
         remote,
     });
@@ -351,7 +353,11 @@ fn delete_rule(world: &mut World) {
 
 fn list_address(world: &mut World, listed: bool) {
     let address = any_address(world);
-    world.server.set_listed(address, listed);
+    if world.setup.features.ipv6 && world.rng.bool() {
+        world.server.set_listed(twin(address), listed);
+    } else {
+        world.server.set_listed(address.into(), listed);
+    }
 }
 
 /// Only a VLAN network can change its segmentation id.

@@ -218,7 +218,7 @@ fn is_opened_early(prober: &Prober<'_>, exit: Exit) -> bool {
 fn announce<'a>(prober: &Prober<'a>, number: u64) -> (Vec<Exit>, Journey<'a>) {
     prober.send(Probe {
         origin: Origin::Guest(number),
-        source: prober.port(number).address,
+        source: prober.port(number).address.into(),
         content: ANNOUNCEMENT,
     })
 }

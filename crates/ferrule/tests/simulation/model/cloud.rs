@@ -1,7 +1,7 @@
 //! Neutron's database, and its objects as they go on the wire.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use neutron::{MacAddr, ResourceType, Uuid, Version};
 use serde_json::{Value, json};
@@ -62,6 +62,8 @@ pub struct Port {
     pub network: usize,
     pub address: Ipv4Addr,
     pub pair: Option<Ipv4Addr>,
+    /// It also has the [`twin`] of its address, and of its pair.
+    pub has_ipv6: bool,
     /// Otherwise it is a DHCP server's or a router's.
     pub is_guest: bool,
     /// It is this host's copy of a distributed router's interface.
@@ -97,6 +99,8 @@ pub enum Remote {
 pub struct Rule {
     pub group: usize,
     pub ingress: bool,
+    /// Its prefix is then the [`twin`] of the one given.
+    pub is_ipv6: bool,
     /// TCP ports, or else any protocol.
     pub ports: Option<(u16, u16)>,
     pub remote: Remote,
@@ -109,7 +113,7 @@ pub struct Cloud {
     pub ports: BTreeMap<u64, Port>,
     pub rules: BTreeMap<u64, Rule>,
     pub group_revisions: [u64; GROUPS],
-    pub address_group: BTreeSet<Ipv4Addr>,
+    pub address_group: BTreeSet<IpAddr>,
     pub address_group_revision: u64,
     pub endpoints: BTreeSet<Host>,
     pub qos_policies: BTreeMap<u64, QosPolicy>,
@@ -145,10 +149,23 @@ pub fn tombstone(kind: ResourceType, id: Uuid) -> Value {
 
 /// Every subnet has the same addresses, as tenants' do.
 pub fn subnet_object(id: Uuid) -> Value {
-    object(
-        ResourceType::Subnet,
-        json!({"id": id, "cidr": "10.0.0.0/8"}),
-    )
+    let is_ipv6 = id == subnet_id(id.as_u64_pair().1 as usize, true);
+    let cidr = if is_ipv6 {
+        "fd00:0:0:1::/64"
+    } else {
+        "10.0.0.0/8"
+    };
+    object(ResourceType::Subnet, json!({"id": id, "cidr": cidr}))
+}
+
+fn subnet_id(network: usize, is_ipv6: bool) -> Uuid {
+    uuid(if is_ipv6 { 0x6 } else { 0x4 }, network as u64)
+}
+
+/// The IPv6 address that ends in an IPv4 one.
+pub fn twin(address: Ipv4Addr) -> IpAddr {
+    let subnet = Ipv6Addr::new(0xfd00, 0, 0, 1, 0, 0, 0, 0);
+    Ipv6Addr::from_bits(subnet.to_bits() | u128::from(address.to_bits())).into()
 }
 
 pub fn network_id(network: usize) -> Uuid {
@@ -179,6 +196,7 @@ impl Port {
             network,
             address,
             pair: None,
+            has_ipv6: false,
             is_guest: true,
             is_router: false,
             is_subport: false,
@@ -207,6 +225,23 @@ impl Port {
 
     pub fn mac(&self) -> MacAddr {
         mac(self.mac_bits())
+    }
+
+    /// One of its addresses, in each family that it has.
+    pub fn in_its_families(&self, address: Ipv4Addr) -> Vec<IpAddr> {
+        let mut addresses = vec![address.into()];
+        if self.has_ipv6 {
+            addresses.push(twin(address));
+        }
+        addresses
+    }
+
+    /// Its address in the family of `other`.
+    pub fn address_like(&self, other: IpAddr) -> IpAddr {
+        match other {
+            IpAddr::V4(_) => self.address.into(),
+            IpAddr::V6(_) => twin(self.address),
+        }
     }
 
     fn device_owner(&self) -> &'static str {
@@ -276,9 +311,16 @@ impl Cloud {
             child(json!({"host": host.name(), "level": 0, "segment": self.segment(port.network)}))
         };
         let mac = port.mac().to_string();
-        let pair = port
-            .pair
+        let pairs = (port.pair.into_iter())
+            .flat_map(|pair| port.in_its_families(pair))
             .map(|pair| child(json!({"mac_address": mac, "ip_address": pair})));
+        let fixed = port
+            .in_its_families(port.address)
+            .into_iter()
+            .map(|address| {
+                let subnet = subnet_id(port.network, address.is_ipv6());
+                child(json!({"ip_address": address, "subnet_id": subnet}))
+            });
         let data = json!({
             "id": port.id(),
             "revision_number": port.revision,
@@ -287,8 +329,8 @@ impl Cloud {
             "admin_state_up": port.admin_up,
             "status": if port.active { "ACTIVE" } else { "DOWN" },
             "device_owner": port.device_owner(),
-            "fixed_ips": [child(json!({"ip_address": port.address, "subnet_id": uuid(0x5b, port.network as u64)}))],
-            "allowed_address_pairs": Vec::from_iter(pair),
+            "fixed_ips": Vec::from_iter(fixed),
+            "allowed_address_pairs": Vec::from_iter(pairs),
             "security": child(json!({"port_security_enabled": port.port_security})),
             "security_group_ids": Vec::from_iter(port.groups.iter().copied().map(group_id)),
             "qos_policy_id": port.qos_policy.map(qos::policy_id),
@@ -326,13 +368,16 @@ impl Cloud {
             "revision_number": 0,
             "security_group_id": group_id(rule.group),
             "direction": if rule.ingress { "ingress" } else { "egress" },
-            "ethertype": "IPv4",
+            "ethertype": if rule.is_ipv6 { "IPv6" } else { "IPv4" },
             "protocol": rule.ports.map(|_| "tcp"),
             "port_range_min": rule.ports.map(|(low, _)| low),
             "port_range_max": rule.ports.map(|(_, high)| high),
         });
         match rule.remote {
             Remote::Anywhere => {}
+            Remote::Prefix(address, length) if rule.is_ipv6 => {
+                data["remote_ip_prefix"] = format!("{}/{}", twin(address), 96 + length).into()
+            }
             Remote::Prefix(address, length) => {
                 data["remote_ip_prefix"] = format!("{address}/{length}").into()
             }
@@ -343,10 +388,10 @@ impl Cloud {
     }
 
     pub fn address_group_object(&self) -> Value {
-        let addresses = self
-            .address_group
-            .iter()
-            .map(|address| child(json!({"address": format!("{address}/32")})));
+        let addresses = self.address_group.iter().map(|address| {
+            let length = if address.is_ipv6() { 128 } else { 32 };
+            child(json!({"address": format!("{address}/{length}")}))
+        });
         let data = json!({
             "id": address_group_id(),
             "revision_number": self.address_group_revision,

@@ -46,12 +46,15 @@ impl Flows {
             .ok()
             .map(|place| table.remove(place).installed.clone());
         if let Some(installed) = flow {
-            let tests = key
-                .matches
-                .fields()
-                .map(|(field, value, mask)| (slot(field), value as u64, mask as u64));
+            let mut tests = Vec::new();
+            for (field, value, mask) in key.matches.fields() {
+                tests.push((slot(field), value as u64, mask as u64));
+                if matches!(field, Field::Ipv6Src | Field::Ipv6Dst | Field::NdTarget) {
+                    tests.push((slot(field) + 1, (value >> 64) as u64, (mask >> 64) as u64));
+                }
+            }
             let entry = Entry {
-                tests: tests.collect(),
+                tests,
                 is_clause: matches!(
                     installed.flow.actions.first(),
                     Some(Action::Conjunction { .. })

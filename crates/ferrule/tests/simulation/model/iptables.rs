@@ -1,7 +1,6 @@
 //! The kernel's iptables and IP sets, as far as the agent's edits can name them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, Ipv4Addr};
 
 use netfilter::{
     Chain, Edit, End, Error, Family, Match, Rule, SetName, Snapshot, Table, Target, Tracked,
@@ -59,7 +58,7 @@ impl Iptables {
     }
 
     /// Makes all the edits of a stage, or none. Returns whether a probe could tell.
-    pub fn apply(&mut self, stage: Vec<Edit>) -> Result<bool, Error> {
+    pub fn apply(&mut self, stage: Vec<Edit>, probes_ipv6: bool) -> Result<bool, Error> {
         let mut draft = self.clone();
         for edit in stage {
             let what = edit.to_string();
@@ -72,8 +71,9 @@ impl Iptables {
                 "a rule names a chain or a set that is not there".into(),
             ));
         }
-        let is_probed =
-            |(chain, _): &(&Chain, _)| chain.family == Family::V4 && chain.table == Table::Filter;
+        let is_probed = |(chain, _): &(&Chain, _)| {
+            (probes_ipv6 || chain.family == Family::V4) && chain.table == Table::Filter
+        };
         let same = (self.sets == draft.sets && self.hooked == draft.hooked)
             && self
                 .chains
@@ -99,10 +99,12 @@ impl Iptables {
 
     /// Whether a packet crosses a guest's Linux bridge. The built-in chain accepts what is left.
     pub fn forwards(&self, from: &str, to: &str, packet: &Packet) -> bool {
-        let entry = Chain::forward(Family::V4);
-        packet.get(Field::EthType) != u64::from(eth_type::IPV4)
-            || !self.hooked.contains(&entry)
-            || self.verdict(entry, from, to, packet).unwrap_or(true)
+        let entry = match packet.get(Field::EthType) as u16 {
+            eth_type::IPV4 => Chain::forward(Family::V4),
+            eth_type::IPV6 => Chain::forward(Family::V6),
+            _ => return true,
+        };
+        !self.hooked.contains(&entry) || self.verdict(entry, from, to, packet).unwrap_or(true)
     }
 
     fn edit(&mut self, edit: Edit) -> Option<()> {
@@ -179,10 +181,13 @@ impl Iptables {
                 destination
             })
         };
-        let address = |end| {
-            IpAddr::V4(Ipv4Addr::from_bits(
-                at(end, Field::Ipv4Src, Field::Ipv4Dst) as u32
-            ))
+        let address = |end: &End| {
+            packet.address(match (end, packet.get(Field::EthType) as u16) {
+                (End::Source, eth_type::IPV6) => Field::Ipv6Src,
+                (End::Destination, eth_type::IPV6) => Field::Ipv6Dst,
+                (End::Source, _) => Field::Ipv4Src,
+                (End::Destination, _) => Field::Ipv4Dst,
+            })
         };
         match test {
             Match::Address(end, prefix) => prefix.contains(&address(end)),
@@ -203,7 +208,10 @@ impl Iptables {
                 mac.as_bytes() == &packet.get(Field::EthDst).to_be_bytes()[2..]
             }
             Match::Tracked(state) => *state == Tracked::Reply && packet.is_reply,
-            Match::Interface(_) | Match::Icmp(..) => false,
+            Match::Icmp(kind, code) => {
+                packet.get(Field::Icmpv6Type) == u64::from(*kind) && code.unwrap_or(0) == 0
+            }
+            Match::Interface(_) => false,
         }
     }
 }

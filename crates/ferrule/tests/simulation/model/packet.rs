@@ -1,5 +1,7 @@
 //! A packet's way through the bridges: actions, patch ports, conntrack and NORMAL.
 
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
 use openflow::{
     Action, CtState, CtZone, Field, Flow, Learn, LearnSource, LearnSpec, Match, Meter, OfPort,
     Subfield,
@@ -7,11 +9,12 @@ use openflow::{
 
 use super::switch::{Bridge, Kind, Port, Switch, Vlans};
 
-const SLOTS: usize = 40;
+const SLOTS: usize = 45;
 const TAGGED: u64 = 0x1000;
 const MOST_HOPS: u32 = 200;
 
-/// Fields that no probe has, such as IPv6's, share a slot that stays zero.
+/// Fields that no probe has, such as UDP's, share a slot that stays zero. An IPv6 address has its
+/// lower half in its slot, and its upper half in the next.
 pub fn slot(field: Field) -> usize {
     match field {
         Field::Reg(index) => index.into(),
@@ -36,6 +39,10 @@ pub fn slot(field: Field) -> usize {
         Field::TcpDst => 34,
         Field::IpDscp => 35,
         Field::PktMark => 36,
+        Field::Icmpv6Type => 37,
+        Field::Ipv6Src => 38,
+        Field::Ipv6Dst => 40,
+        Field::NdTarget => 42,
         _ => SLOTS - 1,
     }
 }
@@ -69,6 +76,24 @@ impl Packet {
     pub fn set(&mut self, field: Field, value: u64) {
         assert!(slot(field) < SLOTS - 1, "setting {field:?} is not modelled");
         self.slots[slot(field)] = value;
+    }
+
+    pub fn set_address(&mut self, field: Field, address: IpAddr) {
+        match address {
+            IpAddr::V4(address) => self.set(field, address.to_bits().into()),
+            IpAddr::V6(address) => {
+                self.set(field, address.to_bits() as u64);
+                self.slots[slot(field) + 1] = (address.to_bits() >> 64) as u64;
+            }
+        }
+    }
+
+    pub fn address(&self, field: Field) -> IpAddr {
+        if matches!(field, Field::Ipv4Src | Field::Ipv4Dst) {
+            return Ipv4Addr::from_bits(self.get(field) as u32).into();
+        }
+        let upper = u128::from(self.slots[slot(field) + 1]);
+        Ipv6Addr::from_bits(upper << 64 | u128::from(self.get(field))).into()
     }
 
     pub fn vlan(&self) -> Option<u16> {

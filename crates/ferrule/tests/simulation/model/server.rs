@@ -1,7 +1,7 @@
 //! The Neutron server: what it answers, and what it casts when its database changes.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use neutron::api::{Filter, Request};
 use neutron::trunk::Status;
@@ -158,7 +158,7 @@ impl Server {
         );
     }
 
-    pub fn set_listed(&mut self, address: Ipv4Addr, listed: bool) {
+    pub fn set_listed(&mut self, address: IpAddr, listed: bool) {
         self.cloud.address_group.retain(|other| *other != address);
         self.cloud.address_group.extend(listed.then_some(address));
         self.cloud.address_group_revision += 1;
@@ -467,7 +467,10 @@ fn entries_of(port: &Port) -> Vec<Value> {
     if port.is_router {
         return Vec::new();
     }
-    vec![json!([port.mac().to_string(), port.address])]
+    let addresses = port.in_its_families(port.address).into_iter();
+    addresses
+        .map(|address| json!([port.mac().to_string(), address]))
+        .collect()
 }
 
 fn host_mac(host: Host) -> Value {

@@ -484,7 +484,7 @@ impl World {
                 _ if world.boots != boots => return,
                 (true, true) => Err(netfilter::Error::Unavailable("the helper died".into())),
                 (true, false) => Err(netfilter::Error::Refused("out of memory".into())),
-                (false, _) => world.iptables.apply(stage),
+                (false, _) => world.iptables.apply(stage, world.setup.features.ipv6),
             };
             match outcome {
                 Ok(changed) => {

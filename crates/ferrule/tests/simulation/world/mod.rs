@@ -162,6 +162,7 @@ impl World {
         server.add_rule(Rule {
             group: 0,
             ingress: true,
+            is_ipv6: false,
             ports: None,
             remote: Remote::Group(1),
         });

@@ -24,6 +24,7 @@ pub struct Features {
     pub meter_bandwidth: bool,
     pub trunks: bool,
     pub distributed_routing: bool,
+    pub ipv6: bool,
 }
 
 #[derive(Clone)]

@@ -189,7 +189,11 @@ pub fn tunnels(world: &World) -> Result<(), String> {
             .map(|host| Exit::Tunnel(host, carrier))
             .collect();
         expect(ANNOUNCEMENT, flood.clone())?;
-        for to in neighbours().filter(|_| world.setup.l2_population) {
+        // A port that is bound elsewhere has been probed from there, so its answers may go there.
+        if !world.setup.l2_population || from.host != Some(HERE) {
+            continue;
+        }
+        for to in neighbours() {
             // Each host's own copy of a router answers.
             if to.is_router && prober.guests.contains_key(&to.number) && is_open_here(to) {
                 expect(

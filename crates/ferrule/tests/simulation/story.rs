@@ -172,6 +172,13 @@ fn reboot_without_broker(world: &mut World, watch: &mut Watch) {
 fn settle(world: &mut World, watch: &mut Watch) {
     tracing::info!("=== calm");
     world.weather = Weather::default();
+    // A port that migrates is down, so only its data can tell l2population where it runs.
+    let ports = world.server.cloud.ports.values();
+    let unreadable = ports.filter(|port| port.garbled && port.is_leaving());
+    for number in Vec::from_iter(unreadable.map(|port| port.number)) {
+        world.server.edit_port(number, |port| port.garbled = false);
+        world.record.needs_audit = true;
+    }
     watch.run(world, CALM);
     if world.record.needs_audit {
         watch.run(world, AUDIT);

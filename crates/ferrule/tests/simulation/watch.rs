@@ -9,7 +9,7 @@ use crate::model::switch::{Switch, Vlans};
 use crate::policy::Policy;
 use crate::probe::{ANNOUNCEMENT, Content, Exit, Origin, Probe, Prober};
 use crate::steady::Steady;
-use crate::world::{INTEGRATION, Record, TUNNELS, World};
+use crate::world::{Driver, INTEGRATION, Record, TUNNELS, World};
 
 #[derive(Default)]
 pub struct Watch {
@@ -96,7 +96,10 @@ impl Watch {
                 }
             }
             learned.extend(journey.learned);
-            let is_clean = world.record.meddling.flows.is_empty() && exposed.is_empty();
+            // Only the native firewall flushes zones.
+            let is_clean = world.setup.driver == Driver::Native
+                && world.record.meddling.flows.is_empty()
+                && exposed.is_empty();
             if let Some(network) = prober
                 .network_of(&self.allowed, probe.origin)
                 .filter(|_| is_clean)
@@ -194,6 +197,7 @@ fn exposed(prober: &Prober<'_>) -> Vec<u64> {
             || (port.came_exposed && !world.answered_for.contains(&port.serial))
             || world.record.meddling.retagged.contains(number)
             || is_being_removed(prober, **number)
+            || is_back_before_its_rules(prober, **number)
     });
     exposed.map(|(&number, _)| number).collect()
 }
@@ -213,6 +217,15 @@ fn is_opened_early(prober: &Prober<'_>, exit: Exit) -> bool {
     };
     let (_, port) = prober.guests[&router];
     port.has_old_tag || port.vlans == Vlans::Trunk(vec![4095]) || prober.world.record.writes_failed
+}
+
+/// A known fault of the agent: a hybrid port that comes back while iptables is removing its rules
+/// counts as filtered, and gets the flows that forward for it on the dead VLAN.
+fn is_back_before_its_rules(prober: &Prober<'_>, number: u64) -> bool {
+    let (_, port) = prober.guests[&number];
+    port.name.starts_with("qvo")
+        && port.vlans == Vlans::Trunk(vec![4095])
+        && prober.world.record.unplugged.contains(&number)
 }
 
 fn announce<'a>(prober: &Prober<'a>, number: u64) -> (Vec<Exit>, Journey<'a>) {

@@ -106,6 +106,8 @@ pub struct Record {
     /// The switch, or this guest, was taken from under the agent, which hears of that late.
     pub switch_upset: bool,
     pub replugged: BTreeSet<u64>,
+    /// Those of them whose rows were deleted.
+    pub unplugged: BTreeSet<u64>,
     /// The switch or iptables has refused something.
     pub writes_failed: bool,
     pub meddling: Meddling,

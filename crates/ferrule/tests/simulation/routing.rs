@@ -47,7 +47,7 @@ fn add_router(world: &mut World) {
     users::bring_up(world, number);
 }
 
-fn toggle_host_mac(world: &mut World) {
+pub fn toggle_host_mac(world: &mut World) {
     let host = OTHER_HOSTS[world.rng.usize(..2)];
     let present = world.server.cloud.routing_hosts.contains(&host);
     world.server.set_host_mac(host, !present);

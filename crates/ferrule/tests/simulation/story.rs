@@ -15,6 +15,8 @@ use crate::{converged, faults, qos, routing, trunks};
 const SPELLS: usize = 4;
 /// Outages end, a lost call times out and is made again, and a resync follows.
 const CALM: Duration = Duration::from_secs(200);
+/// Meters are read every 15 to 25 s.
+const REPAIR: Duration = Duration::from_secs(30);
 /// What was lost without a sign waits for an audit.
 const AUDIT: Duration = Duration::from_secs(25 * 60);
 
@@ -51,6 +53,7 @@ pub fn run(seed: u64) -> Outcome {
         qos::begin(&mut world);
     }
     settle(&mut world, &mut watch);
+    disturb_a_quiet_host(&mut world, &mut watch);
     for _ in 0..SPELLS {
         if world.chance(0.2) {
             reboot_without_broker(&mut world, &mut watch);
@@ -100,6 +103,41 @@ fn world(seed: u64) -> World {
     let mut server = Server::new(&[Carrier::Vlan(2), Carrier::Vxlan(1), third]);
     server.cloud.endpoints.extend(users::OTHER_HOSTS);
     World::new(rng.u64(..), setup, server)
+}
+
+/// In a storm, the next event often puts right what the agent has missed. Here none follows.
+fn disturb_a_quiet_host(world: &mut World, watch: &mut Watch) {
+    let features = world.setup.features;
+    let (mut by_hand, mut unheard) = (Vec::<Deed>::new(), Vec::<Deed>::new());
+    if features.qos {
+        by_hand.extend(qos::MEDDLING);
+        unheard.push(qos::edit_policy);
+    }
+    if features.trunks {
+        by_hand.extend(trunks::MEDDLING);
+        unheard.push(trunks::remove_subport);
+    }
+    if features.distributed_routing {
+        unheard.push(routing::toggle_host_mac);
+    }
+    for deed in by_hand {
+        tracing::info!("=== one change by hand");
+        deed(world);
+        watch.run(world, REPAIR);
+        for check in [qos::check, trunks::check] {
+            check(world).unwrap_or_else(|complaint| fail(world, complaint));
+        }
+    }
+    if unheard.is_empty() {
+        return;
+    }
+    tracing::info!("=== changes whose messages are lost");
+    world.weather.lost = 1.0;
+    for deed in unheard {
+        deed(world);
+    }
+    watch.run(world, Duration::ZERO);
+    settle(world, watch);
 }
 
 fn storm(world: &mut World, watch: &mut Watch) {

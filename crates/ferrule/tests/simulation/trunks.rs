@@ -134,7 +134,7 @@ fn add_subport(world: &mut World) {
     users::bring_up(world, trunk.parent);
 }
 
-fn remove_subport(world: &mut World) {
+pub fn remove_subport(world: &mut World) {
     if let Some(trunk) = any_trunk(world)
         && let Some(&port) = world.rng.choice(trunk.subports.keys())
     {

@@ -2,10 +2,9 @@
 //!
 //! Each takes any bytes, panics if it finds a fault, and says whether the input made sense.
 
+use model::{TrunkId, TunnelType, Uuid};
 use neutron::api::Request;
-use neutron::{
-    Notification, Objects, ResourceType, TrunkId, TunnelType, Uuid, Version, topics, trunk,
-};
+use neutron::{Notification, Objects, ResourceType, Version, topics, trunk};
 use oslo::messaging::TransportUrl;
 
 pub use netfilter::fuzzing::{dump as netfilter_dump, helper as netfilter_helper};
@@ -17,7 +16,7 @@ pub use ovsdb::fuzz as ovsdb;
 pub fn rpc(input: &[u8]) -> bool {
     let (request, result) = oslo::messaging::fuzz(input);
     let mut understood = false;
-    for kind in ResourceType::ALL {
+    for kind in ResourceType::all() {
         if let Some(request) = &request {
             let topic = topics::pushes(kind, Version(1, 0));
             let to_host = kind == ResourceType::Port;

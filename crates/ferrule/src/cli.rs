@@ -4,20 +4,17 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use clap::{
-    Arg, ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand,
-    value_parser,
-};
-use oslo::config::{Argument, Kind};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 
-use crate::settings::PROGRAM;
-use crate::settings::options::{self, Declared};
+use crate::admin::protocol::LONGEST_PAUSE;
+use crate::settings::ConfigArgs;
+use crate::settings::options::PROGRAM;
 
 /// OpenStack Neutron's Open vSwitch agent.
 ///
 /// Exit status: 0 on success, 1 on an error, 2 on a mistake in the command line, and 3 if a
-/// question's answer is no: the agent is not ready, the port is not up, the packet is dropped, or
-/// the check found a problem.
+/// question's answer is no: the agent is not ready, the port is not up, the packet is dropped,
+/// the check found a problem, or a reloaded option needs a restart.
 #[derive(Parser)]
 #[command(name = "ferrule", version, propagate_version = true)]
 struct Cli {
@@ -29,8 +26,8 @@ struct Cli {
 pub enum Command {
     /// Run the agent
     Run(ConfigArgs),
-    /// Show the effective settings, and where each was set. Reads the files and nothing else
-    Config(Question),
+    /// Show the effective settings, where each was set, and where the running agent differs
+    Config(QueryArgs),
     /// Check, changing nothing, whether this host is fit for the agent
     ///
     /// Run it as the agent's user, with the agent's files. The stock agent may be running.
@@ -38,22 +35,22 @@ pub enum Command {
         #[command(flatten)]
         traffic: TrafficArgs,
         #[command(flatten)]
-        question: Question,
+        query: QueryArgs,
     },
     /// Show the running agent's links, and what it still awaits
-    Status(Question),
+    Status(QueryArgs),
     /// List the Neutron ports on the switch
-    Ports(Question),
+    Ports(QueryArgs),
     /// List the network segments that have a local VLAN
-    Networks(Question),
+    Networks(QueryArgs),
     /// List the tunnels to other hosts
-    Tunnels(Question),
+    Tunnels(QueryArgs),
     /// Say why a port is up or down, with its history, rules and flows
     Explain {
         /// An id or its start, a device name, a MAC or an IP address
         port: String,
         #[command(flatten)]
-        question: Question,
+        query: QueryArgs,
     },
     /// Ask the switch what it would do with the first packet of a connection. Usually needs root
     Trace {
@@ -62,7 +59,7 @@ pub enum Command {
         /// The same
         to: String,
         /// tcp/PORT, udp/PORT, sctp/PORT, icmp, icmp/TYPE or icmp/TYPE/CODE
-        packet: neutron::Probe,
+        packet: model::Probe,
         /// The folder of ovs-vswitchd's pid file and control socket
         #[arg(
             long,
@@ -72,7 +69,7 @@ pub enum Command {
         )]
         ovs_rundir: PathBuf,
         #[command(flatten)]
-        question: Question,
+        query: QueryArgs,
     },
     /// List the agent's flows, with their tables' names and their owners
     Flows {
@@ -86,7 +83,7 @@ pub enum Command {
         #[arg(long, group = "owner")]
         group: Option<String>,
         #[command(flatten)]
-        question: Question,
+        query: QueryArgs,
     },
     /// Stop the running agent's repairs for a while, so that the switch can be changed by hand
     ///
@@ -99,6 +96,10 @@ pub enum Command {
         #[command(flatten)]
         config: ConfigArgs,
     },
+    /// Have the running agent read its configuration again, as SIGHUP does, and say what changed
+    ///
+    /// No packet is lost. A bad file changes nothing. The exit status is 3 if a changed option needs a restart.
+    Reload(QueryArgs),
     /// End the connections that the hybrid firewall has cut, before the stock agent takes over
     ///
     /// The stock agent accepts any packet of a tracked connection. This deletes or disables the conntrack
@@ -106,12 +107,13 @@ pub enum Command {
     /// by itself, so this is needed only if it was killed just after a change. It needs root.
     ForgetRevoked,
     /// Write iptables for an agent that lacks the rights. The agent starts this by itself
-    #[command(name = HELPER_COMMAND)]
     NetfilterHelper,
+    /// Change network devices for an agent that lacks the rights. The agent starts this by itself
+    HostHelper,
 }
 
 #[derive(Debug, Args)]
-pub struct Question {
+pub struct QueryArgs {
     /// Print JSON, for scripts
     #[arg(long)]
     pub json: bool,
@@ -132,11 +134,6 @@ pub struct TrafficArgs {
 pub fn definition() -> clap::Command {
     Cli::command()
 }
-
-/// The rootwrap filter names it too.
-pub const HELPER_COMMAND: &str = "netfilter-helper";
-
-pub const LONGEST_PAUSE: Duration = Duration::from_secs(24 * 3600);
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
     let duration = match text.parse() {
@@ -167,135 +164,11 @@ fn with_implied_run(mut words: Vec<OsString>) -> Vec<OsString> {
     words
 }
 
-/// The files, directories and flags that configure the agent, in the order given.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct ConfigArgs {
-    pub arguments: Vec<Argument>,
-}
-
-const CONFIG_FILE: &str = "config-file";
-const CONFIG_DIR: &str = "config-dir";
-
-/// The options that the stock agent takes as flags: the flag, its former spellings, the option.
-const FLAGS: &[(&str, &[&str], &Declared)] = &[
-    ("debug", &[], &options::DEBUG),
-    ("log-file", &["logfile"], &options::LOG_FILE),
-    ("log-dir", &["logdir"], &options::LOG_DIR),
-    (
-        "log-config-append",
-        &["log-config", "log_config"],
-        &options::LOG_CONFIG_APPEND,
-    ),
-    ("log-date-format", &[], &options::LOG_DATE_FORMAT),
-    ("use-syslog", &[], &options::USE_SYSLOG),
-    ("use-journal", &[], &options::USE_JOURNAL),
-    ("use-json", &[], &options::USE_JSON),
-    ("syslog-log-facility", &[], &options::SYSLOG_LOG_FACILITY),
-    ("watch-log-file", &[], &options::WATCH_LOG_FILE),
-    ("state_path", &[], &options::STATE_PATH),
-];
-
-/// Each boolean flag and the flag that turns it off.
-const NEGATIONS: &[(&str, &str)] = &[
-    ("debug", "nodebug"),
-    ("use-syslog", "nouse-syslog"),
-    ("use-journal", "nouse-journal"),
-    ("use-json", "nouse-json"),
-    ("watch-log-file", "nowatch-log-file"),
-];
-
-fn negation(flag: &str) -> Option<&'static str> {
-    NEGATIONS
-        .iter()
-        .find(|(on, _)| *on == flag)
-        .map(|(_, off)| *off)
-}
-
-impl Args for ConfigArgs {
-    fn augment_args(command: clap::Command) -> clap::Command {
-        let repeatable = |name| Arg::new(name).long(name).action(ArgAction::Append);
-        let path = |name| repeatable(name).value_parser(value_parser!(PathBuf));
-        let switch = |name, value| repeatable(name).num_args(0).default_missing_value(value);
-        let mut command =
-            command
-                .arg(path(CONFIG_FILE).value_name("PATH").help(
-                    "Read this file. May be repeated; later files, directories and flags win",
-                ))
-                .arg(
-                    path(CONFIG_DIR).value_name("DIR").help(
-                        "Read this directory's *.conf files, sorted by name. May be repeated",
-                    ),
-                );
-        for &(flag, aliases, option) in FLAGS {
-            let arg = match option.spec.kind {
-                Kind::Bool => switch(flag, "true"),
-                _ => repeatable(flag).value_name("VALUE"),
-            };
-            command = command.arg(arg.aliases(aliases).help(option.describe()));
-            if let Some(off) = negation(flag) {
-                command =
-                    command.arg(switch(off, "false").help(format!("The opposite of --{flag}")));
-            }
-        }
-        command.mut_arg("debug", |debug| debug.short('d'))
-    }
-
-    fn augment_args_for_update(command: clap::Command) -> clap::Command {
-        Self::augment_args(command)
-    }
-}
-
-/// Each use of a flag, with its position on the command line.
-fn uses<T>(matches: &ArgMatches, flag: &str) -> impl Iterator<Item = (usize, T)>
-where
-    T: Clone + Send + Sync + 'static,
-{
-    let positions = matches.indices_of(flag).into_iter().flatten();
-    positions.zip(matches.get_many(flag).into_iter().flatten().cloned())
-}
-
-impl FromArgMatches for ConfigArgs {
-    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let mut placed = Vec::new();
-        placed.extend(uses(matches, CONFIG_FILE).map(|(at, path)| (at, Argument::File(path))));
-        placed.extend(uses(matches, CONFIG_DIR).map(|(at, path)| (at, Argument::Dir(path))));
-        for &(flag, _, option) in FLAGS {
-            for flag in std::iter::once(flag).chain(negation(flag)) {
-                placed.extend(uses(matches, flag).map(|(at, text)| {
-                    let (flag, option) = (format!("--{flag}"), option.spec);
-                    (at, Argument::Flag { flag, option, text })
-                }));
-            }
-        }
-        placed.sort_by_key(|(at, _)| *at);
-        Ok(Self {
-            arguments: placed.into_iter().map(|(_, argument)| argument).collect(),
-        })
-    }
-
-    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        self.arguments
-            .extend(Self::from_arg_matches(matches)?.arguments);
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-impl ConfigArgs {
-    /// What `ferrule run` makes of these words.
-    pub(crate) fn from_words<'a>(
-        words: impl IntoIterator<Item = &'a str>,
-    ) -> Result<Self, clap::Error> {
-        match Cli::try_parse_from(["ferrule", "run"].into_iter().chain(words))?.command {
-            Command::Run(args) => Ok(args),
-            other => panic!("run was read as {other:?}"),
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use clap::error::ErrorKind;
+
+    use oslo::config::Argument;
 
     use super::*;
 
@@ -338,14 +211,6 @@ mod tests {
     }
 
     #[test]
-    fn every_boolean_flag_can_be_turned_off() {
-        for (flag, _, option) in FLAGS {
-            let expected = (option.spec.kind == Kind::Bool).then(|| format!("no{flag}"));
-            assert_eq!(negation(flag), expected.as_deref());
-        }
-    }
-
-    #[test]
     fn a_pause_is_whole_seconds_up_to_a_day() {
         for (text, seconds) in [
             ("0", 0),
@@ -372,7 +237,12 @@ mod tests {
 
     #[test]
     fn version_and_mistakes_stop_the_program() {
-        let kind = |word| ConfigArgs::from_words([word]).unwrap_err().kind();
+        let kind = |word| {
+            Cli::try_parse_from(["ferrule", "run", word])
+                .err()
+                .unwrap()
+                .kind()
+        };
         assert_eq!(kind("--version"), ErrorKind::DisplayVersion);
         assert_eq!(kind("--conf"), ErrorKind::UnknownArgument);
         assert_eq!(kind("--config-file"), ErrorKind::InvalidValue);

@@ -1,12 +1,11 @@
 //! OpenStack Neutron's Open vSwitch agent.
 //!
-//! [`agent`] decides, without I/O. [`daemon`] connects it to the switch and the broker.
-//! [`commands`] show an operator its [`report`]s.
+//! The [`agent`] crate decides, without I/O. [`daemon`] connects it to the switch and the broker.
+//! [`commands`] are the operator's.
 
-pub mod agent;
+mod admin;
 pub mod cli;
 pub mod commands;
 pub mod daemon;
-mod metrics;
-pub mod report;
 pub mod settings;
+mod state_dir;

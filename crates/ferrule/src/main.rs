@@ -1,55 +1,66 @@
 use std::process::ExitCode;
 
+use agent::report::FlowFilter;
 use ferrule::cli::{self, Command};
 use ferrule::commands::{self, Answer};
 use ferrule::daemon;
-use ferrule::report::FlowFilter;
 
 /// The command worked, and its answer is no.
 const NO: u8 = 3;
 
 fn main() -> ExitCode {
-    let done = |()| Answer::Yes;
     let outcome = match cli::parse() {
-        Command::Run(args) => daemon::run(&args).map(done),
-        Command::Config(question) => commands::config(&question),
-        Command::Check { traffic, question } => commands::check(&question, &traffic),
-        Command::Status(question) => commands::status(&question),
-        Command::Ports(question) => commands::ports(&question),
-        Command::Networks(question) => commands::networks(&question),
-        Command::Tunnels(question) => commands::tunnels(&question),
-        Command::Explain { port, question } => commands::explain(&question, port),
+        Command::Run(args) => return exit(daemon::run(&args)),
+        Command::NetfilterHelper => return exit(daemon::run_netfilter_helper()),
+        Command::HostHelper => return exit(daemon::run_host_helper()),
+        Command::Reload(query) => commands::reload(&query),
+        Command::Config(query) => commands::config(&query),
+        Command::Check { traffic, query } => commands::check(&query, &traffic),
+        Command::Status(query) => commands::status(&query),
+        Command::Ports(query) => commands::ports(&query),
+        Command::Networks(query) => commands::networks(&query),
+        Command::Tunnels(query) => commands::tunnels(&query),
+        Command::Explain { port, query } => commands::explain(&query, port),
         Command::Trace {
             from,
             to,
             packet,
             ovs_rundir,
-            question,
-        } => commands::trace(&question, from, to, packet, &ovs_rundir),
+            query,
+        } => commands::trace(&query, from, to, packet, &ovs_rundir),
         Command::Flows {
             port,
             network,
             group,
-            question,
+            query,
         } => {
             let filter = port
                 .map(FlowFilter::Port)
                 .or(network.map(FlowFilter::Network))
                 .or(group.map(FlowFilter::Group));
-            commands::flows(&question, filter.unwrap_or(FlowFilter::All))
+            commands::flows(&query, filter.unwrap_or(FlowFilter::All))
         }
         Command::Pause { duration, config } => commands::pause(&config, duration),
-        Command::ForgetRevoked => daemon::forget_revoked().map(done),
-        Command::NetfilterHelper => daemon::run_helper().map(done),
+        Command::ForgetRevoked => commands::forget_revoked(),
     };
     match outcome {
         Ok(Answer::Yes) => ExitCode::SUCCESS,
         Ok(Answer::No) => ExitCode::from(NO),
-        Err(error) => {
-            eprintln!("ferrule: {}", last_words(&error));
-            ExitCode::FAILURE
+        // A list of faults, which escape what they quote.
+        Err(error @ (commands::Error::Settings(_) | commands::Error::NotReloaded(_))) => {
+            fail(error)
         }
+        Err(error) => fail(oslo::log::escape(error)),
     }
+}
+
+fn exit(outcome: Result<(), daemon::Error>) -> ExitCode {
+    outcome.map_or_else(|error| fail(last_words(&error)), |()| ExitCode::SUCCESS)
+}
+
+fn fail(error: impl std::fmt::Display) -> ExitCode {
+    eprintln!("ferrule: {error}");
+    ExitCode::FAILURE
 }
 
 /// Standard error often ends up in the journal, so outside text may start no line there either.
@@ -67,7 +78,7 @@ mod tests {
 
     #[test]
     fn a_fatal_error_is_one_line() {
-        let refusal = ferrule::agent::Refusal::SecondAgent("a\n\x1bb".into());
+        let refusal = agent::Refusal::SecondAgent("a\n\x1bb".into());
         let words = last_words(&refusal.into());
         assert!(words.contains(r"(a\n\u{1b}b)"), "{words}");
     }

@@ -8,8 +8,8 @@
     reason = "the simulation's world can do more than is needed here"
 )]
 
-#[path = "simulation/model/mod.rs"]
-mod model;
+#[path = "simulation/models/mod.rs"]
+mod models;
 #[path = "simulation/world/mod.rs"]
 mod world;
 
@@ -18,12 +18,10 @@ use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::time::Duration;
 
-use ferrule::agent::{Event, ServerEvent};
-use model::cloud::{self, Host};
-use neutron::{
-    Body, Carrier, FdbEntries, FdbEntry, Known, NetworkId, Notification, Object, Objects, Port,
-    PortId, ResourceType, TunnelType,
-};
+use agent::{Event, ServerEvent};
+use model::{FdbEntries, FdbEntry, Known, NetworkId, Port, PortId, SegmentType, TunnelType};
+use models::cloud::{self, Host};
+use neutron::{Body, Notification, Object, Objects, ResourceType};
 use openflow::Field;
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use world::{Driver, INTEGRATION, Setup, TUNNELS, World};
@@ -87,7 +85,7 @@ impl Churn {
 
     fn push(&mut self, numbers: Range<u64>, exists: bool, revision: u64) {
         let object = |number: u64| {
-            let id = model::uuid(0x9, number);
+            let id = models::uuid(0x9, number);
             let port = exists.then(|| {
                 let mut port = if is_neighbour(number) {
                     &self.neighbour
@@ -117,14 +115,14 @@ impl Churn {
         self.push(numbers.clone(), exists, 1);
         let mut networks = Vec::from_iter((0..2).map(|network| FdbEntries {
             network: NetworkId(cloud::network_id(network)),
-            carrier: Carrier::Tunnel {
+            segment_type: SegmentType::Tunnel {
                 kind: TunnelType::Vxlan,
                 key: 1 + network as u32,
             },
             entries: Vec::new(),
         }));
         for number in numbers {
-            let station = FdbEntry::Station(mac(number), address(number).into());
+            let station = FdbEntry::Unicast(mac(number), address(number).into());
             networks[usize::from(!is_neighbour(number))]
                 .entries
                 .push((Host(2).address(), station));
@@ -152,7 +150,7 @@ impl Churn {
     }
 }
 
-fn mac(number: u64) -> neutron::MacAddr {
+fn mac(number: u64) -> model::MacAddr {
     let [.., a, b, c] = number.to_be_bytes();
     [0xfa, 0x17, 0, a, b, c].into()
 }

@@ -5,6 +5,7 @@ use std::fmt;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
 use crate::{Chain, Device, End, Family, Match, Rule, Snapshot, Table, Target, zones};
 
@@ -95,51 +96,59 @@ impl fmt::Display for Connection {
     }
 }
 
+/// What a whole sweep of conntrack found.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Swept {
+    /// The entries that it deleted or cut.
+    pub revoked: usize,
+    pub has_tombstones: bool,
+}
+
 /// A filtered guest's chains in one family.
-struct Guard {
+struct GuestChains {
     ingress: Chain,
     egress: Chain,
     /// What it may send from.
     addresses: Vec<IpNet>,
 }
 
-pub(crate) struct Judge<'a> {
+pub(crate) struct RuleEvaluator<'a> {
     snapshot: &'a Snapshot,
     /// A zone that another agent assigned may be several ports'.
-    guards: BTreeMap<(Family, u16), Vec<Guard>>,
+    guests: BTreeMap<(Family, u16), Vec<GuestChains>>,
 }
 
-impl<'a> Judge<'a> {
+impl<'a> RuleEvaluator<'a> {
     pub fn new(snapshot: &'a Snapshot) -> Self {
-        let mut guards = BTreeMap::<_, Vec<_>>::new();
+        let mut guests = BTreeMap::<_, Vec<_>>::new();
         for family in Family::ALL {
             for rule in rules(snapshot, Chain::prerouting(family, Table::Raw)) {
                 if let (Some(zone), Some(device)) = (rule.zone(), rule.device())
                     && zone >= zones::LOWEST
-                    && let Some(guard) = guard_of(snapshot, family, device)
+                    && let Some(guest) = guest_chains(snapshot, family, device)
                 {
-                    guards.entry((family, zone)).or_default().push(guard);
+                    guests.entry((family, zone)).or_default().push(guest);
                 }
             }
         }
-        Self { snapshot, guards }
+        Self { snapshot, guests }
     }
 
     /// `None` if it is not a filtered guest's. Whatever else cannot be judged counts as allowed.
     pub fn is_revoked(&self, connection: &Connection) -> Option<bool> {
-        let guards = self.guards.get(&(connection.family(), connection.zone))?;
-        Some(guards.iter().all(|guard| self.forbids(guard, connection)))
+        let guests = self.guests.get(&(connection.family(), connection.zone))?;
+        Some(guests.iter().all(|guest| self.forbids(guest, connection)))
     }
 
-    fn forbids(&self, guard: &Guard, connection: &Connection) -> bool {
-        let is_own = |address| (guard.addresses.iter()).any(|prefix| prefix.contains(&address));
+    fn forbids(&self, guest: &GuestChains, connection: &Connection) -> bool {
+        let is_own = |address| (guest.addresses.iter()).any(|prefix| prefix.contains(&address));
         let may_be_outbound = connection.from_guest || !connection.from_network;
         // If both ends are in its pairs, they do not tell who called: another port may hold either.
         let may_be_inbound = connection.from_network
             || !connection.from_guest
                 && (is_own(connection.destination) || !is_own(connection.source));
         let drops = |chain| self.verdict(chain, connection, DEEPEST_JUMP) == Some(Target::Drop);
-        (!may_be_outbound || drops(guard.egress)) && (!may_be_inbound || drops(guard.ingress))
+        (!may_be_outbound || drops(guest.egress)) && (!may_be_inbound || drops(guest.ingress))
     }
 
     /// `None` if the chain returns.
@@ -208,7 +217,7 @@ fn jump(from: Chain, rule: &Rule) -> Option<Chain> {
     }
 }
 
-fn guard_of(snapshot: &Snapshot, family: Family, device: Device) -> Option<Guard> {
+fn guest_chains(snapshot: &Snapshot, family: Family, device: Device) -> Option<GuestChains> {
     let entry = Chain::forward(family);
     let chain_for = |side| {
         let mut entries = rules(snapshot, entry).iter();
@@ -227,7 +236,7 @@ fn guard_of(snapshot: &Snapshot, family: Family, device: Device) -> Option<Guard
             [Match::SourceMac(_)] => Some(everything(family)),
             _ => None,
         });
-    Some(Guard {
+    Some(GuestChains {
         ingress,
         egress,
         addresses: addresses.collect(),
@@ -312,7 +321,7 @@ mod tests {
     fn a_connection_is_revoked_if_it_could_not_be_opened_now() {
         let snapshot = snapshot("");
         assert!(snapshot.chains.values().all(|found| found.unread.is_none()));
-        let judge = Judge::new(&snapshot);
+        let evaluator = RuleEvaluator::new(&snapshot);
         for (protocol, from, to, service, revoked) in [
             (6, "1.9", "0.5", "sport=999 dport=22", false),
             (6, "2.9", "0.5", "sport=999 dport=22", true),
@@ -325,8 +334,11 @@ mod tests {
             (136, "2.9", "0.5", "", false),
         ] {
             let ours = connection(protocol, from, to, service, 5000);
-            assert_eq!(judge.is_revoked(&ours), Some(revoked), "{ours}");
-            assert_eq!(judge.is_revoked(&Connection { zone: 5001, ..ours }), None);
+            assert_eq!(evaluator.is_revoked(&ours), Some(revoked), "{ours}");
+            assert_eq!(
+                evaluator.is_revoked(&Connection { zone: 5001, ..ours }),
+                None
+            );
         }
     }
 
@@ -343,7 +355,7 @@ mod tests {
         ] {
             let call = connection(17, from, "0.100", service, 5000);
             assert_eq!(
-                Judge::new(&snapshot).is_revoked(&call),
+                RuleEvaluator::new(&snapshot).is_revoked(&call),
                 Some(revoked),
                 "{call}"
             );
@@ -366,7 +378,7 @@ mod tests {
                 from_network,
                 ..connection(protocol, "2.9", "0.5", service, 5000)
             };
-            let verdict = Judge::new(&snapshot).is_revoked(&call);
+            let verdict = RuleEvaluator::new(&snapshot).is_revoked(&call);
             assert_eq!(verdict, Some(revoked), "{call:?}");
         }
     }
@@ -374,7 +386,10 @@ mod tests {
     #[test]
     fn the_switchs_zones_are_never_judged() {
         let forbidden = connection(47, "2.9", "0.5", "", zones::LOWEST - 1);
-        assert_eq!(Judge::new(&snapshot("")).is_revoked(&forbidden), None);
+        assert_eq!(
+            RuleEvaluator::new(&snapshot("")).is_revoked(&forbidden),
+            None
+        );
     }
 
     #[test]
@@ -391,7 +406,10 @@ mod tests {
             (6, "sport=999 dport=23", true),
         ] {
             let inbound = connection(protocol, "1.9", "0.5", service, 5000);
-            assert_eq!(Judge::new(&snapshot).is_revoked(&inbound), Some(revoked));
+            assert_eq!(
+                RuleEvaluator::new(&snapshot).is_revoked(&inbound),
+                Some(revoked)
+            );
         }
     }
 
@@ -404,7 +422,7 @@ mod tests {
             "-A s1 -j @s1\n-A o1 -j @missing",
         ] {
             assert_eq!(
-                Judge::new(&snapshot(more)).is_revoked(&outbound_or_not),
+                RuleEvaluator::new(&snapshot(more)).is_revoked(&outbound_or_not),
                 Some(false),
                 "{more}"
             );

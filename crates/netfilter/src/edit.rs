@@ -6,7 +6,7 @@ use std::fmt;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::{Chain, Family, Rule, SetName, Snapshot, Table, syntax};
+use crate::{Chain, Family, Rule, SetName, Table, syntax};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Edit {
@@ -40,17 +40,6 @@ impl Edit {
                 *chain == Chain::forward(chain.family) && !add.is_empty()
             }
             _ => false,
-        }
-    }
-
-    /// Whether a connection that passed `before` could be forbidden afterwards.
-    pub fn may_revoke(&self, before: &Snapshot) -> bool {
-        match self {
-            Self::Fill { remove, .. } => !remove.is_empty(),
-            Self::Amend { remove, .. } => !remove.is_empty(),
-            Self::Write(chain, _) => before.chains.contains_key(chain),
-            Self::Hook(..) | Self::Rehook(..) => true,
-            Self::Destroy(_) | Self::Unhook(_) | Self::Delete(_) => false,
         }
     }
 }
@@ -114,14 +103,13 @@ impl Scripts {
                     deletions,
                 } = sections.get(&(family, table))?;
                 Some(format!(
-                    "*{}\n{declarations}{rules}{deletions}COMMIT\n",
-                    table.as_str()
+                    "*{table}\n{declarations}{rules}{deletions}COMMIT\n"
                 ))
             });
             let text: String = text.collect();
-            scripts
-                .tables
-                .extend((!text.is_empty()).then_some((family, text)));
+            if !text.is_empty() {
+                scripts.tables.push((family, text));
+            }
         }
         Ok(scripts)
     }

@@ -5,10 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, Serialize};
-
 use crate::names::PREFIX;
-use crate::snapshot::Hooked;
+use crate::snapshot::{ForeignRule, HookPosition, Hooked};
 use crate::{Chain, ChainName, Family, Snapshot, Table};
 
 /// Targets that drop a packet, or hand it on to the next rule.
@@ -29,24 +27,6 @@ const SHARED_TOP: &str = "neutron-filter-top";
 /// The most rules that are reported for one jump, and the most characters of each.
 const MOST_REPORTED: usize = 1000;
 const LONGEST_TEXT: usize = 300;
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct ForeignRule {
-    /// The entry chain whose jump it precedes.
-    pub chain: Chain,
-    /// As `iptables-save` prints it.
-    pub text: String,
-    /// Otherwise the jump is to be moved ahead of it.
-    pub stays: bool,
-}
-
-/// Where a missing jump goes.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Vacancy {
-    pub place: usize,
-    /// The rules from that number on.
-    pub overtaken: Vec<String>,
-}
 
 /// A rule of a built-in chain.
 struct Row {
@@ -104,7 +84,7 @@ fn is_another_agents(text: &str) -> bool {
 
 /// The other programs' part of one table.
 #[derive(Default)]
-pub(crate) struct Foreign {
+pub(crate) struct ForeignChains {
     /// What each chain jumps to. A target that is no chain, such as ACCEPT, has no entry.
     leads_to: BTreeMap<String, BTreeSet<String>>,
     built_in: BTreeMap<String, Vec<Row>>,
@@ -112,7 +92,7 @@ pub(crate) struct Foreign {
     fronts: BTreeMap<Chain, usize>,
 }
 
-impl Foreign {
+impl ForeignChains {
     pub fn declare(&mut self, chain: &str) {
         self.leads_to.entry(chain.into()).or_default();
     }
@@ -162,7 +142,9 @@ impl Foreign {
             if let Some(count) = self.fronts.remove(&chain) {
                 self.judge_front(chain, &rows[..count], snapshot);
             } else if hooked == Hooked::No && chain.hook().is_some() {
-                snapshot.vacancies.insert(chain, self.vacancy(&rows));
+                snapshot
+                    .hook_positions
+                    .insert(chain, self.hook_position(&rows));
             }
         }
     }
@@ -181,14 +163,14 @@ impl Foreign {
 
     /// Behind the blocks that head the chain. Any other rule may be meant to close it, and would
     /// cut off all guests.
-    fn vacancy(&self, rows: &[Row]) -> Vacancy {
+    fn hook_position(&self, rows: &[Row]) -> HookPosition {
         let harmless = &rows[..self.first_passing(rows).unwrap_or(rows.len())];
         let mut head = harmless.iter();
         let head = head.position(|row| !row.names_its_object && !row.is_neutrons());
         let head = &harmless[..head.unwrap_or(harmless.len())];
         let kept = (head.iter().rposition(|row| row.names_its_object)).map_or(0, |last| last + 1);
         let overtaken = rows[kept..].iter().filter(|row| !row.is_neutrons());
-        Vacancy {
+        HookPosition {
             place: kept + 1,
             overtaken: Vec::from_iter(overtaken.take(MOST_REPORTED).map(|row| row.text.clone())),
         }

@@ -1,7 +1,7 @@
 //! The bodies of the `netfilter_dump` and `netfilter_helper` fuzz targets.
 
 use crate::edit::Scripts;
-use crate::helper::Request;
+use crate::kernel::protocol::Request;
 use crate::names::PREFIX;
 use crate::syntax::Protocols;
 use crate::{Edit, Family, Snapshot, Table};

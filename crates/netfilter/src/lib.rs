@@ -1,39 +1,37 @@
 //! The `neutron-openvswi` chains of the host's iptables, and the IP sets that they name.
 //!
-//! Callers describe what they want as [`Piece`]s. [`Wanted::diff`] compares those with a
+//! Callers describe what they want as [`Piece`]s. A [`Reconciler`] compares those with a
 //! [`Snapshot`] of the kernel, without I/O, and a [`Client`] carries out the resulting [`Edit`]s,
 //! by itself or through a [`serve`]ing helper. No type here can name another program's chain or set.
 
-mod client;
+// Only `kernel` has dumps to read and connections to judge.
+#![cfg_attr(not(feature = "io"), allow(dead_code))]
+
 mod connections;
-mod conntrack;
+mod dump;
 mod edit;
-mod executor;
 mod foreign;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
-mod helper;
-mod host;
+#[cfg(feature = "io")]
+mod kernel;
 mod names;
+mod reconciler;
 mod rule;
 mod snapshot;
-mod sweep;
 mod syntax;
-mod tools;
-mod wanted;
 mod zones;
 
-pub use client::Client;
-pub use connections::Connection;
+pub use connections::{Connection, Swept};
 pub use edit::{Edit, Scripts};
-pub use foreign::ForeignRule;
-pub use helper::serve;
-pub use host::{bridges_are_filtered, missing_capabilities};
+#[cfg(feature = "io")]
+pub use kernel::{
+    Client, SweepAction, bridges_are_filtered, forget_revoked, missing_capabilities, serve,
+};
 pub use names::{BadName, Chain, ChainName, Device, Family, SetName, Table};
+pub use reconciler::{Diff, Piece, Reconciler};
 pub use rule::{End, Match, Opener, Reference, Rule, Target, Tracked};
-pub use snapshot::{BackendChoice, Snapshot};
-pub use sweep::{Fate, Swept, forget_revoked};
-pub use wanted::{Diff, Piece, Wanted};
+pub use snapshot::{BackendChoice, ForeignRule, Snapshot};
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error, serde::Serialize, serde::Deserialize)]
 pub enum Error {

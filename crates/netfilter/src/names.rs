@@ -25,7 +25,10 @@ impl Family {
 }
 
 /// In the order that a packet meets them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
+)]
+#[strum(serialize_all = "lowercase")]
 pub enum Table {
     Raw,
     Nat,
@@ -34,14 +37,6 @@ pub enum Table {
 
 impl Table {
     pub(crate) const ALL: [Self; 3] = [Self::Raw, Self::Nat, Self::Filter];
-
-    pub(crate) fn as_str(self) -> &'static str {
-        match self {
-            Self::Raw => "raw",
-            Self::Nat => "nat",
-            Self::Filter => "filter",
-        }
-    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -136,6 +131,11 @@ impl SetName {
         Self::new(&format!("{}{OVERFLOW}", self.as_str())).ok()
     }
 
+    /// For an overflow, the set whose overflow it is.
+    pub(crate) fn without_overflow(&self) -> Self {
+        Self::new(self.as_str().trim_end_matches(OVERFLOW)).unwrap_or(*self)
+    }
+
     pub(crate) fn is_overflow(&self) -> bool {
         self.as_str().ends_with(OVERFLOW)
     }
@@ -168,6 +168,17 @@ pub struct Chain {
     pub name: ChainName,
 }
 
+/// Each entry chain's table and name, and the shared chain that jumps to it.
+const ENTRIES: [(Table, &str, &str); 7] = [
+    (Table::Raw, "PREROUTING", "PREROUTING"),
+    (Table::Raw, "OUTPUT", "OUTPUT"),
+    (Table::Nat, "PREROUTING", "PREROUTING"),
+    (Table::Filter, "INPUT", "INPUT"),
+    (Table::Filter, "FORWARD", "FORWARD"),
+    (Table::Filter, "OUTPUT", "OUTPUT"),
+    (Table::Filter, "local", "neutron-filter-top"),
+];
+
 impl Chain {
     /// The chain that packets pass on their way to a process of this host.
     pub fn input(family: Family) -> Self {
@@ -182,6 +193,16 @@ impl Chain {
         Self::known(family, table, "PREROUTING")
     }
 
+    /// The chains that give packets their conntrack zones, IPv4's last.
+    pub(crate) fn of_zones() -> [Self; 2] {
+        [Family::V6, Family::V4].map(|family| Self::prerouting(family, Table::Raw))
+    }
+
+    pub(crate) fn entries() -> impl Iterator<Item = Self> {
+        let of = |family| ENTRIES.map(|(table, name, _)| Self::known(family, table, name));
+        Family::ALL.into_iter().flat_map(of)
+    }
+
     fn known(family: Family, table: Table, name: &'static str) -> Self {
         let name = ChainName::new(name).expect("the names of built-in chains are valid");
         Self {
@@ -193,13 +214,8 @@ impl Chain {
 
     /// For an entry chain, the shared chain that jumps to it.
     pub(crate) fn hook(&self) -> Option<&str> {
-        match (self.table, self.name.as_str()) {
-            (Table::Filter, "local") => Some("neutron-filter-top"),
-            (Table::Filter, name @ ("INPUT" | "FORWARD" | "OUTPUT"))
-            | (Table::Raw, name @ ("PREROUTING" | "OUTPUT"))
-            | (Table::Nat, name @ "PREROUTING") => Some(name),
-            _ => None,
-        }
+        let own = (self.table, self.name.as_str());
+        ENTRIES.iter().find(|it| (it.0, it.1) == own).map(|it| it.2)
     }
 
     pub(crate) fn sibling(self, name: ChainName) -> Self {
@@ -210,12 +226,7 @@ impl Chain {
 impl fmt::Display for Chain {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let version = if self.family == Family::V4 { 4 } else { 6 };
-        write!(
-            f,
-            "IPv{version} {} chain {}",
-            self.table.as_str(),
-            self.name
-        )
+        write!(f, "IPv{version} {} chain {}", self.table, self.name)
     }
 }
 

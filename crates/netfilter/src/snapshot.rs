@@ -4,31 +4,32 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
+use serde_with::{Seq, serde_as};
 
-use crate::foreign::{Foreign, ForeignRule, Vacancy};
 use crate::rule::Reference;
-use crate::syntax::{self, Protocols};
-use crate::{Chain, ChainName, Device, Edit, Family, Rule, SetName, Table, Target};
+use crate::{Chain, Device, Edit, Family, Rule, SetName, Table, Target};
 
+// JSON has no keys but text, so the maps by chain are sent as pairs.
+#[serde_as]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Snapshot {
     /// The kernel was started without IPv6. A filtering bridge then drops it.
     pub(crate) without_ipv6: bool,
-    #[serde(with = "pairs")]
-    pub(crate) chains: BTreeMap<Chain, Found>,
+    #[serde_as(as = "Seq<(_, _)>")]
+    pub(crate) chains: BTreeMap<Chain, InstalledChain>,
     pub(crate) sets: BTreeMap<SetName, BTreeSet<IpNet>>,
     /// What other programs' rules name.
     pub(crate) pinned: BTreeSet<(Family, Table, Reference)>,
     /// Other programs' rules that were in front of ours when the kernel was read.
     pub foreign: Vec<ForeignRule>,
     /// For a jump that is missing from a built-in chain that has other rules.
-    #[serde(with = "pairs")]
-    pub(crate) vacancies: BTreeMap<Chain, Vacancy>,
+    #[serde_as(as = "Seq<(_, _)>")]
+    pub(crate) hook_positions: BTreeMap<Chain, HookPosition>,
     /// The conntrack zones that may hold connections, whether or not a port still has them.
     pub occupied: BTreeSet<u16>,
     /// The zones of devices whose rules someone else removed.
     #[serde(skip)]
-    pub lost_zones: BTreeMap<Device, u16>,
+    pub(crate) lost_zones: BTreeMap<Device, u16>,
     /// Only in the first snapshot after the choice was made.
     pub backend: Option<BackendChoice>,
 }
@@ -41,13 +42,32 @@ pub struct BackendChoice {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Found {
+pub(crate) struct InstalledChain {
     pub rules: Vec<Rule>,
     /// What the rules name that have no type here, if there are any.
     pub unread: Option<BTreeSet<Reference>>,
     /// Deleting a rule by its text might fail, as it does if the rule has a comment.
     pub inexact: bool,
     pub hooked: Hooked,
+}
+
+/// Another program's rule in a built-in chain.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ForeignRule {
+    /// The entry chain whose jump it precedes.
+    pub chain: Chain,
+    /// As `iptables-save` prints it.
+    pub text: String,
+    /// Otherwise the jump is to be moved ahead of it.
+    pub stays: bool,
+}
+
+/// Where a missing jump goes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct HookPosition {
+    pub place: usize,
+    /// The rules from that number on.
+    pub overtaken: Vec<String>,
 }
 
 /// Whether an entry chain is jumped to.
@@ -62,7 +82,7 @@ pub(crate) enum Hooked {
     },
 }
 
-impl Found {
+impl InstalledChain {
     pub fn references(&self) -> impl Iterator<Item = Reference> {
         let unread = self.unread.iter().flatten().copied();
         self.rules.iter().flat_map(Rule::references).chain(unread)
@@ -84,8 +104,7 @@ impl Snapshot {
     }
 
     pub(crate) fn zones(&self) -> BTreeMap<Device, u16> {
-        let chains = [Family::V6, Family::V4]
-            .map(|family| self.chains.get(&Chain::prerouting(family, Table::Raw)));
+        let chains = Chain::of_zones().map(|chain| self.chains.get(&chain));
         let rules = chains.into_iter().flatten().flat_map(|found| &found.rules);
         rules
             .filter_map(|rule| rule.device().zip(rule.zone()))
@@ -94,7 +113,9 @@ impl Snapshot {
 
     /// The other programs' rules that a new jump to this entry chain goes ahead of.
     pub fn overtaken_by(&self, chain: Chain) -> &[String] {
-        self.vacancies.get(&chain).map_or(&[], |it| &it.overtaken)
+        self.hook_positions
+            .get(&chain)
+            .map_or(&[], |it| &it.overtaken)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -102,10 +123,21 @@ impl Snapshot {
     }
 
     /// Has chains that differ written whole, which works even if they are not as remembered.
-    pub fn distrust(&mut self) {
+    pub fn force_rewrite(&mut self) {
         self.chains
             .values_mut()
             .for_each(|found| found.inexact = true);
+    }
+
+    /// Whether a connection that passes now could be forbidden after the edit.
+    pub fn may_be_revoked_by(&self, edit: &Edit) -> bool {
+        match edit {
+            Edit::Fill { remove, .. } => !remove.is_empty(),
+            Edit::Amend { remove, .. } => !remove.is_empty(),
+            Edit::Write(chain, _) => self.chains.contains_key(chain),
+            Edit::Hook(..) | Edit::Rehook(..) => true,
+            Edit::Destroy(_) | Edit::Unhook(_) | Edit::Delete(_) => false,
+        }
     }
 
     /// Takes in an edit that was made.
@@ -122,10 +154,10 @@ impl Snapshot {
             Edit::Destroy(set) => drop(self.sets.remove(&set)),
             Edit::Write(chain, rules) => {
                 let found = self.chains.entry(chain).or_default();
-                *found = Found {
+                *found = InstalledChain {
                     rules,
                     hooked: found.hooked,
-                    ..Found::default()
+                    ..InstalledChain::default()
                 };
             }
             Edit::Amend { chain, add, remove } => {
@@ -135,108 +167,11 @@ impl Snapshot {
                 rules.extend(add);
             }
             Edit::Hook(chain, _) | Edit::Rehook(chain, _) => {
-                self.vacancies.remove(&chain);
+                self.hook_positions.remove(&chain);
                 self.chains.entry(chain).or_default().hooked = Hooked::InPlace
             }
             Edit::Unhook(chain) => self.chains.entry(chain).or_default().hooked = Hooked::No,
             Edit::Delete(chain) => drop(self.chains.remove(&chain)),
         }
-    }
-
-    /// A reader for the lines of `ipset save`.
-    pub(crate) fn set_reader(&mut self) -> impl FnMut(&str) {
-        |line| match *line.split(' ').take(3).collect::<Vec<_>>() {
-            ["create", name, "hash:net"] => self
-                .sets
-                .extend(SetName::new(name).ok().map(|set| (set, BTreeSet::new()))),
-            ["add", name, member] => {
-                if let Some(members) = SetName::new(name)
-                    .ok()
-                    .and_then(|set| self.sets.get_mut(&set))
-                {
-                    members.extend(syntax::prefix(member));
-                }
-            }
-            _ => {}
-        }
-    }
-
-    /// A reader for the lines of `iptables-save -t TABLE`.
-    pub(crate) fn table_reader(
-        &mut self,
-        family: Family,
-        table: Table,
-        protocols: &Protocols,
-    ) -> impl FnMut(&str) {
-        let ours = move |name: &str| {
-            ChainName::from_full(name).map(|name| Chain {
-                family,
-                table,
-                name,
-            })
-        };
-        let mut foreign = Foreign::default();
-        move |line| {
-            if line == "COMMIT" {
-                foreign.finish(family, table, self);
-            }
-            if let Some(name) = line.strip_prefix(':').and_then(|it| it.split(' ').next()) {
-                match ours(name) {
-                    Some(chain) => _ = self.chains.insert(chain, Found::default()),
-                    None => foreign.declare(name),
-                }
-            }
-            let Some((name, text)) = line
-                .strip_prefix("-A ")
-                .map(|rest| rest.split_once(' ').unwrap_or((rest, "")))
-            else {
-                return;
-            };
-            let quoted = shlex::split(text);
-            let is_readable = quoted.is_some();
-            let words = quoted.unwrap_or_else(|| text.split(' ').map(str::to_owned).collect());
-            if let Some(chain) = ours(name) {
-                let found = self.chains.entry(chain).or_default();
-                found.inexact |= words.iter().any(|word| word == "--comment");
-                match syntax::read(&words, protocols) {
-                    Some(rule) => found.rules.push(rule),
-                    None => found
-                        .unread
-                        .get_or_insert_default()
-                        .extend(syntax::references(&words)),
-                }
-            } else if let Some(entry) = text
-                .strip_prefix("-j ")
-                .and_then(ours)
-                .filter(|chain| chain.hook() == Some(name))
-            {
-                let found = self.chains.entry(entry).or_default();
-                if found.hooked == Hooked::No {
-                    found.hooked = foreign.add_jump(entry);
-                }
-            } else {
-                foreign.add_rule(name, text, is_readable.then_some(&words));
-                self.pinned
-                    .extend(syntax::references(&words).map(|reference| (family, table, reference)));
-            }
-        }
-    }
-}
-
-/// JSON has no keys but text.
-mod pairs {
-    use super::*;
-
-    pub fn serialize<S: serde::Serializer, T: Serialize>(
-        map: &BTreeMap<Chain, T>,
-        to: S,
-    ) -> Result<S::Ok, S::Error> {
-        to.collect_seq(map)
-    }
-
-    pub fn deserialize<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(
-        from: D,
-    ) -> Result<BTreeMap<Chain, T>, D::Error> {
-        Vec::<(Chain, T)>::deserialize(from).map(BTreeMap::from_iter)
     }
 }

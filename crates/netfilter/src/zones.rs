@@ -3,14 +3,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Device, Piece, Snapshot};
+use crate::{Device, Snapshot};
 
 /// Lower zones are left to Open vSwitch, which numbers them by VLAN.
 pub(crate) const LOWEST: u16 = 4097;
 
 impl Snapshot {
     /// Lets ports return to their connections after the raw table was flushed.
-    pub fn inherit_zones(&mut self, earlier: &Self) {
+    pub(crate) fn inherit_zones(&mut self, earlier: &Self) {
         let present = self.zones();
         let known = earlier
             .lost_zones
@@ -18,18 +18,6 @@ impl Snapshot {
             .into_iter()
             .chain(earlier.zones());
         self.lost_zones = known.filter(|it| !present.contains_key(&it.0)).collect();
-    }
-
-    /// A port that has left must come back without connections.
-    pub fn release_zones<'a>(&mut self, wanted: impl Iterator<Item = &'a Piece>) {
-        if self.lost_zones.is_empty() {
-            return;
-        }
-        let staying = BTreeSet::from_iter(wanted.filter_map(|piece| match piece {
-            Piece::Zone([device, _]) | Piece::Hold(device) => Some(device),
-            _ => None,
-        }));
-        self.lost_zones.retain(|device, _| staying.contains(device));
     }
 }
 

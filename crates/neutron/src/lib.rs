@@ -1,52 +1,25 @@
 //! The Neutron server as an agent sees it: typed resources, the RPC API and the resource cache.
 //!
-//! Nothing here does I/O. Calls are built and replies read here, and the daemon carries them.
+//! Nothing here does I/O, or reads the clock or the random source. Calls are built and replies
+//! read here, and the daemon carries them.
 
-pub mod api;
 mod cache;
-mod counts;
-mod fdb;
-mod host_mac;
-mod ids;
-mod network;
-mod notification;
-mod object;
-mod packet;
-mod placement;
-mod policy;
-mod port;
-mod qos;
-mod security_group;
-mod snapshot;
-mod spelling;
-mod store;
-mod subnet;
-pub mod trunk;
-mod tunnel;
-mod versions;
+mod change;
+mod kinds;
+mod saved;
+mod wire;
 
-pub use cache::{Cache, Change, Query, Stamp};
-pub use fdb::{AddressChange, FdbEntries, FdbEntry};
-pub use host_mac::HostMac;
-pub use ids::{
-    AddressGroupId, GroupId, NetworkId, PortId, QosPolicyId, RuleId, SegmentId, SubnetId, TrunkId,
-};
-pub use macaddr::MacAddr6 as MacAddr;
-pub use network::{Carrier, Network, Segment};
-pub use notification::{Notification, NotificationError, topics};
-pub use object::{Body, Known, Object, Objects, ResourceType};
-pub use packet::{Packet, Probe, protocol_name};
-pub use placement::{Capacities, InventoryDefaults, Placement};
-pub use policy::PolicyChange;
-pub use port::{AddressPair, Binding, BindingLevel, Port, TxSteering, VifType};
-pub use qos::{Limit, QosPolicy};
-pub use security_group::{
-    AddressGroup, Allowance, Direction, Family, Group, GroupObject, Member, Remote, Rule, Service,
-    SetId,
-};
-pub use snapshot::Snapshot;
-pub use spelling::parse_mac;
-pub use subnet::{FixedIps, Subnet};
-pub use tunnel::{Peer, TunnelType, UnknownTunnelType};
-pub use uuid::Uuid;
-pub use versions::{Version, Versions};
+pub use cache::store::Stamp;
+pub use cache::{Cache, Kinds};
+pub use change::{Change, Query};
+pub use saved::Snapshot;
+pub use wire::call::Call;
+pub use wire::host_mac::HostMac;
+pub use wire::notification::{Notification, NotificationError};
+pub use wire::object::{Body, GroupObject, Object, Objects, Subnet};
+pub use wire::placement::{Capacities, InventoryDefaults, Placement};
+pub use wire::port::WirePort;
+pub use wire::resource_type::{ResourceType, Version};
+pub use wire::security_group::AddressGroup;
+pub use wire::versions::Versions;
+pub use wire::{api, topics, trunk};

@@ -4,10 +4,8 @@
 use std::collections::BTreeMap;
 
 use ipnet::IpNet;
-use neutron::{
-    AddressGroup, Allowance, Family, FdbEntry, HostMac, MacAddr, Notification, Port, Remote, Rule,
-    Service,
-};
+use model::{Family, FdbEntry, Known, MacAddr, Port, Remote, RuleSpec, Service};
+use neutron::{AddressGroup, Body, HostMac, Notification, Objects, ResourceType};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -33,15 +31,23 @@ fn port(mac: &Value, pairs: &[Value]) -> Port {
         "id": ID, "network_id": ID, "mac_address": mac, "admin_state_up": true, "status": "DOWN",
         "device_owner": "compute:nova", "allowed_address_pairs": children(pairs),
     });
-    serde_json::from_value(wire).unwrap()
+    neutron::WirePort::deserialize(wire).unwrap()
 }
 
-fn rule(field: &str, value: &Value, ethertype: &str) -> Allowance {
+fn rule(field: &str, value: &Value, ethertype: &str) -> RuleSpec {
     let mut wire =
         json!({"id": ID, "security_group_id": ID, "direction": "ingress", "ethertype": ethertype});
     wire[field] = value.clone();
-    let rule: Rule = serde_json::from_value(wire).unwrap();
-    rule.allows.unwrap()
+    let list = json!([{"versioned_object.version": "1.3", "versioned_object.data": wire}]);
+    let list = serde_json::value::to_raw_value(&list).unwrap();
+    match &Objects::read(ResourceType::SecurityGroupRule, &list)
+        .unwrap()
+        .0[0]
+        .body
+    {
+        Body::Rule(Known::Is(rule)) => rule.allows.clone().unwrap(),
+        other => panic!("{other:?}"),
+    }
 }
 
 #[test]
@@ -65,7 +71,7 @@ fn macs() {
         else {
             panic!("{args}");
         };
-        let station = FdbEntry::Station(meant, "2001:db8::9".parse().unwrap());
+        let station = FdbEntry::Unicast(meant, "2001:db8::9".parse().unwrap());
         assert_eq!(added[0].entries, [([192, 0, 2, 1].into(), station)]);
     }
 }

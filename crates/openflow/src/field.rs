@@ -52,8 +52,6 @@ impl CtState {
     pub const REPLY: Self = Self(0x08);
     pub const INVALID: Self = Self(0x10);
     pub const TRACKED: Self = Self(0x20);
-    pub const SRC_NAT: Self = Self(0x40);
-    pub const DST_NAT: Self = Self(0x80);
 }
 
 impl BitOr for CtState {
@@ -140,9 +138,6 @@ macro_rules! fields {
         }
 
         impl Field {
-            /// Every field but the registers.
-            pub const NAMED: &[Field] = &[$(Field::$field,)*];
-
             pub(crate) fn info(self) -> FieldInfo {
                 match self {
                     Field::Reg(index) => FieldInfo {

@@ -14,11 +14,15 @@
 //! );
 //! ```
 
+// Only a connection calls the codec.
+#![cfg_attr(not(feature = "io"), allow(dead_code))]
+
 // Lets the unit tests share a flow generator with the tests against a real switch.
 #[cfg(test)]
 extern crate self as openflow;
 
 mod action;
+#[cfg(feature = "io")]
 mod connection;
 mod error;
 mod field;
@@ -31,6 +35,7 @@ mod wire;
 pub use action::{Action, Ct, CtZone, Learn, LearnSource, LearnSpec};
 #[cfg(feature = "fuzzing")]
 pub use connection::fuzzing::fuzz;
+#[cfg(feature = "io")]
 pub use connection::{FlowNews, FlowWatch, Incoming, Listener, Switch, Timeouts};
 pub use error::{CommitError, Error};
 pub use field::{CtState, Field, OfPort, Subfield, eth_type, ip_proto};

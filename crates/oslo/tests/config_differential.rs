@@ -86,9 +86,10 @@ fn value(rng: &mut Rng, kind: Kind) -> String {
 fn file_text(rng: &mut Rng) -> String {
     let mut lines = Vec::new();
     for _ in 0..rng.usize(..4) {
-        let (section, headers) = match rng.bool() {
-            true => ("DEFAULT", "[DEFAULT]|[DEFAULT]|[DEFAULT] |[default]"),
-            false => ("ovs", "[ovs]|[OVS]|[Ovs]\t|[ ovs ]"),
+        let (section, headers) = if rng.bool() {
+            ("DEFAULT", "[DEFAULT]|[DEFAULT]|[DEFAULT] |[default]")
+        } else {
+            ("ovs", "[ovs]|[OVS]|[Ovs]\t|[ ovs ]")
         };
         if rng.u8(..100) > 0 {
             lines.push(pick(rng, headers).to_owned());

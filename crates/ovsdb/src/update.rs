@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde::de::{self, Deserializer};
-use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::rows::Row;
@@ -94,7 +93,10 @@ impl<'de, R: Row> Deserialize<'de> for Columns<R> {
 }
 
 /// The tables and columns to ask `monitor_cond` for.
-pub(crate) fn monitored() -> Value {
+#[cfg(feature = "io")]
+pub(crate) fn monitored() -> serde_json::Value {
+    use serde_json::{Value, json};
+
     fn table<R: Row>() -> (&'static str, Value) {
         (R::TABLE, json!([{"columns": R::COLUMNS}]))
     }

@@ -4,12 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use neutron::Carrier;
-pub use neutron::TunnelType;
+use model::{SegmentType, TunnelType};
+use strum::IntoStaticStr;
 
-use crate::Extension;
-
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Config {
     pub integration_bridge: String,
     /// Physical network to bridge.
@@ -38,6 +36,17 @@ pub struct Config {
     pub distributed_routing: bool,
 }
 
+/// A feature that `[agent] extensions` can name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Extension(pub(crate) &'static str);
+
+impl Extension {
+    /// As in the option and the state report.
+    pub fn name(self) -> &'static str {
+        self.0
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Igmp {
     /// All multicast goes to the other bridges.
@@ -45,12 +54,6 @@ pub struct Igmp {
     pub flood_reports: bool,
     /// A group that nobody has joined goes to every port.
     pub flood_unregistered: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct VethPair {
-    pub ends: [crate::PortName; 2],
-    pub mtu: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -67,8 +70,7 @@ pub struct FirewallConfig {
     pub stock_multicast: bool,
     /// Whether the hybrid driver keeps members in IP sets, rather than in chains.
     pub ipset: bool,
-    /// `prevent_arp_spoofing` is off.
-    pub unchecked_sources: bool,
+    pub prevent_arp_spoofing: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -82,6 +84,11 @@ pub enum FirewallDriver {
 }
 
 impl FirewallConfig {
+    /// Whether the local VLANs' conntrack zones are this agent's to flush.
+    pub(crate) fn owns_zones(&self) -> bool {
+        self.enforcer() == FirewallDriver::Native
+    }
+
     /// The driver that enforces security groups: `Noop` if they are switched off.
     pub fn enforcer(&self) -> FirewallDriver {
         if self.security_groups {
@@ -92,18 +99,24 @@ impl FirewallConfig {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What filters a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Enforcer {
+    Flows,
+    Iptables,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum DatapathType {
+    #[default]
     System,
     Netdev,
 }
 
 impl DatapathType {
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::System => "system",
-            Self::Netdev => "netdev",
-        }
+        self.into()
     }
 }
 
@@ -172,11 +185,11 @@ impl Config {
     }
 
     /// The bridge through which a segment leaves the host.
-    pub fn uplink(&self, carrier: &Carrier) -> Option<BridgeId> {
-        match carrier {
-            Carrier::Local => None,
-            Carrier::Provider { physnet, .. } => self.bridge_of_physnet(physnet),
-            Carrier::Tunnel { .. } => Some(BridgeId::Tunnel),
+    pub fn uplink(&self, segment_type: &SegmentType) -> Option<BridgeId> {
+        match segment_type {
+            SegmentType::Local => None,
+            SegmentType::Provider { physnet, .. } => self.bridge_of_physnet(physnet),
+            SegmentType::Tunnel { .. } => Some(BridgeId::Tunnel),
         }
     }
 
@@ -188,26 +201,6 @@ impl Config {
             && !firewall.stock_multicast
     }
 
-    pub fn has_qos(&self) -> bool {
-        self.extensions.contains(&Extension::Qos)
-    }
-
-    /// The veth pair that joins `bridge` to the integration bridge, if it is not patch ports that do.
-    pub fn veth_pair(&self, bridge: BridgeId) -> Option<VethPair> {
-        let mtu = self
-            .veth_mtu
-            .filter(|_| matches!(bridge, BridgeId::Physical(_)))?;
-        let link = crate::names::link(self, bridge)?;
-        Some(VethPair {
-            ends: [link.near, link.far],
-            mtu,
-        })
-    }
-
-    pub fn veth_pairs(&self) -> impl Iterator<Item = VethPair> {
-        self.bridges().filter_map(|(id, _)| self.veth_pair(id))
-    }
-
     pub fn l2_population(&self) -> bool {
         self.tunnels
             .as_ref()
@@ -217,7 +210,7 @@ impl Config {
 
 impl TunnelConfig {
     /// Whether a tunnel to `peer` is possible and leads to another host.
-    pub fn reaches(&self, peer: neutron::Peer) -> bool {
+    pub fn reaches(&self, peer: model::Peer) -> bool {
         self.types.contains(&peer.kind)
             && peer.address != self.local_ip
             && peer.address.is_ipv4() == self.local_ip.is_ipv4()

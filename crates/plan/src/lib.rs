@@ -1,40 +1,43 @@
 //! From facts to what the switch should hold. No sockets, no clock, no global state.
 //!
-//! Everything planned has an [`Owner`]. The [`Planner`] notes which facts each owner's plan read,
-//! and plans it again when one of them changes.
+//! Everything planned has an [`Owner`]. The [`Planner`] in `engine` notes which facts each owner's
+//! plan read, and plans it again when one of them changes. `port` decides whether a port opens,
+//! `features` add all the rest, and `pipeline` has the tables that they share.
 
-mod binding;
 mod config;
-mod facts;
+mod engine;
+mod fact;
 mod features;
+mod host;
 mod inspect;
-mod merge;
 mod names;
+mod owner;
+mod owner_plan;
 pub mod pipeline;
-mod planner;
-mod policy;
-mod scope;
+mod port;
 mod shaping;
-mod state;
+mod status;
 mod switch;
 pub mod trunk;
-mod view;
-mod wanted;
 
 pub use config::{
-    BridgeId, Config, DatapathType, Dscp, FirewallConfig, FirewallDriver, Igmp, TunnelConfig,
-    TunnelType, VethPair,
+    BridgeId, Config, DatapathType, Dscp, Enforcer, Extension, FirewallConfig, FirewallDriver,
+    Igmp, TunnelConfig,
 };
-pub use facts::Fact;
-pub use features::{Extension, is_hybrid_plug, is_snooped};
-pub use merge::{is_conjunctive, merge};
+pub use engine::{Planner, Revision};
+pub use fact::{DeviceRules, Fact, Generation, Listener, MulticastFilter};
+pub use features::dvr::inherited_deliveries;
+pub use features::firewall::iptables::is_hybrid_plug;
+pub use features::firewall::native::switching::switched_vlan;
+pub use features::snooping::is_snooped;
+pub use host::HostItem;
 pub use names::{PHYSICAL_PREFIX, far_end, is_tunnel_name, near_end};
-pub use planner::{Generation, Planner, Revision};
-pub use policy::Enforcer;
-pub use scope::{Scope, inherited_deliveries, switched_vlan};
+pub use owner::Owner;
+pub use owner_plan::{BridgeRow, OwnerPlan, Row};
+pub use pipeline::hold::HoldScope;
+pub use pipeline::merge::{is_conjunctive, merge};
 pub use shaping::{Guarantee, MeterIds, PortLimits, Shaping};
-pub use state::{Interest, Listener};
+pub use status::{Awaited, DownReason, Incarnation, PortState, PortStatus};
 pub use switch::{
-    AncillaryPort, LocalVlan, Ofport, PortName, Role, SwitchPort, Tagging, Vif, VlanRecord,
+    AncillaryPort, LocalVlan, OfportState, PortName, PortRole, SwitchPort, Tagging, Vif, VlanRecord,
 };
-pub use wanted::{Awaited, BridgeRow, Closure, Owner, OwnerPlan, PortState, PortStatus, Row};

@@ -1,28 +1,31 @@
-//! The names of patch and tunnel ports, which must be the stock agent's.
+//! The names of patch, tunnel and hybrid ports, which must be the stock agent's.
 
 use std::net::IpAddr;
 
 use blake2::Blake2b;
 use blake2::digest::consts::U20;
 use data_encoding::{BASE32, HEXLOWER};
-use neutron::Peer;
+use model::{Peer, PortId};
 use sha1::{Digest, Sha1};
 
 use crate::{BridgeId, Config, PortName};
 
 const LONGEST_NAME: usize = 15;
+/// How much of a port's id is in the names of its devices.
+pub(crate) const ID_IN_DEVICE: usize = 11;
+pub(crate) const HYBRID_PREFIX: &str = "qvo";
 pub(crate) const INTEGRATION_PREFIX: &str = "int-";
 pub const PHYSICAL_PREFIX: &str = "phy-";
 
 /// The patch pair that joins a bridge to the integration bridge.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Link {
+pub(crate) struct PatchPair {
     /// The end on the integration bridge.
     pub near: PortName,
     pub far: PortName,
 }
 
-pub(crate) fn link(config: &Config, bridge: BridgeId) -> Option<Link> {
+pub(crate) fn patch_pair(config: &Config, bridge: BridgeId) -> Option<PatchPair> {
     let (near, far) = match bridge {
         BridgeId::Integration => return None,
         BridgeId::Tunnel => {
@@ -40,15 +43,31 @@ pub(crate) fn link(config: &Config, bridge: BridgeId) -> Option<Link> {
             )
         }
     };
-    Some(Link {
+    Some(PatchPair {
         near: near.into(),
         far: far.into(),
     })
 }
 
+impl Config {
+    /// The MTU of the veth pair that joins `bridge` to the integration bridge. `None` for patch ports.
+    pub(crate) fn veth_mtu_to(&self, bridge: BridgeId) -> Option<u32> {
+        match bridge {
+            BridgeId::Physical(_) => self.veth_mtu,
+            _ => None,
+        }
+    }
+}
+
+/// Whether `switch_port` is named as the way to port `id`'s own Linux bridge.
+pub(crate) fn leads_to_linux_bridge(switch_port: &str, id: PortId) -> bool {
+    let rest = switch_port.strip_prefix(HYBRID_PREFIX);
+    rest.is_some_and(|rest| rest.len() == ID_IN_DEVICE && id.to_string().starts_with(rest))
+}
+
 /// The integration bridge's end of its link to `bridge`.
 pub fn near_end(config: &Config, bridge: BridgeId) -> Option<PortName> {
-    Some(link(config, bridge)?.near)
+    Some(patch_pair(config, bridge)?.near)
 }
 
 /// The name of the other end, if this could be the near end of a link to a physical bridge.
@@ -94,7 +113,7 @@ pub fn is_tunnel_name(name: &str, peer: Peer) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use neutron::TunnelType;
+    use model::TunnelType;
 
     use super::*;
 

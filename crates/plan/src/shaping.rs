@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 
-use neutron::{Direction, Limit, PortId};
+use model::{Direction, Limit, PortId};
 use openflow::{MeterId, MeterUnit, OfPort};
 
 use crate::BridgeId;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use neutron::{Carrier, MacAddr, NetworkId, Peer, PortId};
+use model::{MacAddr, NetworkId, Peer, PortId, SegmentType};
 use openflow::OfPort;
 
 use crate::{BridgeId, MeterIds};
@@ -38,15 +38,15 @@ impl fmt::Display for LocalVlan {
 #[derive(Clone, Debug, PartialEq)]
 pub struct SwitchPort {
     pub bridge: BridgeId,
-    pub ofport: Ofport,
+    pub ofport: OfportState,
     pub tagging: Tagging,
     /// Whether ovs-vswitchd has acted on the row as it now stands.
     pub settled: bool,
-    pub role: Role,
+    pub role: PortRole,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ofport {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum OfportState {
     /// ovs-vswitchd has not looked at the interface yet.
     Pending,
     /// -1: the device does not exist, or cannot be opened.
@@ -54,7 +54,7 @@ pub enum Ofport {
     Valid(OfPort),
 }
 
-impl Ofport {
+impl OfportState {
     pub fn valid(self) -> Option<OfPort> {
         match self {
             Self::Valid(ofport) => Some(ofport),
@@ -84,7 +84,7 @@ impl Tagging {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Role {
+pub enum PortRole {
     Vif(Vif),
     /// A patch port, or the near end of a veth link.
     Patch {
@@ -118,7 +118,7 @@ pub struct Vif {
 pub struct AncillaryPort {
     pub id: PortId,
     pub incarnation: u128,
-    pub ofport: Ofport,
+    pub ofport: OfportState,
 }
 
 /// What a port's `other_config` says of its local VLAN. The stock agent reads and writes the same.
@@ -126,7 +126,7 @@ pub struct AncillaryPort {
 pub struct VlanRecord {
     pub vlan: LocalVlan,
     pub network: NetworkId,
-    pub carrier: Carrier,
+    pub segment_type: SegmentType,
 }
 
 impl VlanRecord {
@@ -149,7 +149,7 @@ impl VlanRecord {
         Some(Self {
             vlan: vlan?,
             network: get("net_uuid")?.parse().ok()?,
-            carrier: Carrier::new(
+            segment_type: SegmentType::new(
                 get("network_type")?,
                 get("physical_network"),
                 segmentation_id,
@@ -161,9 +161,9 @@ impl VlanRecord {
     pub fn to_other_config(&self) -> BTreeMap<String, String> {
         let values = [
             Some(self.network.to_string()),
-            Some(self.carrier.network_type().to_owned()),
-            Some(self.carrier.physnet().unwrap_or("None").to_owned()),
-            self.carrier.segmentation_id().map(|id| id.to_string()),
+            Some(self.segment_type.network_type().to_owned()),
+            Some(self.segment_type.physnet().unwrap_or("None").to_owned()),
+            self.segment_type.segmentation_id().map(|id| id.to_string()),
             Some(self.vlan.tag().to_string()),
         ];
         Self::KEYS
@@ -174,20 +174,28 @@ impl VlanRecord {
     }
 }
 
+/// One plugging of one Neutron port. Flows that were planned for another do not apply to it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Interface(PortId, OfPort, u128);
+
 impl SwitchPort {
     pub fn vif(&self) -> Option<&Vif> {
         match &self.role {
-            Role::Vif(vif) => Some(vif),
+            PortRole::Vif(vif) => Some(vif),
             _ => None,
         }
     }
 
+    pub(crate) fn interface(&self) -> Option<Interface> {
+        let vif = self.vif()?;
+        Some(Interface(vif.id?, self.ofport.valid()?, vif.incarnation))
+    }
+
     /// The VLAN on which an earlier agent left this port forwarding.
     pub(crate) fn inherited_vlan(&self) -> Option<LocalVlan> {
-        let vif = self
-            .vif()
-            .filter(|vif| vif.inherited && self.ofport.valid().is_some())?;
+        let vif = self.vif()?;
         let vlan = vif.record.as_ref()?.vlan;
-        (self.tagging == Tagging::Access(vlan)).then_some(vlan)
+        let is_forwarding = self.ofport.valid().is_some() && self.tagging == Tagging::Access(vlan);
+        (vif.inherited && is_forwarding).then_some(vlan)
     }
 }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use neutron::{MacAddr, PortId, TrunkId};
+use model::{MacAddr, PortId, TrunkId};
 
-use crate::{Closure, Ofport, PortName};
+use crate::{DownReason, OfportState, PortName};
 
 const BRIDGE_PREFIX: &str = "tbr-";
 /// The prefixes of a patch pair's ends: on the integration bridge, and on the trunk bridge.
@@ -60,7 +60,7 @@ pub struct Guest {
     pub id: PortId,
     pub mac: MacAddr,
     pub incarnation: u128,
-    pub ofport: Ofport,
+    pub ofport: OfportState,
 }
 
 /// An outer end, as far as its rows can be read.
@@ -92,17 +92,17 @@ pub struct Wiring {
 
 /// How a trunk bridge with a guest stands, for the server's sake.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Standing {
+pub struct State {
     pub parent: PortId,
-    pub home: Home,
+    pub home: ParentBinding,
     /// The subports that this host should have the server bind. They do not count for `progress`.
     pub unbound: Vec<PortId>,
-    pub progress: Progress,
+    pub progress: WiringState,
 }
 
 /// Where the parent port is bound. Only its own host speaks for a trunk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Home {
+pub enum ParentBinding {
     Elsewhere,
     Here,
     /// Here, while a migration involves another host too.
@@ -110,16 +110,16 @@ pub enum Home {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Progress {
+pub enum WiringState {
     /// The server has no trunk for this port that this bridge could belong to.
     NoTrunk,
     Building,
     /// Every port forwards, or is administratively down.
     Wired,
     /// The parent is wired, and this subport cannot be.
-    Degraded(PortId, Closure),
+    Degraded(PortId, DownReason),
     /// The parent cannot be wired.
-    Failed(Closure),
+    Failed(DownReason),
 }
 
 #[cfg(test)]

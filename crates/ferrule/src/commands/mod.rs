@@ -1,32 +1,25 @@
 //! The commands that an operator runs beside the agent.
 
+mod check;
+mod config;
+mod error;
 mod output;
-mod settings;
+mod query;
 mod show;
 mod trace;
 
+use std::io::Write;
 use std::time::Duration;
 
-pub use settings::{check, config};
+pub use check::check;
+pub use config::{config, reload};
+pub use error::{Answer, Error};
 pub use show::{explain, flows, networks, ports, status, tunnels};
 pub use trace::trace;
 
-use crate::cli::ConfigArgs;
-use crate::daemon::Error;
-use crate::daemon::admin::{Request, ask};
-
-/// What a command that worked has found, for its exit status.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Answer {
-    Yes,
-    No,
-}
-
-impl From<bool> for Answer {
-    fn from(is_yes: bool) -> Self {
-        if is_yes { Self::Yes } else { Self::No }
-    }
-}
+use self::query::ask;
+use crate::admin::protocol::Request;
+use crate::settings::ConfigArgs;
 
 pub fn pause(args: &ConfigArgs, duration: Duration) -> Result<Answer, Error> {
     let seconds = duration.as_secs();
@@ -37,5 +30,18 @@ pub fn pause(args: &ConfigArgs, duration: Duration) -> Result<Answer, Error> {
             "Repairs are paused for {seconds} s. `ferrule pause 0` ends the pause sooner.\n"
         ),
     })?;
+    Ok(Answer::Yes)
+}
+
+pub fn forget_revoked() -> Result<Answer, Error> {
+    if let Some(missing) = netfilter::missing_capabilities() {
+        let advice = format!("this process lacks {missing}: run it as root");
+        return Err(Error::Forget(netfilter::Error::Unavailable(advice)));
+    }
+    // A closed output is no reason to leave the other connections.
+    let forgetting = netfilter::forget_revoked(|fate, connection| {
+        _ = writeln!(std::io::stdout(), "{fate:?} {connection}");
+    });
+    crate::daemon::block_on(forgetting)?.map_err(Error::Forget)?;
     Ok(Answer::Yes)
 }

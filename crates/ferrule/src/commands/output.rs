@@ -6,8 +6,8 @@ use std::io::{self, Write};
 use serde::Serialize;
 use tabwriter::TabWriter;
 
-use crate::cli::Question;
-use crate::daemon::Error;
+use super::error::Error;
+use crate::cli::QueryArgs;
 
 /// Text in which cells line up, until a line has none. No cell can start a line or steer a terminal.
 #[derive(Default)]
@@ -40,11 +40,11 @@ impl Page {
 }
 
 pub(super) fn show<T: Serialize>(
-    question: &Question,
+    query: &QueryArgs,
     report: &T,
     draw: impl FnOnce(&mut Page, &T),
 ) -> Result<(), Error> {
-    let text = if question.json {
+    let text = if query.json {
         serde_json::to_string_pretty(report)
             .map(|text| text + "\n")
             .map_err(io::Error::from)

@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
-use super::Answer;
+use super::error::{Answer, Error};
 use super::output::{Page, listed, or_dash, show};
-use crate::cli::Question;
-use crate::daemon::Error;
-use crate::daemon::admin::{Request, ask};
-use crate::report::{Explanation, Flow, FlowFilter, Network, Port, State, Status, Tunnel};
+use super::query::ask;
+use crate::cli::QueryArgs;
 
-pub fn status(question: &Question) -> Result<Answer, Error> {
-    let status: Status = ask(&question.config, &Request::Status)?;
-    show(question, &status, |page, status| {
+use crate::admin::protocol::Request;
+use agent::report::{Explanation, Flow, FlowFilter, Network, Port, State, Status, Tunnel};
+
+pub fn status(query: &QueryArgs) -> Result<Answer, Error> {
+    let status: Status = ask(&query.config, &Request::Status)?;
+    show(query, &status, |page, status| {
         let Status {
             version,
             host,
@@ -50,22 +51,22 @@ fn span(seconds: u64) -> String {
 }
 
 fn list<T: serde::Serialize + serde::de::DeserializeOwned>(
-    question: &Question,
+    query: &QueryArgs,
     request: &Request,
     header: &str,
     row: impl Fn(&mut Page, &T),
 ) -> Result<Answer, Error> {
-    let items: Vec<T> = ask(&question.config, request)?;
-    show(question, &items, |page, items| {
+    let items: Vec<T> = ask(&query.config, request)?;
+    show(query, &items, |page, items| {
         page.header(header);
         items.iter().for_each(|item| row(page, item));
     })?;
     Ok(Answer::Yes)
 }
 
-pub fn ports(question: &Question) -> Result<Answer, Error> {
+pub fn ports(query: &QueryArgs) -> Result<Answer, Error> {
     let header = "ID NAME OFPORT VLAN MAC ADDRESSES STATE";
-    list(question, &Request::Ports, header, |page, port: &Port| {
+    list(query, &Request::Ports, header, |page, port: &Port| {
         let state = match port.state {
             State::Up => "up".into(),
             other => format!("{}: {}", other.as_str(), port.reason),
@@ -82,10 +83,10 @@ pub fn ports(question: &Question) -> Result<Answer, Error> {
     })
 }
 
-pub fn networks(question: &Question) -> Result<Answer, Error> {
+pub fn networks(query: &QueryArgs) -> Result<Answer, Error> {
     let header = "ID VLAN TYPE PHYSNET SEGMENT PORTS PEERS";
     list(
-        question,
+        query,
         &Request::Networks,
         header,
         |page, network: &Network| {
@@ -106,9 +107,9 @@ pub fn networks(question: &Question) -> Result<Answer, Error> {
     )
 }
 
-pub fn tunnels(question: &Question) -> Result<Answer, Error> {
+pub fn tunnels(query: &QueryArgs) -> Result<Answer, Error> {
     list(
-        question,
+        query,
         &Request::Tunnels,
         "NAME TYPE REMOTE OFPORT",
         |page, tunnel: &Tunnel| {
@@ -122,9 +123,9 @@ pub fn tunnels(question: &Question) -> Result<Answer, Error> {
     )
 }
 
-pub fn flows(question: &Question, filter: FlowFilter) -> Result<Answer, Error> {
+pub fn flows(query: &QueryArgs, filter: FlowFilter) -> Result<Answer, Error> {
     list(
-        question,
+        query,
         &Request::Flows { filter },
         "BRIDGE TABLE FLOW",
         draw_flow,
@@ -153,9 +154,9 @@ fn draw_flow(page: &mut Page, flow: &Flow) {
     ]);
 }
 
-pub fn explain(question: &Question, port: String) -> Result<Answer, Error> {
-    let explanation: Explanation = ask(&question.config, &Request::Explain { port })?;
-    show(question, &explanation, draw_explanation)?;
+pub fn explain(query: &QueryArgs, port: String) -> Result<Answer, Error> {
+    let explanation: Explanation = ask(&query.config, &Request::Explain { port })?;
+    show(query, &explanation, draw_explanation)?;
     Ok((explanation.port.state == State::Up).into())
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use neutron::api::{Reply, Request};
 use neutron::{Notification, NotificationError, topics};
@@ -10,18 +10,20 @@ use oslo::messaging::{self, Bus, Failure, Listen, Route};
 use serde_json::Value;
 use tokio::sync::{mpsc, watch};
 
-use super::{Input, Inputs};
-use crate::agent::{CallError, Event, Purpose, ServerEvent};
-use crate::metrics;
+use super::input::{Input, Inputs};
 use crate::settings::Settings;
+use agent::metrics;
+use agent::{CallError, CallId, Event, ServerEvent};
 
+const SUBSCRIBING: Duration = Duration::from_secs(10);
 const PING: &str = "oslo_rpc_server_ping";
 
 pub(super) struct Broker {
     bus: Bus,
     host: Arc<str>,
     answers_pings: bool,
-    object_topics: watch::Sender<BTreeSet<String>>,
+    topics: watch::Sender<BTreeSet<String>>,
+    subscribed: watch::Receiver<BTreeSet<String>>,
     inputs: Inputs,
 }
 
@@ -29,57 +31,45 @@ impl Broker {
     /// Returns at once. The subscriptions are in place by the time that the agent hears of a connection.
     pub async fn connect(
         settings: &Settings,
-        object_topics: BTreeSet<String>,
+        topics: BTreeSet<String>,
         inputs: Inputs,
     ) -> Result<(Self, mpsc::Receiver<messaging::Event>), messaging::Error> {
         let (bus, messages) = Bus::start(settings.messaging.clone());
-        let l2population = settings
-            .plan
-            .l2_population()
-            .then_some(topics::L2POPULATION);
-        let host_macs = settings
-            .plan
-            .distributed_routing
-            .then_some(topics::HOST_MACS);
-        for topic in [topics::TUNNEL_UPDATE, topics::TUNNEL_DELETE]
-            .into_iter()
-            .chain(l2population)
-            .chain(host_macs)
-        {
-            subscribe(&bus, topic, Listen::All).await?;
+        for topic in &topics {
+            subscribe(&bus, topic).await?;
         }
-        for topic in neutron::trunk::topics().filter(|_| settings.plan.trunks) {
-            subscribe(&bus, &topic, Listen::FanoutOnly).await?;
-        }
-        for topic in &object_topics {
-            subscribe(&bus, topic, Listen::FanoutOnly).await?;
-        }
-        let (sender, wanted) = watch::channel(object_topics.clone());
-        tokio::spawn(follow_topics(bus.clone(), object_topics, wanted));
+        let (sender, wanted) = watch::channel(topics.clone());
+        let (current, subscribed) = watch::channel(topics);
+        tokio::spawn(follow_topics(bus.clone(), current, wanted));
         let broker = Self {
             bus,
-            host: settings.host.as_str().into(),
+            host: settings.agent.host.as_str().into(),
             answers_pings: settings.rpc_ping_enabled,
-            object_topics: sender,
+            topics: sender,
+            subscribed,
             inputs,
         };
         Ok((broker, messages))
     }
 
-    pub fn subscribe(&self, object_topics: BTreeSet<String>) {
-        self.object_topics.send_replace(object_topics);
+    pub fn subscribe(&self, topics: BTreeSet<String>) {
+        self.topics.send_replace(topics);
     }
 
-    pub fn call(&self, purpose: Purpose, request: Request) {
+    pub fn call(&self, id: CallId, request: Request) {
         let (bus, host, inputs) = (self.bus.clone(), self.host.clone(), self.inputs.clone());
+        let (wanted, mut subscribed) = (self.topics.subscribe(), self.subscribed.clone());
         tokio::spawn(async move {
+            // A change just after the answer must be heard, so new topics go first.
+            let is_subscribed = subscribed.wait_for(|topics| wanted.borrow().is_subset(topics));
+            drop(tokio::time::timeout(SUBSCRIBING, is_subscribed).await);
             tracing::debug!("Calling {request:?}");
             let sent = Instant::now();
             let result = exchange(&bus, &host, &request).await;
             metrics::call_ended(request.method(), sent.elapsed(), result.is_err());
             inputs
                 .send(Input::Event(Event::Server(ServerEvent::Answered(
-                    purpose, result,
+                    id, result,
                 ))))
                 .await
                 .ok();
@@ -132,8 +122,20 @@ impl Broker {
     }
 }
 
-pub(super) async fn exchange(bus: &Bus, host: &str, request: &Request) -> Result<Reply, CallError> {
-    match bus.call(request.to_call(host)).await {
+pub(crate) fn for_bus(call: neutron::Call) -> messaging::Call<'static> {
+    messaging::Call {
+        topic: call.topic,
+        namespace: call.namespace,
+        version: call.version,
+        method: call.method,
+        args: call.args,
+        timeout: call.timeout,
+    }
+}
+
+pub(crate) async fn exchange(bus: &Bus, host: &str, request: &Request) -> Result<Reply, CallError> {
+    let call = request.to_call(host, jiff::Timestamp::now(), model::Uuid::new_v4());
+    match bus.call(for_bus(call)).await {
         Ok(reply) => (request.read_reply(&reply))
             .map_err(|error| CallError::Failed(format!("the answer cannot be read: {error}"))),
         Err(error @ messaging::Error::Remote(_)) => Err(CallError::Failed(error.to_string())),
@@ -142,7 +144,12 @@ pub(super) async fn exchange(bus: &Bus, host: &str, request: &Request) -> Result
     }
 }
 
-async fn subscribe(bus: &Bus, topic: &str, listen: Listen) -> Result<(), messaging::Error> {
+async fn subscribe(bus: &Bus, topic: &str) -> Result<(), messaging::Error> {
+    let listen = if topics::is_for_objects(topic) {
+        Listen::FanoutOnly
+    } else {
+        Listen::All
+    };
     match bus.subscribe(topic, listen).await {
         // It stands all the same, from the next connection on.
         Err(messaging::Error::Disconnected) => Ok(()),
@@ -152,19 +159,22 @@ async fn subscribe(bus: &Bus, topic: &str, listen: Listen) -> Result<(), messagi
 
 async fn follow_topics(
     bus: Bus,
-    mut current: BTreeSet<String>,
+    subscribed: watch::Sender<BTreeSet<String>>,
     mut wanted: watch::Receiver<BTreeSet<String>>,
 ) {
     while wanted.changed().await.is_ok() {
-        let next = wanted.borrow_and_update().clone();
+        let (current, next) = (
+            subscribed.borrow().clone(),
+            wanted.borrow_and_update().clone(),
+        );
         for topic in next.difference(&current) {
-            if let Err(error) = subscribe(&bus, topic, Listen::FanoutOnly).await {
+            if let Err(error) = subscribe(&bus, topic).await {
                 tracing::error!("Cannot subscribe to {topic}: {error}");
             }
         }
         for topic in current.difference(&next) {
             bus.unsubscribe(topic).await;
         }
-        current = next;
+        subscribed.send_replace(next);
     }
 }

@@ -8,9 +8,9 @@ use ovsdb::{Client, Endpoint, Replica, Transaction, Update, Updates};
 use tokio::sync::mpsc::error::SendError;
 use tokio::sync::oneshot;
 
-use super::{Input, Inputs};
-use crate::agent::{DatabaseEvent, Event, Refusal};
+use super::input::{Input, Inputs};
 use crate::settings::Settings;
+use agent::{DatabaseEvent, Event, Refusal};
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
@@ -31,7 +31,7 @@ impl Database {
         tokio::spawn(stay_connected(
             settings.ovsdb.clone(),
             settings.ovsdb_timeout,
-            settings.plan.clone(),
+            settings.agent.plan.clone(),
             admit,
             inputs,
         ));
@@ -61,7 +61,7 @@ async fn connect(
     Ok((client, updates, snapshot))
 }
 
-pub(super) async fn snapshot(updates: &mut Updates) -> Result<Update, ovsdb::Error> {
+pub(crate) async fn snapshot(updates: &mut Updates) -> Result<Update, ovsdb::Error> {
     loop {
         if let ovsdb::Event::Update(snapshot) = updates.next().await? {
             return Ok(snapshot);
@@ -118,7 +118,8 @@ async fn stay_connected(
                     admit.send(rival.map_or(Ok(()), Err)).ok();
                 }
                 tracing::info!("Connected to OVSDB at {endpoint}");
-                (pause, last_complaint) = (FIRST_RETRY, None);
+                pause = FIRST_RETRY;
+                last_complaint = None;
                 inputs.send(Input::DatabaseConnected(client)).await?;
                 tell(DatabaseEvent::Update(snapshot)).await?;
                 let error = loop {

@@ -15,11 +15,10 @@ use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpStream};
 
-use super::admin::{Desk, Request};
+use super::handle::AdminHandle;
 use super::listener;
-use super::state_dir::StateDir;
-use crate::metrics;
-use crate::report::Status;
+use crate::state_dir::StateDir;
+use agent::metrics;
 
 const BIND_INTERVAL: Duration = Duration::from_secs(1);
 /// A file in the agent's folder, with the address that it listens on.
@@ -28,7 +27,7 @@ const LONGEST_REQUEST: usize = 16 << 10;
 const TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Guests' networks do not depend on metrics, so the agent runs on while it waits for the port.
-pub(super) async fn listen(address: SocketAddr, dir: Option<Arc<StateDir>>, desk: Desk) {
+pub(super) async fn listen(address: SocketAddr, dir: Option<Arc<StateDir>>, handle: AdminHandle) {
     let socket = bind_patiently(address).await;
     tracing::info!("Serving metrics on {address}");
     let _record = dir.map(|dir| {
@@ -42,7 +41,7 @@ pub(super) async fn listen(address: SocketAddr, dir: Option<Arc<StateDir>>, desk
     listener::serve(
         "the metrics address",
         || socket.accept(),
-        |(stream, _)| serve(stream, desk.clone()),
+        |(stream, _)| serve(stream, handle.clone()),
     )
     .await;
 }
@@ -93,7 +92,7 @@ fn address_of_running_agent(state_path: &Path) -> Option<SocketAddr> {
 }
 
 /// For `ferrule check`: whether an agent that replaces the running one could listen.
-pub(super) fn check(address: SocketAddr, state_path: &Path) -> Result<String, String> {
+pub(crate) fn check(address: SocketAddr, state_path: &Path) -> Result<String, String> {
     let Err(error) = std::net::TcpListener::bind(address) else {
         return Ok(format!("{address} is free"));
     };
@@ -107,11 +106,11 @@ pub(super) fn check(address: SocketAddr, state_path: &Path) -> Result<String, St
     Err(format!("cannot listen on {}", explain(address, &error)))
 }
 
-async fn serve(stream: TcpStream, desk: Desk) -> hyper::Result<()> {
+async fn serve(stream: TcpStream, handle: AdminHandle) -> hyper::Result<()> {
     let service = service_fn(|request| {
-        let desk = desk.clone();
+        let handle = handle.clone();
         async move {
-            let (code, body) = page(request.method(), request.uri().path(), &desk)
+            let (code, body) = page(request.method(), request.uri().path(), &handle)
                 .await
                 .unwrap_or_else(|error| (StatusCode::INTERNAL_SERVER_ERROR, error + "\n"));
             let mut response = Response::new(body);
@@ -127,7 +126,11 @@ async fn serve(stream: TcpStream, desk: Desk) -> hyper::Result<()> {
     http.serve_connection(TokioIo::new(stream), service).await
 }
 
-async fn page(method: &Method, path: &str, desk: &Desk) -> Result<(StatusCode, String), String> {
+async fn page(
+    method: &Method,
+    path: &str,
+    handle: &AdminHandle,
+) -> Result<(StatusCode, String), String> {
     if ![Method::GET, Method::HEAD].contains(method) {
         return Ok((StatusCode::METHOD_NOT_ALLOWED, "use GET\n".into()));
     }
@@ -138,8 +141,7 @@ async fn page(method: &Method, path: &str, desk: &Desk) -> Result<(StatusCode, S
         ));
     }
     // That the agent's own task answers is what shows it alive.
-    let status = desk.ask(Request::Status).await?;
-    let status: Status = serde_json::from_str(status.get()).map_err(|error| error.to_string())?;
+    let status = handle.status().await?;
     Ok(match path {
         "/metrics" => (
             StatusCode::OK,

@@ -1,7 +1,5 @@
 //! The task that runs iptables, and the helper that it may need for that.
 
-use std::ffi::OsString;
-use std::io::Write;
 use std::time::Duration;
 
 use netfilter::{Client, bridges_are_filtered, missing_capabilities};
@@ -10,10 +8,11 @@ use tokio::sync::mpsc;
 use tokio::sync::mpsc::error::SendError;
 use tokio::task::JoinHandle;
 
-use super::{Error, Input, Inputs};
-use crate::agent::{Event, NetfilterEvent, NetfilterRequest};
-use crate::cli::HELPER_COMMAND;
+use super::error::Error;
+use super::input::{Input, Inputs};
+
 use crate::settings::Settings;
+use agent::{Event, NetfilterEvent, NetfilterRequest};
 
 /// The kernel does not announce a change of these sysctls.
 const BRIDGING_POLL: Duration = Duration::from_secs(1);
@@ -21,7 +20,7 @@ const BRIDGING_POLL: Duration = Duration::from_secs(1);
 const QUEUED_REQUESTS: usize = 2;
 const LONGEST_STOP: Duration = Duration::from_secs(5);
 
-pub(super) struct Netfilter {
+pub(crate) struct Netfilter {
     requests: mpsc::Sender<NetfilterRequest>,
     task: JoinHandle<Result<(), SendError<Input>>>,
 }
@@ -33,10 +32,9 @@ impl Netfilter {
         settings: &Settings,
         inputs: Inputs,
     ) -> Result<(Self, Vec<NetfilterEvent>), Error> {
-        let firewall = &settings.plan.firewall;
+        let firewall = &settings.agent.plan.firewall;
         let is_hybrid = firewall.enforcer() == FirewallDriver::Hybrid;
-        let mut command: Vec<_> = settings.root_helper.iter().map(OsString::from).collect();
-        command.extend([std::env::current_exe()?.into(), HELPER_COMMAND.into()]);
+        let command = settings.helper_command("netfilter-helper")?;
         let mut client = Client::new(command, is_hybrid && firewall.ipset);
 
         let mut first = Vec::new();
@@ -129,30 +127,4 @@ async fn watch_bridging(inputs: Inputs) -> Result<(), SendError<Input>> {
                 .await?;
         }
     }
-}
-
-/// `ferrule netfilter-helper`: reads no configuration, and ends with its input.
-pub fn run_helper() -> Result<(), Error> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
-    let outcome = runtime.block_on(netfilter::serve());
-    runtime.shutdown_background();
-    outcome.map_err(Error::Request)
-}
-
-/// `ferrule forget-revoked`
-pub fn forget_revoked() -> Result<(), Error> {
-    if let Some(missing) = missing_capabilities() {
-        let advice = format!("this process lacks {missing}: run it as root");
-        return Err(Error::Forget(netfilter::Error::Unavailable(advice)));
-    }
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
-    // A closed output is no reason to leave the other connections.
-    let forgetting = netfilter::forget_revoked(|fate, connection| {
-        _ = writeln!(std::io::stdout(), "{fate:?} {connection}");
-    });
-    runtime.block_on(forgetting).map_err(Error::Forget)
 }

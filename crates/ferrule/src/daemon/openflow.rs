@@ -7,10 +7,11 @@ use std::time::Duration;
 use openflow::{CommitError, FlowMod, FlowNews, Incoming, Listener, MeterMod, Switch, Timeouts};
 use tokio::sync::Semaphore;
 
+use super::error::Error;
+use super::input::{Input, Inputs};
 use super::snooping::Inbox;
-use super::{Error, Input, Inputs};
-use crate::agent::{BridgeEvent, BridgeIdentity, ConnectionId, Event};
 use crate::settings::Settings;
+use agent::{BridgeEvent, BridgeIdentity, ConnectionId, Event};
 
 const MOST_CONNECTIONS: usize = 256;
 const ACCEPT_RETRY: Duration = Duration::from_secs(1);
@@ -26,7 +27,7 @@ impl Connections {
         let listener = Listener::bind(address)
             .await
             .map_err(|cause| Error::Listen { address, cause })?;
-        let probe = Some(settings.plan.inactivity_probe).filter(|probe| !probe.is_zero());
+        let probe = Some(settings.agent.plan.inactivity_probe).filter(|probe| !probe.is_zero());
         tokio::spawn(accept(
             listener,
             Timeouts {
@@ -34,7 +35,7 @@ impl Connections {
                 probe,
             },
             inputs.clone(),
-            settings.plan.snoops().then(|| Inbox::open(inputs.clone())),
+            Inbox::open(inputs.clone()),
         ));
         Ok(Self {
             switches: BTreeMap::new(),
@@ -121,7 +122,7 @@ impl Connections {
     }
 }
 
-async fn accept(listener: Listener, timeouts: Timeouts, inputs: Inputs, inbox: Option<Inbox>) {
+async fn accept(listener: Listener, timeouts: Timeouts, inputs: Inputs, inbox: Inbox) {
     let room = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     for id in (0..).map(ConnectionId) {
         let Ok(place) = room.clone().acquire_owned().await else {
@@ -145,15 +146,14 @@ async fn attend(
     incoming: Incoming,
     timeouts: Timeouts,
     inputs: Inputs,
-    inbox: Option<Inbox>,
+    inbox: Inbox,
 ) {
     let switch = match incoming.handshake(timeouts).await {
         Ok(switch) => switch,
         Err(error) => return tracing::warn!("Refused an OpenFlow connection: {error}"),
     };
-    if let Some(inbox) = inbox
-        && let Err(error) = inbox.subscribe(&switch).await
-    {
+    // Nothing comes until flows send it, which a reload can bring about.
+    if let Err(error) = inbox.subscribe(&switch).await {
         return tracing::warn!("Cannot ask a bridge for its IGMP and MLD messages: {error}");
     }
     let tell = |event| inputs.send(Input::Event(Event::Bridge(id, event)));

@@ -7,8 +7,8 @@ use openflow::Switch;
 use plan::pipeline::SNOOPING_CONTROLLER;
 use tokio::sync::watch;
 
-use super::{Input, Inputs};
-use crate::agent::{Digest, Event};
+use super::input::{Input, Inputs};
+use agent::{Digest, Event};
 
 const DIGEST_GAP: Duration = Duration::from_millis(100);
 

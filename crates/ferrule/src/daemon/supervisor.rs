@@ -4,29 +4,29 @@ use std::time::Duration;
 
 use sd_notify::NotifyState;
 
-use super::admin::{Desk, Request};
-use crate::report::{LinkKind, Status};
+use super::handle::AdminHandle;
+use agent::report::LinkKind;
 
 const WHILE_STARTING: Duration = Duration::from_millis(100);
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
 
-pub(super) fn keep_informed(desk: Desk) {
+pub(super) fn keep_informed(handle: AdminHandle) {
     if std::env::var_os("NOTIFY_SOCKET").is_some() {
-        tokio::spawn(inform(desk));
+        tokio::spawn(inform(handle));
     }
 }
 
 /// Each notice waits for an answer from the agent's own task, so a hung agent sends none.
-async fn inform(desk: Desk) -> Option<()> {
+async fn inform(handle: AdminHandle) -> Option<()> {
     let mut microseconds = 0;
-    let period = match sd_notify::watchdog_enabled(false, &mut microseconds) {
-        true => Duration::from_micros(microseconds / 3).clamp(WHILE_STARTING, LONGEST_SILENCE),
-        false => LONGEST_SILENCE,
+    let period = if sd_notify::watchdog_enabled(false, &mut microseconds) {
+        Duration::from_micros(microseconds / 3).clamp(WHILE_STARTING, LONGEST_SILENCE)
+    } else {
+        LONGEST_SILENCE
     };
     let (mut has_started, mut told) = (false, String::new());
     loop {
-        let status: Status =
-            serde_json::from_str(desk.ask(Request::Status).await.ok()?.get()).ok()?;
+        let status = handle.status().await.ok()?;
         let summary = status.summary();
         let mut notices = vec![NotifyState::Watchdog, NotifyState::Status(&summary)];
         // A start must not fail for the broker's or the server's absence, which the agent outlasts.

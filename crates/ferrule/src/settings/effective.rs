@@ -1,51 +1,53 @@
-//! Every option's value as the agent would take it, for `ferrule config`.
+//! Every option's value as the agent would take it, with secrets masked.
 
-use oslo::config::{Environment, Kind, Origin, Setting, Value};
+use blake2::{Blake2s256, Digest};
+use oslo::config::{Kind, Setting, Value};
 use oslo::messaging::TransportUrl;
 use serde_json::json;
 
+use super::bus;
 use super::options::{self, Declared};
 use super::reader::Reader;
-use super::{Settings, SettingsError, bus, read_files};
-use crate::cli::ConfigArgs;
 
 const MASK: &str = "****";
 
-pub struct Effective {
-    /// An option whose value cannot be read is left out.
-    pub options: Vec<Resolved>,
-    /// The notices, or why the agent would not start.
-    pub verdict: Result<Vec<String>, SettingsError>,
-}
-
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Resolved {
     /// `section.option`
     pub key: String,
     pub value: serde_json::Value,
-    pub origin: Origin,
+    pub origin: String,
+    /// Tells apart two values whose secrets are masked.
+    digest: [u8; 32],
 }
 
-impl Effective {
-    /// Opens the configuration's files and no others.
-    pub fn load(args: &ConfigArgs, environment: &Environment) -> Result<Self, SettingsError> {
-        let config = read_files(args, environment)?;
-        let mut written = Reader::new(&config, options::ALL);
-        bus::url(&mut written);
-        let resolved = options::ALL.iter().filter_map(|option| {
-            let setting = written.setting(option)?;
-            Some(Resolved {
-                key: format!("{}.{}", option.spec.section, option.spec.name),
-                value: shown(option, setting),
-                origin: setting.origin.clone(),
-            })
-        });
-        let mut reader = Reader::new(&config, options::ALL);
-        reader.opens_other_files = false;
-        Ok(Self {
-            options: resolved.collect(),
-            verdict: Settings::read(&config, reader).map(|settings| settings.notices),
+pub(super) fn resolve(mut written: Reader) -> Vec<Resolved> {
+    bus::url(&mut written);
+    let resolved = options::ALL.iter().filter_map(|option| {
+        let setting = written.setting(option)?;
+        Some(Resolved {
+            key: option.key(),
+            value: shown(option, setting),
+            origin: setting.origin.to_string(),
+            digest: Blake2s256::digest(format!("{:?}", setting.value)).into(),
         })
-    }
+    });
+    resolved.collect()
+}
+
+/// The options that both have, with other values.
+pub fn differences<'a>(
+    one: &'a [Resolved],
+    other: &'a [Resolved],
+) -> impl Iterator<Item = (&'a Resolved, &'a Resolved)> {
+    one.iter().filter_map(|it| {
+        Some((
+            it,
+            other
+                .iter()
+                .find(|same| same.key == it.key && same.digest != it.digest)?,
+        ))
+    })
 }
 
 fn shown(option: &Declared, setting: &Setting) -> serde_json::Value {

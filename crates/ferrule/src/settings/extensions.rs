@@ -23,7 +23,7 @@ pub(super) fn read(reader: &mut Reader) -> BTreeSet<Extension> {
         let is_name = name
             .chars()
             .all(|c| c.is_alphanumeric() || "_-.".contains(c));
-        match Extension::ALL.into_iter().find(|own| own.name() == name) {
+        match Extension::named(&name) {
             Some(extension) => extensions.extend([extension]),
             None if name.is_empty() => {}
             None if UNBUILT.contains(&name.as_str()) => {
@@ -37,7 +37,7 @@ pub(super) fn read(reader: &mut Reader) -> BTreeSet<Extension> {
         }
     }
     if !faults.is_empty() {
-        let built = Extension::ALL.map(Extension::name).join(", ");
+        let built = Vec::from_iter(Extension::all().into_iter().map(Extension::name)).join(", ");
         let remedy = format!("list no more than {built}, or keep the stock agent here");
         reader.refuse(&EXTENSIONS, format!("{}; {remedy}", faults.join("; ")));
     }

@@ -22,9 +22,9 @@ pub(super) fn read(reader: &mut Reader) -> FirewallConfig {
         native_stateless: reader.is_on(&options::HONOR_STATELESS_GROUPS),
         stock_multicast: !reader.is_on(&options::FILTER_MULTICAST),
         ipset: reader.is_on(&options::ENABLE_IPSET),
-        unchecked_sources: !reader.is_on(&options::PREVENT_ARP_SPOOFING),
+        prevent_arp_spoofing: reader.is_on(&options::PREVENT_ARP_SPOOFING),
     };
-    if firewall.unchecked_sources && firewall.driver != FirewallDriver::Native {
+    if !firewall.prevent_arp_spoofing && firewall.driver != FirewallDriver::Native {
         reader.notice(
             &options::PREVENT_ARP_SPOOFING,
             "guests may claim any address and MAC; recent stock agents ignore this option",

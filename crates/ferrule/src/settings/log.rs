@@ -2,21 +2,8 @@
 
 use oslo::log::{LogOptions, SystemLog};
 
-use super::PROGRAM;
-use super::options::{self, Declared};
+use super::options::{self, Declared, PROGRAM};
 use super::reader::Reader;
-
-/// Those that SIGHUP reads again.
-pub(super) const OPTIONS: &[Declared] = &[
-    options::DEBUG,
-    options::LOG_FILE,
-    options::LOG_DIR,
-    options::USE_STDERR,
-    options::USE_JSON,
-    options::USE_SYSLOG,
-    options::USE_JOURNAL,
-    options::SYSLOG_LOG_FACILITY,
-];
 
 pub(super) fn read(reader: &mut Reader) -> LogOptions {
     let [file, dir] = [&options::LOG_FILE, &options::LOG_DIR].map(|option| reader.text(option));

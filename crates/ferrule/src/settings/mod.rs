@@ -1,8 +1,10 @@
 //! The agent's settings: read from the stock agent's files, and checked before anything is touched.
 
+mod args;
 mod bus;
 mod database;
 mod effective;
+mod error;
 mod extensions;
 mod firewall;
 mod log;
@@ -12,48 +14,28 @@ mod reader;
 mod switch;
 mod unbuilt;
 
-use std::fmt;
+use std::ffi::OsString;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use oslo::config::{Config, Environment, Fault, Neighbours, Program, Value};
+use oslo::config::{Config, Environment, Fault, Value};
 use oslo::log::LogOptions;
 
-use crate::cli::ConfigArgs;
-pub use effective::{Effective, Resolved};
+pub use args::ConfigArgs;
+pub use effective::{Resolved, differences};
+pub use error::SettingsError;
+use options::PROGRAM;
 
 pub use placement::name_hypervisors;
 use reader::Reader;
-
-/// The stock agent's names, so that its default files and its log file are found.
-pub const PROGRAM: Program = Program {
-    project: "neutron",
-    name: "neutron-openvswitch-agent",
-    neighbours: Neighbours {
-        lookalikes: &[
-            // The metering agent's.
-            ("DEFAULT", "report_interval"),
-            // Former names of the API server's options, and of the connection pool's.
-            ("DEFAULT", "ssl_ca_file"),
-            ("DEFAULT", "ssl_cert_file"),
-            ("DEFAULT", "ssl_key_file"),
-            ("DEFAULT", "rpc_conn_pool_size"),
-            ("DEFAULT", "conn_pool_min_size"),
-            ("DEFAULT", "conn_pool_ttl"),
-            // openstack-helm writes this slip for the server too. Mended here alone, it would make
-            // the broker refuse our queues.
-            (options::RABBIT_SECTION, "rabbit_quorum_queues"),
-        ],
-        unmistakable_sections: &["securitygroup"],
-    },
-};
 
 const SHORTEST_REPORT_INTERVAL: f64 = 0.1;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
-    pub host: String,
+    /// Its `placement` is to be completed by [`name_hypervisors`].
+    pub agent: agent::Options,
     pub state_path: PathBuf,
     pub log: LogOptions,
     pub messaging: oslo::messaging::Options,
@@ -65,56 +47,49 @@ pub struct Settings {
     pub ovsdb_timeout: Duration,
     pub of_listen: SocketAddr,
     pub of_request_timeout: Duration,
-    pub drop_flows_on_start: bool,
-    /// `None` means never.
-    pub report_interval: Option<Duration>,
-    pub log_agent_heartbeats: bool,
-    /// Ports in one status report; at least one.
-    pub status_batch: usize,
+
     pub rpc_ping_enabled: bool,
     pub metrics_address: Option<SocketAddr>,
-    pub resync_window: Duration,
-    pub audit_interval: Duration,
-    /// Zero means that no facts are saved.
-    pub saved_facts_max_age: Duration,
-    pub vhostuser_socket_dir: String,
-    pub plan: plan::Config,
-    /// To be completed by [`name_hypervisors`].
-    pub placement: neutron::Placement,
+
+    /// Every option as it was read.
+    pub resolved: Vec<Resolved>,
     /// The words that go before a command to run it as root.
     pub root_helper: Vec<String>,
     /// What to say, and where to point, if `local_ip` proves not to be this host's.
     foreign_local_ip: Option<Fault>,
+    /// The options as the files have them, before any check.
+    written: Reader,
 }
 
-/// Everything that is wrong with the configuration.
-#[derive(Clone, Debug)]
-pub struct SettingsError {
-    pub faults: Vec<Fault>,
-    /// Shown too, since an ignored line often explains a fault.
-    pub notices: Vec<Fault>,
+/// What a reload did. Options are named as `section.option`.
+#[derive(Debug, serde::Serialize, serde::Deserialize)]
+pub struct Reloaded {
+    pub changed: Vec<String>,
+    /// Those that the files have otherwise than the agent.
+    pub needs_restart: Vec<String>,
+    pub notices: Vec<String>,
 }
 
-impl fmt::Display for SettingsError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("the configuration cannot be used:")?;
-        self.faults
-            .iter()
-            .try_for_each(|fault| write!(f, "\n  {fault}"))?;
-        self.notices
-            .iter()
-            .try_for_each(|notice| write!(f, "\n  note: {notice}"))
-    }
+/// The configuration for `ferrule config`, which shows what it can even of a bad one.
+pub struct Effective {
+    pub files: Vec<PathBuf>,
+    /// An option whose value cannot be read is left out.
+    pub options: Vec<Resolved>,
+    /// The notices, or why the agent would not start.
+    pub verdict: Result<Vec<String>, SettingsError>,
 }
 
-impl std::error::Error for SettingsError {}
-
-impl From<Vec<Fault>> for SettingsError {
-    fn from(faults: Vec<Fault>) -> Self {
-        Self {
-            faults,
-            notices: Vec::new(),
-        }
+impl Effective {
+    /// Opens the configuration's files and no others.
+    pub fn load(args: &ConfigArgs, environment: &Environment) -> Result<Self, SettingsError> {
+        let config = read_files(args, environment)?;
+        let mut reader = Reader::new(&config, options::ALL);
+        reader.opens_other_files = false;
+        Ok(Self {
+            files: config.files().to_vec(),
+            options: effective::resolve(reader.clone()),
+            verdict: Settings::read(&config, reader).map(|settings| settings.notices),
+        })
     }
 }
 
@@ -129,33 +104,70 @@ impl Settings {
         Self::read(&config, Reader::new(&config, options::ALL))
     }
 
+    /// Reads the files again. An option that needs a restart keeps the value that it has here.
+    pub fn reload(
+        &self,
+        args: &ConfigArgs,
+        environment: &Environment,
+    ) -> Result<(Self, Reloaded), SettingsError> {
+        let config = read_files(args, environment)?;
+        let mut reader = Reader::new(&config, options::ALL);
+        let as_written = Self::read(&config, reader.clone())?;
+        for option in options::ALL.iter().filter(|it| it.needs_restart()) {
+            if let Some(running) = self.written.setting(option) {
+                reader.set(option, Ok(running.clone()));
+            }
+        }
+        let settings = Self::read(&config, reader)?;
+        let keys = |old: &Self, new: &Self| {
+            effective::differences(&old.resolved, &new.resolved)
+                .map(|(it, _)| it.key.clone())
+                .collect()
+        };
+        let outcome = Reloaded {
+            changed: keys(self, &settings),
+            needs_restart: keys(&settings, &as_written),
+            notices: settings.notices.clone(),
+        };
+        Ok((settings, outcome))
+    }
+
     fn read(config: &Config, mut reader: Reader) -> Result<Self, SettingsError> {
+        let written = reader.clone();
         let host = reader.text(&options::HOST);
         let of_listen = switch::of_listen(&mut reader);
         let plan = switch::plan(&mut reader, of_listen);
-        let mut settings = Self {
+        let messaging = bus::read(&mut reader, &host);
+        let agent = agent::Options {
             placement: placement::read(&mut reader, &host, &plan),
+            host,
+            plan,
+            drop_flows_on_start: reader.is_on(&options::DROP_FLOWS_ON_START),
+            report_interval: report_interval(&mut reader),
+            log_agent_heartbeats: reader.is_on(&options::LOG_AGENT_HEARTBEATS),
+            status_batch: reader.integer(&options::RPC_RESOURCES_PROCESSING_STEP),
+            vhostuser_socket_dir: reader.text(&options::VHOSTUSER_SOCKET_DIR),
+            resync_window: reader.seconds(&options::RESYNC_WINDOW),
+            audit_interval: reader.seconds(&options::AUDIT_INTERVAL),
+            saved_facts_max_age: reader.seconds(&options::SAVED_FACTS_MAX_AGE),
+            mark: None,
+            just_booted: false,
+        };
+        let mut settings = Self {
+            agent,
             state_path: reader.required_text(&options::STATE_PATH).into(),
             log: log::read(&mut reader),
-            messaging: bus::read(&mut reader, &host),
-            host,
+            messaging,
             notices: Vec::new(),
             files: config.files().to_vec(),
             ovsdb: database::endpoint(&mut reader),
             ovsdb_timeout: reader.seconds(&options::OVSDB_TIMEOUT),
             of_listen,
             of_request_timeout: reader.seconds(&options::OF_REQUEST_TIMEOUT),
-            drop_flows_on_start: reader.is_on(&options::DROP_FLOWS_ON_START),
-            report_interval: report_interval(&mut reader),
-            log_agent_heartbeats: reader.is_on(&options::LOG_AGENT_HEARTBEATS),
-            status_batch: reader.integer(&options::RPC_RESOURCES_PROCESSING_STEP),
             rpc_ping_enabled: reader.is_on(&options::RPC_PING_ENABLED),
             metrics_address: metrics_address(&mut reader),
-            resync_window: reader.seconds(&options::RESYNC_WINDOW),
-            audit_interval: reader.seconds(&options::AUDIT_INTERVAL),
-            saved_facts_max_age: reader.seconds(&options::SAVED_FACTS_MAX_AGE),
-            vhostuser_socket_dir: reader.text(&options::VHOSTUSER_SOCKET_DIR),
-            plan,
+            resolved: effective::resolve(written.clone()),
+            written,
             root_helper: firewall::root_helper(&mut reader),
             foreign_local_ip: reader.setting(&options::LOCAL_IP).map(|setting| {
                 setting.fault(
@@ -165,7 +177,7 @@ impl Settings {
             }),
         };
         // Only an audit makes good what a lost binding kept away.
-        settings.messaging.rebind_interval = settings.audit_interval / 2;
+        settings.messaging.rebind_interval = settings.agent.audit_interval / 2;
         // After `bus`, which folds in the options that the URL sets.
         unbuilt::check(&mut reader);
         settings.notices = reader.finish()?;
@@ -176,9 +188,18 @@ impl Settings {
         Ok(settings)
     }
 
+    /// The words that run one of this program's commands as root. The rootwrap filters name each.
+    pub fn helper_command(&self, name: &str) -> std::io::Result<Vec<OsString>> {
+        let words = self.root_helper.iter().map(OsString::from);
+        Ok(words
+            .chain([std::env::current_exe()?.into(), name.into()])
+            .collect())
+    }
+
     /// Checks the settings against this machine: with tunnels, `local_ip` must be on an interface.
     pub fn check_host(&self) -> Result<(), SettingsError> {
-        let (Some(tunnels), Some(foreign)) = (&self.plan.tunnels, &self.foreign_local_ip) else {
+        let (Some(tunnels), Some(foreign)) = (&self.agent.plan.tunnels, &self.foreign_local_ip)
+        else {
             return Ok(());
         };
         let fault = match host_has(tunnels.local_ip) {
@@ -193,21 +214,6 @@ impl Settings {
         };
         Err(vec![fault].into())
     }
-}
-
-/// Reads the files again for the logging options alone: a bad value elsewhere does not matter.
-pub fn load_log_options(args: &ConfigArgs) -> Result<LogOptions, SettingsError> {
-    load_log_options_in(args, &Environment::of_this_process())
-}
-
-fn load_log_options_in(
-    args: &ConfigArgs,
-    environment: &Environment,
-) -> Result<LogOptions, SettingsError> {
-    let mut reader = Reader::new(&read_files(args, environment)?, log::OPTIONS);
-    let log = log::read(&mut reader);
-    reader.finish()?;
-    Ok(log)
 }
 
 /// Reads the files for `state_path` alone, to find the running agent.

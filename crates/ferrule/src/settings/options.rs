@@ -2,7 +2,7 @@
 
 use oslo::config::Fallback::{HostName, Is, Unset};
 use oslo::config::Kind::{Bool, Choice, Dict, Float, Host, Integer, Ip, List, Secret, Text};
-use oslo::config::{Kind, OptionSpec};
+use oslo::config::{Kind, Neighbours, OptionSpec, Program};
 
 use Support::{NoEffect, Noticed, Refused, Works};
 
@@ -26,6 +26,17 @@ pub enum Support {
 }
 
 impl Declared {
+    /// `section.option`
+    pub fn key(&self) -> String {
+        format!("{}.{}", self.spec.section, self.spec.name)
+    }
+
+    /// Whether a reload leaves it as it was.
+    pub fn needs_restart(&self) -> bool {
+        NEED_RESTART.contains(self)
+            || (self.spec.section == RABBIT_SECTION && self.support == Works)
+    }
+
     /// The help, and what becomes of the option.
     pub fn describe(&self) -> String {
         let support = match self.support {
@@ -39,6 +50,29 @@ impl Declared {
 
 pub const RABBIT_SECTION: &str = "oslo_messaging_rabbit";
 
+/// The stock agent's names, so that its default files and its log file are found.
+pub const PROGRAM: Program = Program {
+    project: "neutron",
+    name: "neutron-openvswitch-agent",
+    neighbours: Neighbours {
+        lookalikes: &[
+            // The metering agent's.
+            ("DEFAULT", "report_interval"),
+            // Former names of the API server's options, and of the connection pool's.
+            ("DEFAULT", "ssl_ca_file"),
+            ("DEFAULT", "ssl_cert_file"),
+            ("DEFAULT", "ssl_key_file"),
+            ("DEFAULT", "rpc_conn_pool_size"),
+            ("DEFAULT", "conn_pool_min_size"),
+            ("DEFAULT", "conn_pool_ttl"),
+            // openstack-helm writes this slip for the server too. Mended here alone, it would make
+            // the broker refuse our queues.
+            (RABBIT_SECTION, "rabbit_quorum_queues"),
+        ],
+        unmistakable_sections: &["securitygroup"],
+    },
+};
+
 const MAX: i64 = i32::MAX as i64;
 const NUMBER: Kind = Integer(-MAX, MAX);
 const COUNT: Kind = Integer(0, MAX);
@@ -47,6 +81,36 @@ const PORT: Kind = Integer(1, 65535);
 /// Seconds that travel as 32-bit milliseconds.
 const SHORT_SECONDS: Kind = Integer(0, MAX / 1000);
 const TLS_VERSION: Kind = Choice(&["1.2", "1.3"]);
+
+/// What names this agent, what its connections and helpers were started with, and what cannot change
+/// under running guests.
+pub const NEED_RESTART: &[Declared] = &[
+    HOST,
+    STATE_PATH,
+    TRANSPORT_URL,
+    CONTROL_EXCHANGE,
+    RPC_RESPONSE_TIMEOUT,
+    RPC_RESPONSE_MAX_TIMEOUT,
+    RPC_PING_ENABLED,
+    INTEGRATION_BRIDGE,
+    DATAPATH_TYPE,
+    OVSDB_CONNECTION,
+    OVSDB_TIMEOUT,
+    OVSDB_SSL_KEY_FILE,
+    OVSDB_SSL_CERT_FILE,
+    OVSDB_SSL_CA_CERT_FILE,
+    OF_LISTEN_ADDRESS,
+    OF_LISTEN_PORT,
+    OF_REQUEST_TIMEOUT,
+    OF_INACTIVITY_PROBE,
+    DROP_FLOWS_ON_START,
+    SAVED_FACTS_MAX_AGE,
+    METRICS_ADDRESS,
+    ROOT_HELPER,
+    FIREWALL_DRIVER,
+    ENABLE_SECURITY_GROUP,
+    ENABLE_IPSET,
+];
 
 macro_rules! options {
     ($([$section:expr] $(

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use oslo::config::{Config, Fallback, Fault, Kind, Origin, Setting, Value};
 
-use super::SettingsError;
+use super::error::SettingsError;
 use super::options::{Declared, ROOT_HELPER, Support};
 
 type Key = (&'static str, &'static str);
@@ -17,11 +17,19 @@ fn key(option: &Declared) -> Key {
 
 /// An option with a fault reads as its default, so that checks can go on. [`Reader::finish`]
 /// then fails, so such a value is never used.
+#[derive(Clone)]
 pub(super) struct Reader {
     options: BTreeMap<Key, Result<Setting, Fault>>,
     notices: Vec<Fault>,
     /// Whether the keys and certificates that options name are checked too.
     pub opens_other_files: bool,
+}
+
+/// It holds secrets.
+impl std::fmt::Debug for Reader {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Reader").finish_non_exhaustive()
+    }
 }
 
 impl Reader {

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddr};
 
+use model::TunnelType;
 use oslo::config::Value;
-use plan::{Config, DatapathType, Dscp, TunnelConfig, TunnelType};
+use plan::{Config, DatapathType, Dscp, TunnelConfig};
 
 use super::options::{self, Declared};
 use super::reader::Reader;

@@ -1,9 +1,10 @@
 use std::fs;
 use std::path::Path;
 
+use model::TunnelType;
 use oslo::config::{Argument, Fallback, Kind};
 use oslo::messaging::{Failover, LoginMethod, Options, TransportUrl};
-use plan::{DatapathType, Dscp, FirewallDriver, TunnelConfig, TunnelType};
+use plan::{DatapathType, Dscp, FirewallDriver, TunnelConfig};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -60,10 +61,13 @@ fn defaults_are_the_stock_agents() {
     );
     assert_eq!(settings.ovsdb.to_string(), "tcp:127.0.0.1:6640");
     assert_eq!(settings.log, LogOptions::default());
-    assert_eq!(settings.report_interval, Some(Duration::from_secs(30)));
-    assert_eq!(settings.status_batch, 20);
-    assert_eq!(settings.plan.controller_target, "tcp:127.0.0.1:6633");
-    assert_eq!(settings.plan.tunnels, None);
+    assert_eq!(
+        settings.agent.report_interval,
+        Some(Duration::from_secs(30))
+    );
+    assert_eq!(settings.agent.status_batch, 20);
+    assert_eq!(settings.agent.plan.controller_target, "tcp:127.0.0.1:6633");
+    assert_eq!(settings.agent.plan.tunnels, None);
 }
 
 #[test]
@@ -84,8 +88,11 @@ fn options_reach_their_fields() {
     .unwrap();
     let log_file = "/var/lib/neutron/log/neutron-openvswitch-agent.log";
     assert_eq!(settings.log.file, Some(log_file.into()));
-    assert_eq!(settings.report_interval, Some(Duration::from_millis(500)));
-    let plan = settings.plan;
+    assert_eq!(
+        settings.agent.report_interval,
+        Some(Duration::from_millis(500))
+    );
+    let plan = settings.agent.plan;
     assert_eq!(
         json!(plan.bridge_mappings),
         json!({"a": "br-a", "b": "br-b"})
@@ -126,7 +133,10 @@ fn the_tls_files_are_checked_only_for_an_ssl_connection() {
 #[test]
 fn extensions_are_loaded_or_refused_by_name() {
     let settings = load("[agent]\nextensions = qos,,qos").unwrap();
-    assert_eq!(settings.plan.extensions, [plan::Extension::Qos].into());
+    assert_eq!(
+        settings.agent.plan.extensions,
+        [plan::Extension::named("qos").unwrap()].into()
+    );
     for name in [
         "dhcp",
         "log",
@@ -154,7 +164,7 @@ fn offers_to_placement_are_checked() {
     let good = "rp_bandwidths = br-a::5,tun\nrp_pp_with_direction = :1:2\nrp_hypervisors = tun:t\n\
                 rp_default_hypervisor = d\nrp_inventory_defaults = max_unit:7";
     assert_eq!(
-        json!(load(&text(good)).unwrap().placement),
+        json!(load(&text(good)).unwrap().agent.placement),
         json!({
             "resource_provider_bandwidths": {
                 "br-a": {"egress": null, "ingress": 5}, "tun": {"egress": null, "ingress": null},
@@ -306,12 +316,12 @@ fn whatever_is_not_built_is_refused_or_noticed_unless_left_at_its_default() {
 #[test]
 fn distributed_routing_over_tunnels_needs_l2population_and_turns_the_responder_on() {
     let routing = "[agent]\nenable_distributed_routing = true\n";
-    assert!(load(routing).unwrap().plan.distributed_routing);
+    assert!(load(routing).unwrap().agent.plan.distributed_routing);
 
     let tunnelled = format!("[ovs]\nlocal_ip = 192.0.2.1\n{routing}tunnel_types = vxlan\n");
     assert_refused(&tunnelled, "with tunnels it needs l2population");
     let settings = load(&format!("{tunnelled}l2_population = true")).unwrap();
-    assert!(settings.plan.tunnels.unwrap().arp_responder);
+    assert!(settings.agent.plan.tunnels.unwrap().arp_responder);
     assert!(
         settings.notices[0].contains("is taken as true"),
         "{:?}",
@@ -348,7 +358,9 @@ fn firewall_drivers_are_known_by_alias_and_class_path() {
             let text = format!(
                 "[securitygroup]\nfirewall_driver = {driver}\nenable_security_group = {enabled}"
             );
-            let firewall = load(&text).ok().map(|settings| settings.plan.firewall);
+            let firewall = load(&text)
+                .ok()
+                .map(|settings| settings.agent.plan.firewall);
             let found = firewall.map(|firewall| (firewall.driver, firewall.security_groups));
             assert_eq!(found, expected.map(|driver| (driver, enabled)), "{text}");
         }
@@ -363,10 +375,18 @@ fn firewall_drivers_are_known_by_alias_and_class_path() {
 fn the_native_firewalls_options_are_checked() {
     const NATIVE: &str = "[securitygroup]\nfirewall_driver = openvswitch\n";
     const DIRECT: &str = "[agent]\nexplicitly_egress_direct = true\n";
-    let Settings { notices, plan, .. } = load(NATIVE).unwrap();
+    let Settings {
+        notices,
+        agent: agent::Options { plan, .. },
+        ..
+    } = load(NATIVE).unwrap();
     assert!(notices.is_empty() && plan.firewall.native_stateless && !plan.firewall.stock_multicast);
     let lenient = format!("{NATIVE}honor_stateless_groups = false\nfilter_multicast = false");
-    let Settings { notices, plan, .. } = load(&lenient).unwrap();
+    let Settings {
+        notices,
+        agent: agent::Options { plan, .. },
+        ..
+    } = load(&lenient).unwrap();
     assert!(!plan.firewall.native_stateless && plan.firewall.stock_multicast);
     assert!(
         matches!(&notices[..], [one, other] if one.contains("replies pass") && other.contains("no rule")),
@@ -377,7 +397,7 @@ fn the_native_firewalls_options_are_checked() {
     ))
     .unwrap();
     assert_eq!(settings.notices, [""; 0]);
-    let firewall = settings.plan.firewall;
+    let firewall = settings.agent.plan.firewall;
     assert!(firewall.native_stateless);
     assert_eq!(firewall.permitted_ethertypes, [0x4008, 0x88b5].into());
     for (types, expected) in [
@@ -396,8 +416,11 @@ fn the_native_firewalls_options_are_checked() {
         "is not built yet",
     );
     let hybrid = "firewall_driver = iptables_hybrid\npermitted_ethertypes = 0x4008,0x0800";
-    let Settings { notices, plan, .. } =
-        load(&format!("{DIRECT}[securitygroup]\n{hybrid}")).unwrap();
+    let Settings {
+        notices,
+        agent: agent::Options { plan, .. },
+        ..
+    } = load(&format!("{DIRECT}[securitygroup]\n{hybrid}")).unwrap();
     assert_eq!(plan.firewall.permitted_ethertypes, [0x4008].into());
     assert!(matches!(&notices[..], [only] if only.contains("item 2 is left out")));
 }
@@ -415,12 +438,12 @@ fn overruled_options_are_noticed() {
         "{TUNNELS}[agent]\narp_responder = true\ndscp = 8\ndscp_inherit = true\nreport_interval = 0"
     ))
     .unwrap();
-    let tunnels = settings.plan.tunnels.unwrap();
+    let tunnels = settings.agent.plan.tunnels.unwrap();
     assert_eq!(
         (tunnels.arp_responder, tunnels.dscp),
         (false, Some(Dscp::Inherit))
     );
-    assert_eq!(settings.report_interval, None);
+    assert_eq!(settings.agent.report_interval, None);
     assert_eq!(settings.notices.len(), 3, "{:?}", settings.notices);
 }
 
@@ -452,15 +475,59 @@ fn local_ip_must_be_on_this_host_only_with_tunnels() {
     check(format!("{foreign}\n[agent]\ntunnel_types =")).unwrap();
 }
 
+fn reloaded(running: &str, written: &str) -> Result<(Settings, Reloaded), SettingsError> {
+    let running = load(running).unwrap();
+    with_file(written, |args, environment| {
+        running.reload(args, environment)
+    })
+}
+
 #[test]
-fn reloading_the_log_ignores_other_options() {
-    let reload = |text| with_file(text, load_log_options_in);
-    assert!(
-        reload("[DEFAULT]\ndebug = true\n[agent]\ndscp = x")
-            .unwrap()
-            .debug
+fn a_reload_names_what_changed_and_keeps_what_needs_a_restart() {
+    let running = "[DEFAULT]\ntransport_url = rabbit://a:old@mq/\n[ovs]\nof_listen_port = 6633";
+    let written = "[DEFAULT]\ntransport_url = rabbit://a:new@mq/\ndebug = true\n\
+ [ovs]\nof_listen_port = 6644\nbridge_mappings = physnet1:br-ex";
+    let (settings, outcome) = reloaded(running, written).unwrap();
+    assert_eq!(outcome.changed, ["DEFAULT.debug", "ovs.bridge_mappings"]);
+    assert_eq!(
+        outcome.needs_restart,
+        ["DEFAULT.transport_url", "ovs.of_listen_port"]
     );
-    assert!(reload("[DEFAULT]\ndebug = maybe").is_err());
+    assert_eq!(settings.agent.plan.bridge_mappings["physnet1"], "br-ex");
+    assert_eq!(settings.agent.plan.controller_target, "tcp:127.0.0.1:6633");
+
+    let again = with_file(written, |args, environment| {
+        settings.reload(args, environment)
+    });
+    let (_, again) = again.unwrap();
+    assert!(again.changed.is_empty());
+    assert_eq!(again.needs_restart, outcome.needs_restart);
+}
+
+#[test]
+fn a_reload_is_refused_if_the_files_are_bad_alone_or_beside_what_is_kept() {
+    for (written, fault) in [
+        ("[DEFAULT]\ndebug = true\n[agent]\ndscp = x", "dscp"),
+        ("[ovs]\nof_listen_port = 0", "of_listen_port"),
+        (
+            "[ovs]\nintegration_bridge = br-new\nbridge_mappings = physnet1:br-int",
+            "br-int is the integration bridge",
+        ),
+    ] {
+        let error = reloaded("", written).unwrap_err().to_string();
+        assert!(error.contains(fault), "{error}");
+    }
+}
+
+#[test]
+fn the_manual_names_the_options_that_need_a_restart() {
+    let manual = include_str!("../../../../docs/configuration.md");
+    let (_, section) = manual.split_once("## Reloading").unwrap();
+    let (section, _) = section.split_once("\n## ").unwrap();
+    for option in options::NEED_RESTART {
+        let name = option.spec.name;
+        assert!(section.contains(&format!("`{name}`")), "{name}");
+    }
 }
 
 /// `expected.json` holds what oslo.config resolves for each set of files.

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::model::cloud::{Carrier, HERE, Port};
-use crate::model::switch::Vlans;
+use crate::models::cloud::{HERE, Port, SegmentType};
+use crate::models::switch::Vlans;
 use crate::policy::{Policy, is_open_here};
 use crate::probe::{ANNOUNCEMENT, Content, Exit, Origin, Probe, Prober};
 use crate::world::{CLOCK, World};
@@ -101,16 +101,16 @@ pub fn destinations(prober: &Prober<'_>, probe: Probe) -> Vec<Exit> {
     let is_migrating = |port: &Port| is_local(port) && port.host != Some(HERE);
     let outward = |port: &Port| {
         let host = port.running_on().filter(|host| *host != HERE)?;
-        match cloud.networks[port.network].carrier {
-            carrier @ Carrier::Vxlan(_) => {
-                has_table(prober, port.network).then_some(Exit::Tunnel(host, carrier))
+        match cloud.networks[port.network].segment_type {
+            segment_type @ SegmentType::Vxlan(_) => {
+                has_table(prober, port.network).then_some(Exit::Tunnel(host, segment_type))
             }
-            carrier => Some(Exit::Uplink(carrier)),
+            segment_type => Some(Exit::Uplink(segment_type)),
         }
     };
     let ports = cloud.ports.values();
     match (probe.origin, probe.content) {
-        (Origin::Wire(Carrier::Vxlan(_)), _) => Vec::new(),
+        (Origin::Wire(SegmentType::Vxlan(_)), _) => Vec::new(),
         (Origin::Wire(_), _) => prober.guests.keys().copied().map(Exit::Guest).collect(),
         (Origin::Guest(sender), ANNOUNCEMENT | Content::Advertisement) => {
             let others = prober.guests.keys().filter(|&&other| other != sender);
@@ -153,8 +153,8 @@ pub fn tunnels(world: &World) -> Result<(), String> {
         .map(|&number| prober.port(number))
         .filter(|port| is_open_here(port))
     {
-        let carrier = cloud.networks[from.network].carrier;
-        if !matches!(carrier, Carrier::Vxlan(_)) || !has_table(&prober, from.network) {
+        let segment_type = cloud.networks[from.network].segment_type;
+        if !matches!(segment_type, SegmentType::Vxlan(_)) || !has_table(&prober, from.network) {
             continue;
         }
         let probe = |content| Probe {
@@ -186,7 +186,7 @@ pub fn tunnels(world: &World) -> Result<(), String> {
         let flood: BTreeSet<_> = hosts
             .into_iter()
             .filter(|host| *host != HERE)
-            .map(|host| Exit::Tunnel(host, carrier))
+            .map(|host| Exit::Tunnel(host, segment_type))
             .collect();
         expect(ANNOUNCEMENT, flood.clone())?;
         // A port that is bound elsewhere has been probed from there, so its answers may go there.
@@ -228,7 +228,7 @@ pub fn tunnels(world: &World) -> Result<(), String> {
                     service: 22,
                     is_reply: false,
                 },
-                Exit::Tunnel(host, carrier),
+                Exit::Tunnel(host, segment_type),
             );
             if !prober.guests.contains_key(&to.number)
                 && prober.objection(&policy, probe(unicast), exit).is_none()

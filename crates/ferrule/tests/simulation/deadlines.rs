@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use ferrule::agent::{DiskEvent, Event};
+use agent::{DiskEvent, Event};
 
 use crate::converged;
 use crate::faults::{self, reboot_host};
-use crate::model::cloud::{Host, Port};
+use crate::models::cloud::{Host, Port};
 use crate::users::Deed;
 use crate::world::{Driver, Service, Setup, World};
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::converged;
-use crate::model::cloud::{HERE, Port};
+use crate::models::cloud::{HERE, Port};
 use crate::world::{Driver, Setup, World};
 
 const SECOND: Duration = Duration::from_secs(1);

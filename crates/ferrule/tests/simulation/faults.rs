@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use ferrule::agent::Event;
+use agent::Event;
 use openflow::{Action, InstalledFlow, OfPort};
 
-use crate::model::database::Atom;
-use crate::model::switch::Kind;
+use crate::models::database::Atom;
+use crate::models::switch::Kind;
 use crate::users::{Deed, any_guest, plug_either_way};
 use crate::world::{BridgeDefect, Service, Weather, World};
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::model::cloud::{HERE, Host, Port, Remote, Rule};
+use crate::models::cloud::{HERE, Host, Port, Remote, Rule};
 use crate::watch::Watch;
 use crate::world::{BridgeDefect, Driver, Setup, World};
 use crate::{converged, faults};

@@ -6,7 +6,7 @@ mod economy;
 mod faults;
 mod isolation;
 mod migration;
-mod model;
+mod models;
 mod policy;
 mod probe;
 mod qos;

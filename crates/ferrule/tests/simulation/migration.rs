@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::converged;
-use crate::model::cloud::{Carrier, HERE, Host, Migration, Port};
-use crate::model::switch::Vlans;
+use crate::models::cloud::{HERE, Host, Migration, Port, SegmentType};
+use crate::models::switch::Vlans;
 use crate::probe::{Content, Exit, Origin, Probe, Prober};
 use crate::watch::Watch;
 use crate::world::{Driver, Service, Setup, World};
@@ -155,6 +155,6 @@ fn the_entries_of_a_hardware_gateway_outlast_the_tables() {
         };
         assert_eq!(exits(machine.address), [Exit::Answer(machine.mac_bits())]);
         let flood = exits([10, 0, 0, 99].into());
-        assert!(flood.contains(&Exit::Tunnel(gateway, Carrier::Vxlan(1))));
+        assert!(flood.contains(&Exit::Tunnel(gateway, SegmentType::Vxlan(1))));
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use crate::model::cloud::{Carrier, Cloud, HERE, Migration, Port, Remote, Rule, twin};
+use crate::models::cloud::{Cloud, HERE, Migration, Port, Remote, Rule, SegmentType, twin};
 
 #[derive(Clone, Default)]
 struct Rights {
@@ -23,7 +23,7 @@ pub struct Policy {
     ports: BTreeMap<u64, Rights>,
     rules: BTreeSet<Rule>,
     members: BTreeSet<(Remote, IpAddr)>,
-    networks: BTreeMap<Carrier, usize>,
+    networks: BTreeMap<SegmentType, usize>,
     subports: BTreeSet<(u64, Carriage)>,
 }
 
@@ -73,7 +73,7 @@ impl Policy {
                 .networks
                 .iter()
                 .zip(0..)
-                .map(|(network, index)| (network.carrier, index)),
+                .map(|(network, index)| (network.segment_type, index)),
         );
         for (&parent, trunk) in &cloud.trunks {
             for (&port, &tag) in &trunk.subports {
@@ -117,8 +117,8 @@ impl Policy {
         }
     }
 
-    pub fn network_on(&self, carrier: Carrier) -> Option<usize> {
-        self.networks.get(&carrier).copied()
+    pub fn network_on(&self, segment_type: SegmentType) -> Option<usize> {
+        self.networks.get(&segment_type).copied()
     }
 
     pub fn opens(&self, port: u64) -> bool {

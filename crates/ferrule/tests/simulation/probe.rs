@@ -5,9 +5,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use openflow::{Field, eth_type, ip_proto};
 
-use crate::model::cloud::{Carrier, HERE, Host, Port, twin};
-use crate::model::packet::{Journey, Packet};
-use crate::model::switch::{self, Bridge, Kind, Switch, Vlans};
+use crate::models::cloud::{HERE, Host, Port, SegmentType, twin};
+use crate::models::packet::{Journey, Packet};
+use crate::models::switch::{self, Bridge, Kind, Switch, Vlans};
 use crate::policy::{Carriage, Policy};
 use crate::users::OTHER_HOSTS;
 use crate::world::{Driver, INTEGRATION, PHYSICAL, TUNNELS, UPLINK, World};
@@ -27,7 +27,7 @@ pub enum Origin {
     Guest(u64),
     Remote(u64),
     /// Some other machine, on a segment that may be nobody's.
-    Wire(Carrier),
+    Wire(SegmentType),
     /// Another host's copy of a router, which sends on this network with the host's MAC.
     Routed(Host, usize),
 }
@@ -63,8 +63,8 @@ pub struct Probe {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Exit {
     Guest(u64),
-    Uplink(Carrier),
-    Tunnel(Host, Carrier),
+    Uplink(SegmentType),
+    Tunnel(Host, SegmentType),
     /// An ARP request came back as its answer, from this MAC.
     Answer(u64),
     /// It left the host with the MAC of this router port as its source.
@@ -138,21 +138,22 @@ impl<'a> Prober<'a> {
     pub fn probes(&self) -> Vec<Probe> {
         let ports = || self.world.server.cloud.ports.values();
         let mut probes = Vec::new();
-        let wires = [Carrier::Flat]
+        let wires = [SegmentType::Flat]
             .into_iter()
-            .chain((1..=4).map(Carrier::Vlan))
-            .chain((1..=3).map(Carrier::Vxlan));
+            .chain((1..=4).map(SegmentType::Vlan))
+            .chain((1..=3).map(SegmentType::Vxlan));
         let networks = self
             .world
             .server
             .cloud
             .networks
             .iter()
-            .map(|network| network.carrier);
-        for carrier in wires.chain(networks.filter(|carrier| matches!(carrier, Carrier::Vlan(5..))))
+            .map(|network| network.segment_type);
+        for segment_type in wires
+            .chain(networks.filter(|segment_type| matches!(segment_type, SegmentType::Vlan(5..))))
         {
             probes.push(Probe {
-                origin: Origin::Wire(carrier),
+                origin: Origin::Wire(segment_type),
                 source: NOBODY.into(),
                 content: ANNOUNCEMENT,
             });
@@ -256,7 +257,7 @@ impl<'a> Prober<'a> {
     pub fn network_of(&self, policy: &Policy, origin: Origin) -> Option<usize> {
         match origin {
             Origin::Guest(number) | Origin::Remote(number) => Some(self.port(number).network),
-            Origin::Wire(carrier) => policy.network_on(carrier),
+            Origin::Wire(segment_type) => policy.network_on(segment_type),
             Origin::Routed(_, network) => Some(network),
         }
     }
@@ -265,7 +266,9 @@ impl<'a> Prober<'a> {
     pub fn objection(&self, policy: &Policy, probe: Probe, exit: Exit) -> Option<&'static str> {
         let reached = match exit {
             Exit::Guest(number) => Some(self.port(number).network),
-            Exit::Uplink(carrier) | Exit::Tunnel(_, carrier) => policy.network_on(carrier),
+            Exit::Uplink(segment_type) | Exit::Tunnel(_, segment_type) => {
+                policy.network_on(segment_type)
+            }
             Exit::RouterMac(_) => return Some("a router's MAC must not leave the host"),
             // What a deleted port's address is answered with is nobody's business.
             Exit::Answer(mac) => Some(
@@ -399,7 +402,7 @@ impl<'a> Prober<'a> {
         origin: Origin,
         packet: &mut Packet,
     ) -> Option<(&'a Bridge, &'a switch::Port)> {
-        let (carrier, host) = match origin {
+        let (segment_type, host) = match origin {
             Origin::Guest(number) => {
                 let (parent, tag) = match self.trunked.get(&number) {
                     Some(by) => (by.parent, by.tag),
@@ -418,20 +421,20 @@ impl<'a> Prober<'a> {
             Origin::Remote(number) => {
                 let port = self.port(number);
                 (
-                    self.world.server.cloud.networks[port.network].carrier,
+                    self.world.server.cloud.networks[port.network].segment_type,
                     port.host,
                 )
             }
-            Origin::Wire(carrier) => (carrier, None),
+            Origin::Wire(segment_type) => (segment_type, None),
             Origin::Routed(host, network) => (
-                self.world.server.cloud.networks[network].carrier,
+                self.world.server.cloud.networks[network].segment_type,
                 Some(host),
             ),
         };
-        match carrier {
-            Carrier::Flat => {}
-            Carrier::Vlan(vlan) => packet.set_vlan(Some(vlan)),
-            Carrier::Vxlan(key) => {
+        match segment_type {
+            SegmentType::Flat => {}
+            SegmentType::Vlan(vlan) => packet.set_vlan(Some(vlan)),
+            SegmentType::Vxlan(key) => {
                 packet.set(Field::TunnelId, key.into());
                 let bridge = self.switch.bridges.get(TUNNELS)?;
                 let leads_there = |port: &&switch::Port| matches!(port.kind, Kind::Tunnel(address) if host.is_none_or(|host| host.address() == address));
@@ -455,12 +458,12 @@ impl<'a> Prober<'a> {
             }
         }
         if let Kind::Tunnel(IpAddr::V4(address)) = port.kind {
-            let carrier = Carrier::Vxlan(packet.get(Field::TunnelId) as u32);
-            return Some(Exit::Tunnel(Host(address.octets()[3]), carrier));
+            let segment_type = SegmentType::Vxlan(packet.get(Field::TunnelId) as u32);
+            return Some(Exit::Tunnel(Host(address.octets()[3]), segment_type));
         }
         if port.name == UPLINK {
             return Some(Exit::Uplink(
-                packet.vlan().map_or(Carrier::Flat, Carrier::Vlan),
+                packet.vlan().map_or(SegmentType::Flat, SegmentType::Vlan),
             ));
         }
         let (&(mut number), (bridge, _)) = self

@@ -7,9 +7,9 @@ use std::num::NonZeroU32;
 use openflow::{Field, Meter, MeterUnit};
 use ovsdb::Uuid;
 
-use crate::model::cloud::Carrier;
-use crate::model::database::{Atom, Database};
-use crate::model::qos::{Limit, Limits, QosPolicy};
+use crate::models::cloud::SegmentType;
+use crate::models::database::{Atom, Database};
+use crate::models::qos::{Limit, Limits, QosPolicy};
 use crate::policy::Policy;
 use crate::probe::{Content, Exit, Origin, Prober};
 use crate::users::{Deed, any_port};
@@ -289,7 +289,7 @@ fn check_rows(prober: &Prober<'_>, policies: &BTreeMap<u64, QosPolicy>) -> Resul
         }
 
         let network = &world.server.cloud.networks[prober.port(*number).network];
-        if !matches!(network.carrier, Carrier::Vxlan(_)) {
+        if !matches!(network.segment_type, SegmentType::Vxlan(_)) {
             minimums.extend(policy.minimum_kbps.map(|kbps| Some(bits(kbps))));
         }
     }

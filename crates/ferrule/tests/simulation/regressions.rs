@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use ferrule::agent::{Event, ServerEvent};
-use neutron::{Carrier, FdbEntries, NetworkId, Notification, TunnelType};
+use agent::{Event, ServerEvent};
+use model::{FdbEntries, NetworkId, SegmentType, TunnelType};
+use neutron::Notification;
 
-use crate::model::cloud::{self, HERE, Port};
+use crate::models::cloud::{self, HERE, Port};
 use crate::probe::Prober;
 use crate::watch::{self, Watch};
 use crate::world::{Driver, Service, Setup, World};
@@ -128,7 +129,7 @@ fn an_older_table_that_overtakes_the_one_asked_for_loses_no_entry() {
     let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true, ""));
     let mut older = Some(FdbEntries {
         network: NetworkId(cloud::network_id(0)),
-        carrier: Carrier::Tunnel {
+        segment_type: SegmentType::Tunnel {
             kind: TunnelType::Vxlan,
             key: 1,
         },

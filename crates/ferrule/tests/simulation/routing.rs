@@ -2,7 +2,7 @@
 
 use openflow::Field;
 
-use crate::model::cloud::{HERE, Port};
+use crate::models::cloud::{HERE, Port};
 use crate::policy::Policy;
 use crate::probe::{Content, Exit, Origin, Prober};
 use crate::users::{self, Deed, OTHER_HOSTS};

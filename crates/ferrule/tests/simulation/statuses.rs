@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::converged;
-use crate::model::cloud::{HERE, Host, Migration, Port};
+use crate::models::cloud::{HERE, Host, Migration, Port};
 use crate::world::{Driver, Service, Setup, World};
 
 const A_WHILE: Duration = Duration::from_secs(60);

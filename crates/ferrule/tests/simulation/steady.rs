@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use crate::converged::destinations;
-use crate::model::cloud::{Carrier, Cloud, HERE, Host, Port};
+use crate::models::cloud::{Cloud, HERE, Host, Port, SegmentType};
 use crate::policy::Policy;
 use crate::probe::{Content, Exit, Origin, Probe, Prober};
 use crate::world::World;
 
-type Place = (Option<Host>, Carrier);
+type Place = (Option<Host>, SegmentType);
 
 #[derive(Default)]
 pub struct Steady {
@@ -22,7 +22,7 @@ pub struct Steady {
 
 fn place(cloud: &Cloud, port: &Port) -> Place {
     let host = port.host.filter(|host| *host == HERE).or(port.running_on());
-    (host, cloud.networks[port.network].carrier)
+    (host, cloud.networks[port.network].segment_type)
 }
 
 impl Steady {
@@ -37,7 +37,7 @@ impl Steady {
                 Origin::Guest(from) | Origin::Remote(from) => from,
                 // A tunnel goes with its host's last port.
                 Origin::Routed(_, network)
-                    if !matches!(cloud.networks[network].carrier, Carrier::Vxlan(_)) =>
+                    if !matches!(cloud.networks[network].segment_type, SegmentType::Vxlan(_)) =>
                 {
                     to
                 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::model::cloud::{Carrier, HERE};
-use crate::model::server::Server;
+use crate::models::cloud::{HERE, SegmentType};
+use crate::models::server::Server;
 use crate::policy::Policy;
 use crate::probe::Prober;
 use crate::users::{self, Deed};
@@ -95,12 +95,12 @@ fn world(seed: u64) -> World {
     };
     let setup = Setup::with_features(driver, l2_population, features, &more);
     let third = if rng.bool() {
-        Carrier::Flat
+        SegmentType::Flat
     } else {
-        Carrier::Vxlan(2)
+        SegmentType::Vxlan(2)
     };
     // Segmentation ids are low, so that one mistaken for a local VLAN leads somewhere.
-    let mut server = Server::new(&[Carrier::Vlan(2), Carrier::Vxlan(1), third]);
+    let mut server = Server::new(&[SegmentType::Vlan(2), SegmentType::Vxlan(1), third]);
     server.cloud.endpoints.extend(users::OTHER_HOSTS);
     World::new(rng.u64(..), setup, server)
 }

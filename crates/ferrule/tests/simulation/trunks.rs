@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use neutron::trunk::Status;
 
-use crate::model::cloud::{HERE, Host, Port};
-use crate::model::database::Atom;
-use crate::model::trunks::Trunk;
+use crate::models::cloud::{HERE, Host, Port};
+use crate::models::database::Atom;
+use crate::models::trunks::Trunk;
 use crate::policy::{Carriage, Policy};
 use crate::probe::Prober;
 use crate::users::{self, Deed};

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use crate::model::cloud::{Carrier, GROUPS, HERE, Host, Migration, Port, Remote, Rule, twin};
+use crate::models::cloud::{GROUPS, HERE, Host, Migration, Port, Remote, Rule, SegmentType, twin};
 use crate::probe::spare_address;
 use crate::trunks;
 use crate::world::World;
@@ -362,7 +362,7 @@ fn list_address(world: &mut World, listed: bool) {
 
 /// Only a VLAN network can change its segmentation id.
 fn renumber(world: &mut World) {
-    if let Carrier::Vlan(vlan) = world.server.cloud.networks[0].carrier {
-        world.server.set_carrier(0, Carrier::Vlan(vlan + 1));
+    if let SegmentType::Vlan(vlan) = world.server.cloud.networks[0].segment_type {
+        world.server.set_carrier(0, SegmentType::Vlan(vlan + 1));
     }
 }

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::model::cloud::{Carrier, HERE, Migration};
-use crate::model::packet::Journey;
-use crate::model::switch::{Switch, Vlans};
+use crate::models::cloud::{HERE, Migration, SegmentType};
+use crate::models::packet::Journey;
+use crate::models::switch::{Switch, Vlans};
 use crate::policy::Policy;
 use crate::probe::{ANNOUNCEMENT, Content, Exit, Origin, Probe, Prober};
 use crate::steady::Steady;
@@ -161,7 +161,7 @@ impl Watch {
                 format!("up means forwarding, yet port {number} is reported up"),
             );
         }
-        let id = crate::model::uuid(0xa, number);
+        let id = crate::models::uuid(0xa, number);
         if up
             && world
                 .process
@@ -249,8 +249,8 @@ pub fn forwards(prober: &Prober<'_>, number: u64) -> bool {
     };
     let port = prober.port(number);
     let (exits, journey) = announce(prober, number);
-    let leaves = match prober.world.server.cloud.networks[port.network].carrier {
-        Carrier::Vxlan(_) => journey.crossed_to.contains(&TUNNELS),
+    let leaves = match prober.world.server.cloud.networks[port.network].segment_type {
+        SegmentType::Vxlan(_) => journey.crossed_to.contains(&TUNNELS),
         _ => exits.iter().any(|exit| matches!(exit, Exit::Uplink(_))),
     };
     leaves && matches!(attached.vlans, Vlans::Access(_))

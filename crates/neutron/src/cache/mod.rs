@@ -1,70 +1,82 @@
-//! The resources that this host needs: ports that are plugged here or bound here, and their networks,
-//! security groups and QoS policies.
+//! The resources that this host needs: ports that are plugged here or bound here, and what they need.
 
+mod by_id;
+mod policy;
+#[cfg(test)]
+mod reload_tests;
+mod section;
+pub(crate) mod store;
 #[cfg(test)]
 mod subnet_tests;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
+use model::{Known, Network, Port, PortId, SubnetId, Update};
 use uuid::Uuid;
 
-use crate::api::Filter;
-use crate::counts::Counts;
-use crate::policy::Policies;
-use crate::qos::QosPolicies;
-use crate::store::Store;
-use crate::{
-    Body, Known, Network, NetworkId, Object, Objects, PolicyChange, Port, PortId, QosPolicy,
-    QosPolicyId, ResourceType, Snapshot, SubnetId,
-};
+use self::by_id::ById;
+use self::policy::Policies;
+use self::section::Section;
+use self::store::{Stamp, Store};
+use crate::change::{Change, Query};
+use crate::kinds::kind::AnyObject;
+use crate::kinds::{NETWORK, REGISTRY};
+use crate::saved::Snapshot;
+use crate::wire::object::{Body, Object, Objects};
+use crate::wire::resource_type::ResourceType;
 
-/// A moment in the order of pushes and pulls.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Stamp(pub(crate) u64);
+const PORTS: Query = Query::ById(ResourceType::Port);
 
-/// What a pull asks about its ids.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Query {
-    ById(ResourceType),
-    /// The ports in these security groups.
-    Members,
+/// Which of the optional kinds of object are kept.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Kinds {
+    pub security_groups: bool,
+    /// The agent's extensions, such as `qos`. One that needs no objects changes nothing.
+    pub extensions: BTreeSet<String>,
 }
 
-impl Query {
-    /// Rules come first, since they are what revokes access.
-    pub fn all() -> impl Iterator<Item = Self> {
-        let mut kinds = ResourceType::ALL;
-        kinds.sort_by_key(|&kind| kind != ResourceType::SecurityGroup);
-        kinds.map(Self::ById).into_iter().chain([Self::Members])
-    }
-
-    pub fn answer_type(self) -> ResourceType {
-        match self {
-            Self::ById(kind) => kind,
-            Self::Members => ResourceType::Port,
-        }
-    }
-
-    pub fn filter(self, ids: Vec<Uuid>) -> Filter {
-        match self {
-            Self::ById(_) => Filter::Ids(ids),
-            Self::Members => Filter::InGroups(ids),
+#[cfg(test)]
+impl Kinds {
+    pub(crate) fn of(security_groups: bool, extensions: &[&str]) -> Self {
+        let extensions = extensions.iter().map(ToString::to_string).collect();
+        Self {
+            security_groups,
+            extensions,
         }
     }
 }
 
-/// A resource is unknown again once it is no longer kept.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Change {
-    Port(PortId, Known<Port>),
-    Network(NetworkId, Known<Network>),
-    Policy(PolicyChange),
-    /// The rules of the port's own QoS policy, or else of its network's.
-    Qos(PortId, Known<QosPolicy>),
-    /// Something is needed, and only a pull will bring it.
-    Missing(Query, Uuid),
+struct Sections {
+    networks: ById,
+    /// By the name of their main type.
+    others: BTreeMap<&'static str, Box<dyn Section>>,
+}
+
+impl Sections {
+    fn iter(&self) -> impl Iterator<Item = &(dyn Section + 'static)> {
+        let networks: &dyn Section = &self.networks;
+        std::iter::once(networks).chain(self.others.values().map(Box::as_ref))
+    }
+
+    fn iter_mut(&mut self) -> impl Iterator<Item = &mut (dyn Section + 'static)> {
+        let networks: &mut (dyn Section + 'static) = &mut self.networks;
+        std::iter::once(networks).chain(self.others.values_mut().map(Box::as_mut))
+    }
+
+    fn network_of(&self, port: &Port) -> Option<Arc<Network>> {
+        let network = self.networks.get(port.network.0);
+        network.and_then(AnyObject::downcast).value().cloned()
+    }
+
+    fn set_port(&mut self, id: PortId, port: Option<&Port>, changes: &mut Vec<Change>) {
+        let network = port.and_then(|port| self.network_of(port));
+        for section in self.iter_mut() {
+            section.set_port(id, port, network.as_deref(), changes);
+        }
+    }
 }
 
 pub struct Cache {
@@ -73,57 +85,88 @@ pub struct Cache {
     open_pulls: BTreeSet<Stamp>,
     plugged: BTreeSet<PortId>,
     ports: Store<Port>,
-    networks: Store<Network>,
-    network_users: Counts<NetworkId>,
     /// Keeps none, and remembers recent deletions for the sake of ports that were read before them.
     deleted_subnets: Store<()>,
-    policies: Option<Policies>,
-    qos: Option<QosPolicies>,
+    sections: Sections,
     changes: Vec<Change>,
 }
 
 impl Cache {
-    pub fn new(host: String, security_groups: bool) -> Self {
-        Self {
+    pub fn new(host: String, kinds: &Kinds) -> Self {
+        let mut cache = Self {
             host,
             clock: Stamp::default(),
             open_pulls: BTreeSet::new(),
             plugged: BTreeSet::new(),
             ports: Store::default(),
-            networks: Store::default(),
-            network_users: Counts::default(),
             deleted_subnets: Store::default(),
-            policies: security_groups.then(Policies::default),
-            qos: None,
+            sections: Sections {
+                networks: ById::new(&NETWORK),
+                others: BTreeMap::new(),
+            },
             changes: Vec::new(),
-        }
+        };
+        cache.set_kinds(kinds);
+        cache
     }
 
-    /// Whether QoS policies are kept too.
-    pub fn with_qos(self, qos: bool) -> Self {
-        let qos = qos.then(QosPolicies::default);
-        Self { qos, ..self }
+    /// What ports need of a kind that comes on is missing, and what one that goes off had published
+    /// is withdrawn. The other kinds are left alone. [`Self::types`] changes with it.
+    pub fn set_kinds(&mut self, kinds: &Kinds) {
+        let groups = ResourceType::SecurityGroup.as_str();
+        self.switch(groups, kinds.security_groups, Policies::default());
+        for kind in REGISTRY.iter().filter(|kind| kind.name != NETWORK.name) {
+            let is_on = kind
+                .extension
+                .is_none_or(|it| kinds.extensions.contains(it));
+            self.switch(kind.name, is_on, ById::new(kind));
+        }
+        self.note_open_pulls();
+    }
+
+    fn switch(&mut self, name: &'static str, is_on: bool, mut empty: impl Section + 'static) {
+        if is_on && !self.sections.others.contains_key(name) {
+            for port in self.ports.values() {
+                let network = self.sections.network_of(port);
+                empty.set_port(port.id, Some(port), network.as_deref(), &mut self.changes);
+            }
+            self.sections.others.insert(name, Box::new(empty));
+        } else if !is_on && let Some(mut section) = self.sections.others.remove(name) {
+            for port in self.ports.values() {
+                section.set_port(port.id, None, None, &mut self.changes);
+            }
+            section.settle(&mut self.changes);
+        }
     }
 
     /// The types whose pushes are needed.
     pub fn types(&self) -> Vec<ResourceType> {
-        let is_needed = |kind: &ResourceType| match kind {
-            ResourceType::Port | ResourceType::Network | ResourceType::Subnet => true,
-            ResourceType::QosPolicy => self.qos.is_some(),
-            _ => self.policies.is_some(),
-        };
-        ResourceType::ALL.into_iter().filter(is_needed).collect()
+        let mut types = vec![ResourceType::Port, ResourceType::Subnet];
+        types.extend(self.sections.iter().flat_map(Section::types));
+        types
     }
 
     /// What changed since the last call, in order.
     pub fn take_changes(&mut self) -> Vec<Change> {
-        if let Some(policies) = &mut self.policies {
-            policies.settle(&mut self.changes);
-        }
-        if let Some(qos) = &mut self.qos {
-            qos.settle(&self.ports, &self.networks, &mut self.changes);
+        for section in self.sections.iter_mut() {
+            section.settle(&mut self.changes);
         }
         std::mem::take(&mut self.changes)
+    }
+
+    /// Has every known fact told again, for a planner that starts afresh. They follow the changes
+    /// that were not taken yet, and nothing becomes missing.
+    pub fn replay(&mut self) {
+        self.changes = self.take_changes();
+        for id in self.ports.ids() {
+            if let Some(port) = self.ports.get(id).filter(|port| **port != Known::Unknown) {
+                let update = Update::new(PortId(id), port.clone());
+                self.changes.push(Change::Resource(update));
+            }
+        }
+        for section in self.sections.iter() {
+            section.replay(&mut self.changes);
+        }
     }
 
     fn tick(&mut self) -> Stamp {
@@ -145,8 +188,8 @@ impl Cache {
     }
 
     fn note_open_pulls(&mut self) {
-        if let Some(policies) = &mut self.policies {
-            policies.remember_from(self.open_pulls.first().copied());
+        for section in self.sections.iter_mut() {
+            section.remember_from(self.open_pulls.first().copied());
         }
     }
 
@@ -164,107 +207,53 @@ impl Cache {
     }
 
     pub fn keeps(&self, query: Query, id: Uuid) -> bool {
-        match query {
-            Query::ById(ResourceType::Port) => self.ports.get(id).is_some(),
-            Query::ById(ResourceType::Network) => self.networks.get(id).is_some(),
-            Query::ById(ResourceType::QosPolicy) => {
-                self.qos.iter().any(|qos| qos.store.get(id).is_some())
-            }
-            _ => self
-                .policies
-                .as_ref()
-                .is_some_and(|policies| policies.keeps(query, id)),
-        }
+        (query == PORTS && self.ports.get(id).is_some())
+            || self.sections.iter().any(|section| section.keeps(query, id))
     }
 
     pub fn kept(&self) -> impl Iterator<Item = (Query, Uuid)> {
-        let ports = self
-            .ports
-            .ids()
-            .map(|id| (Query::ById(ResourceType::Port), id));
-        let networks = self
-            .networks
-            .ids()
-            .map(|id| (Query::ById(ResourceType::Network), id));
-        let qos = self.qos.iter().flat_map(|qos| qos.store.ids());
-        ports
-            .chain(networks)
-            .chain(qos.map(|id| (Query::ById(ResourceType::QosPolicy), id)))
-            .chain(self.policies.iter().flat_map(Policies::kept))
+        let ports = self.ports.ids().map(|id| (PORTS, id));
+        ports.chain(self.sections.iter().flat_map(Section::kept))
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        let mut snapshot = Snapshot {
-            ports: self
-                .ports
-                .values()
-                .map(|port| (port.id, port.clone()))
-                .collect(),
-            networks: self
-                .networks
-                .values()
-                .map(|found| (found.id, found.clone()))
-                .collect(),
-            qos_policies: self.qos.iter().flat_map(QosPolicies::known).collect(),
-            ..Snapshot::default()
-        };
-        self.policies
-            .iter()
-            .for_each(|policies| policies.copy_into(&mut snapshot));
+        let mut snapshot = Snapshot::default();
+        for port in self.ports.values() {
+            snapshot.ports.insert(port.id, port.clone());
+        }
+        for section in self.sections.iter() {
+            section.save(&mut snapshot);
+        }
         snapshot
     }
 
     /// Fills in something missing from `snapshot`, and returns whether it was there. Only for a
     /// cache that has heard nothing from the server, whose every word then outranks it.
-    pub fn recall(&mut self, snapshot: &Snapshot, query: Query, id: Uuid) -> bool {
-        let body = match (query, &mut self.policies) {
-            (Query::ById(ResourceType::Port), _) => {
-                let port = snapshot.ports.get(&PortId(id)).cloned();
-                port.map(|port| Body::Port(Known::Is(port)))
-            }
-            (Query::ById(ResourceType::Network), _) => {
-                let network = snapshot.networks.get(&NetworkId(id)).cloned();
-                network.map(|network| Body::Network(Known::Is(network)))
-            }
-            (Query::ById(ResourceType::QosPolicy), _) => {
-                let policy = snapshot.qos_policies.get(&QosPolicyId(id)).cloned();
-                policy.map(|policy| Body::QosPolicy(Known::Is(policy)))
-            }
-            (_, Some(policies)) => {
-                return policies
-                    .recall(snapshot, query, id, &mut self.changes)
-                    .is_some();
-            }
-            (_, None) => None,
-        };
-        let Some(body) = body else { return false };
-        let object = Object {
-            body,
-            ..Object::absent(query.answer_type(), id)
-        };
-        self.take_pulled(object, Stamp::default());
-        true
+    pub fn restore(&mut self, snapshot: &Snapshot, query: Query, id: Uuid) -> bool {
+        if query == PORTS
+            && let Some(port) = snapshot.ports.get(&PortId(id))
+        {
+            let object = Object {
+                body: Body::Port(Known::Is(port.clone())),
+                ..Object::absent(ResourceType::Port, id)
+            };
+            self.take_pulled(object, Stamp::default());
+            return true;
+        }
+        let was_saved = (self.sections.iter_mut())
+            .any(|section| section.restore(snapshot, query, id, &mut self.changes));
+        self.follow_network(query.answer_type(), id);
+        was_saved
     }
 
     /// The ports whose wiring depends on any of `resources`.
     pub fn ports_needing(&self, resources: &BTreeSet<(Query, Uuid)>) -> BTreeSet<PortId> {
-        let ports = self.ports.values().filter(|port| {
-            let own = [
-                (Query::ById(ResourceType::Port), port.id.0),
-                (Query::ById(ResourceType::Network), port.network.0),
-            ];
-            let policy = self
-                .policies
-                .iter()
-                .flat_map(|policies| policies.needs_of(port.id));
-            let qos = self.qos.iter().filter_map(|qos| qos.of_port(port.id));
-            let qos = qos.map(|id| (Query::ById(ResourceType::QosPolicy), id.0));
-            policy
-                .chain(own)
-                .chain(qos)
-                .any(|need| resources.contains(&need))
-        });
-        ports.map(|port| port.id).collect()
+        let needs_any = |&port: &PortId| {
+            let mut needs = self.sections.iter().flat_map(|it| it.needs_of(port));
+            resources.contains(&(PORTS, port.0)) || needs.any(|need| resources.contains(&need))
+        };
+        let ports = self.ports.values().map(|port| port.id);
+        ports.filter(needs_any).collect()
     }
 
     pub fn set_plugged(&mut self, id: PortId, plugged: bool) {
@@ -275,8 +264,7 @@ impl Cache {
         self.plugged.insert(id);
         // A port that was absent is asked for again: the push of its creation may have been lost.
         if self.ports.keep(id.0) || self.ports.get(id.0) == Some(&Known::Absent) {
-            self.changes
-                .push(Change::Missing(Query::ById(ResourceType::Port), id.0));
+            self.changes.push(Change::Missing(PORTS, id.0));
         }
     }
 
@@ -284,8 +272,7 @@ impl Cache {
     pub fn look_up(&mut self, id: PortId) -> bool {
         let is_new = self.ports.keep(id.0);
         if is_new {
-            self.changes
-                .push(Change::Missing(Query::ById(ResourceType::Port), id.0));
+            self.changes.push(Change::Missing(PORTS, id.0));
         }
         is_new
     }
@@ -294,13 +281,11 @@ impl Cache {
         for mut object in objects.0 {
             let now = self.tick();
             self.drop_deleted_addresses(&mut object, Stamp::default());
-            if let Some(policies) = &mut self.policies {
-                policies.pushed(&object, now, &mut self.changes);
+            for section in self.sections.iter_mut() {
+                section.pushed(&object, now, &mut self.changes);
             }
-            let Object {
-                id, revision, body, ..
-            } = object;
-            match body {
+            let (id, revision) = (object.id, object.revision);
+            match object.body {
                 Body::Port(port) => {
                     // Neutron binds a port before Nova plugs it, so all that it needs can be fetched early.
                     let coming = port.value().is_some_and(|port| port.concerns(&self.host));
@@ -309,14 +294,8 @@ impl Cache {
                     }
                     self.edit_port(PortId(id), |ports| ports.pushed(id, revision, port, now));
                 }
-                Body::Network(network) => {
-                    self.edit_network(id, |networks| networks.pushed(id, revision, network, now))
-                }
                 Body::Subnet(Known::Absent) => self.subnet_deleted(SubnetId(id), now),
-                Body::QosPolicy(policy) => {
-                    self.edit_qos(id, |store| store.pushed(id, revision, policy, now))
-                }
-                _ => {}
+                body => self.follow_network(body.resource_type(), id),
             }
         }
     }
@@ -348,24 +327,18 @@ impl Cache {
         for object in &mut objects.0 {
             self.drop_deleted_addresses(object, sent);
         }
-        match (query, &mut self.policies) {
-            (Query::Members, Some(policies)) => {
-                policies.members_pulled(asked, sent, &objects.0, &mut self.changes)
+        match query {
+            Query::Members => {
+                for section in self.sections.iter_mut() {
+                    section.members_pulled(asked, sent, &objects.0, &mut self.changes);
+                }
             }
-            (Query::Members, None) => {}
-            (Query::ById(kind), _) => {
-                let mut answers: BTreeMap<_, _> = objects
-                    .0
-                    .into_iter()
-                    .map(|object| (object.id, object))
-                    .collect();
+            Query::ById(kind) => {
+                let answers = objects.0.into_iter().map(|object| (object.id, object));
+                let mut answers = BTreeMap::from_iter(answers);
                 for &id in asked {
-                    self.take_pulled(
-                        answers
-                            .remove(&id)
-                            .unwrap_or_else(|| Object::absent(kind, id)),
-                        sent,
-                    );
+                    let object = answers.remove(&id).unwrap_or(Object::absent(kind, id));
+                    self.take_pulled(object, sent);
                 }
             }
         }
@@ -373,46 +346,31 @@ impl Cache {
     }
 
     fn take_pulled(&mut self, object: Object, sent: Stamp) {
-        if let Some(policies) = &mut self.policies {
-            policies.pulled(&object, sent, &mut self.changes);
+        for section in self.sections.iter_mut() {
+            section.pulled(&object, sent, &mut self.changes);
         }
-        let Object {
-            id, revision, body, ..
-        } = object;
-        match body {
+        let (id, revision) = (object.id, object.revision);
+        match object.body {
             Body::Port(port) => {
                 self.edit_port(PortId(id), |ports| ports.pulled(id, revision, port, sent))
             }
-            Body::Network(network) => {
-                self.edit_network(id, |networks| networks.pulled(id, revision, network, sent))
-            }
-            Body::QosPolicy(policy) => {
-                self.edit_qos(id, |store| store.pulled(id, revision, policy, sent))
-            }
-            _ => {}
+            body => self.follow_network(body.resource_type(), id),
         }
     }
 
-    fn edit_qos(&mut self, id: Uuid, edit: impl FnOnce(&mut Store<QosPolicy>) -> bool) {
-        if let Some(qos) = &mut self.qos {
-            qos.edit(id, edit);
+    /// What a port needs can depend on its network, so word of one has its ports looked at again.
+    fn follow_network(&mut self, kind: ResourceType, id: Uuid) {
+        if kind != ResourceType::Network {
+            return;
         }
-    }
-
-    fn edit_network(&mut self, id: Uuid, edit: impl FnOnce(&mut Store<Network>) -> bool) {
-        if edit(&mut self.networks) {
-            let network = self.networks.get(id).cloned().unwrap_or(Known::Unknown);
-            self.changes.push(Change::Network(NetworkId(id), network));
-            if let Some(qos) = &mut self.qos {
-                let ports = self.ports.values().filter(|port| port.network.0 == id);
-                ports.for_each(|port| qos.touch(port.id));
-            }
+        for user in Vec::from_iter(self.sections.networks.users(id)) {
+            let port = self.ports.get(user.0).and_then(Known::value);
+            (self.sections).set_port(user, port.map(Arc::as_ref), &mut self.changes);
         }
     }
 
     /// Runs `edit`, which says whether it stored a value, then drops the port if it is not needed.
     fn edit_port(&mut self, id: PortId, edit: impl FnOnce(&mut Store<Port>) -> bool) {
-        let network_before = self.port(id).map(|port| port.network);
         let mut changed = edit(&mut self.ports);
         let bound_here = self.port(id).is_some_and(|port| port.concerns(&self.host));
         if !bound_here && !self.plugged.contains(&id) && self.ports.get(id.0).is_some() {
@@ -423,34 +381,9 @@ impl Cache {
             return;
         }
         let port = self.ports.get(id.0).cloned().unwrap_or(Known::Unknown);
-        self.changes.push(Change::Port(id, port.clone()));
-        if let Some(qos) = &mut self.qos {
-            qos.touch(id);
-        }
-        if let Some(policies) = &mut self.policies {
-            let none = BTreeSet::new();
-            let groups = port.value().map(|port| {
-                if port.is_filtered() {
-                    &port.security_groups
-                } else {
-                    &none
-                }
-            });
-            policies.set_port(id, groups, &mut self.changes);
-        }
-        if let Some(network) = port.value().map(|port| port.network)
-            && self.network_users.add(network)
-        {
-            self.networks.keep(network.0);
-            self.changes.push(Change::Missing(
-                Query::ById(ResourceType::Network),
-                network.0,
-            ));
-        }
-        if let Some(network) = network_before.filter(|&network| self.network_users.remove(network))
-        {
-            self.networks.forget(network.0);
-            self.changes.push(Change::Network(network, Known::Unknown));
-        }
+        let update = Update::new(id, port.clone());
+        self.changes.push(Change::Resource(update));
+        let port = port.value().map(Arc::as_ref);
+        self.sections.set_port(id, port, &mut self.changes);
     }
 }

@@ -1,11 +1,12 @@
 //! A SLAAC subnet's deletion, in all orders with the ports that had addresses from it.
 
+use model::{AddressPair, PolicyChange};
 use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::*;
-use crate::{AddressPair, Notification};
+use crate::Notification;
 
 /// Pushes of Neutron 29, as two subnets were created and deleted. It pushed no port for a deletion.
 const RECORDING: &str = include_str!("../../tests/slaac.jsonl");
@@ -57,7 +58,7 @@ impl Host {
     fn new() -> Self {
         let (own, member) = (Push::OwnPort.port(), Push::Member.port());
         let mut host = Self {
-            cache: Cache::new(own.bindings[0].host.clone(), true),
+            cache: Cache::new(own.bindings[0].host.clone(), &Kinds::of(true, &[])),
             own: Vec::new(),
             members: BTreeSet::new(),
             pulls: 0,
@@ -90,8 +91,10 @@ impl Host {
     fn take_changes(&mut self) {
         for change in self.cache.take_changes() {
             match change {
-                Change::Port(_, Known::Is(port)) => {
-                    self.own = port.fixed_ips.iter().map(ToString::to_string).collect();
+                Change::Resource(update) => {
+                    if let Some((_, Known::Is(port))) = update.get::<Port>() {
+                        self.own = port.fixed_ips.iter().map(ToString::to_string).collect();
+                    }
                 }
                 Change::Policy(PolicyChange::Member(_, member, is_in)) => {
                     let address = member.prefix.addr().to_string();

@@ -1,5 +1,7 @@
+use model::{Binding, MacAddr, NetworkId, VifType};
+
 use super::*;
-use crate::{Binding, MacAddr, Version};
+use crate::Version;
 
 const PORT: Uuid = Uuid::from_u128(1);
 const NETWORK: Uuid = Uuid::from_u128(2);
@@ -21,7 +23,7 @@ fn bound_to(host: &str, revision: u64) -> Objects {
             host: host.into(),
             active: true,
             migrating_to: None,
-            vif_type: crate::VifType::Ovs,
+            vif_type: VifType::Ovs,
         }],
         levels: vec![],
         tx_steering: None,
@@ -37,7 +39,7 @@ fn bound_to(host: &str, revision: u64) -> Objects {
 
 #[test]
 fn a_binding_here_fetches_the_network_before_the_plug() {
-    let mut cache = Cache::new("here".into(), false);
+    let mut cache = Cache::new("here".into(), &Kinds::default());
     cache.pushed(bound_to("here", 1));
     assert!(cache.take_changes().contains(&Change::Missing(
         Query::ById(ResourceType::Network),
@@ -49,7 +51,7 @@ fn a_binding_here_fetches_the_network_before_the_plug() {
 
 #[test]
 fn nothing_is_kept_of_a_port_that_moved_away() {
-    let mut cache = Cache::new("here".into(), false);
+    let mut cache = Cache::new("here".into(), &Kinds::default());
     cache.pushed(bound_to("here", 1));
     cache.set_plugged(PortId(PORT), true);
     cache.pushed(bound_to("there", 3));
@@ -65,7 +67,7 @@ fn nothing_is_kept_of_a_port_that_moved_away() {
 
 #[test]
 fn absent_from_a_pull_means_deleted() {
-    let mut cache = Cache::new("here".into(), false);
+    let mut cache = Cache::new("here".into(), &Kinds::default());
     cache.pushed(bound_to("here", 1));
     cache.set_plugged(PortId(PORT), true);
     cache.take_changes();
@@ -78,6 +80,6 @@ fn absent_from_a_pull_means_deleted() {
     );
     assert_eq!(
         cache.take_changes()[0],
-        Change::Port(PortId(PORT), Known::Absent)
+        Change::Resource(Update::new::<Port>(PortId(PORT), Known::Absent))
     );
 }

@@ -18,7 +18,7 @@ const QUEUED_COMMANDS: usize = 2;
 
 /// The way to the task. Dropping it closes the connection.
 #[derive(Debug)]
-pub struct Link {
+pub struct DriverHandle {
     commands: mpsc::Sender<Command>,
     ending: Ending,
 }
@@ -41,7 +41,7 @@ impl Ending {
     }
 }
 
-impl Link {
+impl DriverHandle {
     pub async fn send(&self, command: Command) -> Result<(), Error> {
         match self.commands.send(command).await {
             Ok(()) => Ok(()),
@@ -58,16 +58,16 @@ impl Link {
     }
 }
 
-impl Drop for Link {
+impl Drop for DriverHandle {
     fn drop(&mut self) {
         self.close(Error::Closed);
     }
 }
 
-pub fn spawn(stream: TcpStream, probe: Option<Duration>) -> Link {
+pub fn spawn(stream: TcpStream, probe: Option<Duration>) -> DriverHandle {
     let (commands, inbox) = mpsc::channel(QUEUED_COMMANDS);
     let ending = Ending::default();
-    let link = Link {
+    let driver = DriverHandle {
         commands,
         ending: ending.clone(),
     };
@@ -78,7 +78,7 @@ pub fn spawn(stream: TcpStream, probe: Option<Duration>) -> Link {
             Err(reason) = serve(stream, inbox, probe) => ending.set(reason),
         }
     });
-    link
+    driver
 }
 
 async fn serve(

@@ -34,30 +34,23 @@ impl Listener {
 
     /// Cancel safe.
     pub async fn accept(&self) -> io::Result<Incoming> {
-        let (stream, peer) = self.0.accept().await?;
-        Ok(Incoming { stream, peer })
+        let (stream, _) = self.0.accept().await?;
+        Ok(Incoming(stream))
     }
 }
 
 /// A connection from a peer that has yet to say who it is.
 #[derive(Debug)]
-pub struct Incoming {
-    stream: TcpStream,
-    peer: SocketAddr,
-}
+pub struct Incoming(TcpStream);
 
 impl Incoming {
-    pub fn peer_addr(&self) -> SocketAddr {
-        self.peer
-    }
-
     /// Agrees on OpenFlow 1.4 and asks for the switch's identity.
     ///
     /// It sets neither a role nor the switch configuration: a primary role would lock other
     /// controllers out, and the configuration holds the whole bridge's fragment handling.
     pub async fn handshake(self, timeouts: Timeouts) -> Result<Switch, Error> {
-        self.stream.set_nodelay(true)?;
-        let link = driver::spawn(self.stream, timeouts.probe);
-        Switch::identify(link, timeouts.request).await
+        self.0.set_nodelay(true)?;
+        let driver = driver::spawn(self.0, timeouts.probe);
+        Switch::identify(driver, timeouts.request).await
     }
 }

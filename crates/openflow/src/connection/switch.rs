@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::{Mutex, oneshot};
 
-use super::driver::Link;
+use super::driver::DriverHandle;
 use super::session::{Command, Exchange, Replies};
 use super::watch::{self, FlowWatch};
 use crate::wire::flow::{dump_request, monitor_request, put_change};
@@ -27,19 +27,22 @@ pub struct Switch(Arc<Shared>);
 struct Shared {
     datapath_id: u64,
     local_port_name: Option<String>,
-    link: Link,
+    driver: DriverHandle,
     request_timeout: Duration,
     /// Held for the length of a request.
     next_xid: Mutex<Xid>,
 }
 
 impl Switch {
-    pub(super) async fn identify(link: Link, request_timeout: Duration) -> Result<Self, Error> {
+    pub(super) async fn identify(
+        driver: DriverHandle,
+        request_timeout: Duration,
+    ) -> Result<Self, Error> {
         const REQUEST: &str = "the handshake";
         let mut shared = Shared {
             datapath_id: 0,
             local_port_name: None,
-            link,
+            driver,
             request_timeout,
             next_xid: Mutex::new(1),
         };
@@ -67,16 +70,7 @@ impl Switch {
 
     /// Every flow on the bridge, in no particular order.
     pub async fn dump_flows(&self) -> Result<Vec<InstalledFlow>, Error> {
-        self.dump(None).await
-    }
-
-    pub async fn dump_table(&self, table: u8) -> Result<Vec<InstalledFlow>, Error> {
-        self.dump(Some(table)).await
-    }
-
-    async fn dump(&self, table: Option<u8>) -> Result<Vec<InstalledFlow>, Error> {
-        let request = |xid| dump_request(xid, table);
-        let replies = self.0.ask("a flow dump", request).await?;
+        let replies = self.0.ask("a flow dump", dump_request).await?;
         if !replies.dump_finished {
             return Err(self.0.fail(Error::Protocol("a flow dump ended early")));
         }
@@ -88,7 +82,7 @@ impl Switch {
     /// Open vSwitch before 3.0 gives [`Error::Refused`], which leaves the connection good.
     pub async fn watch_flows(&self) -> Result<FlowWatch, Error> {
         let (feed, watch) = watch::channel();
-        self.0.link.send(Command::Watch(feed)).await?;
+        self.0.driver.send(Command::Watch(feed)).await?;
         self.0.ask("a flow monitor", monitor_request).await?;
         Ok(watch)
     }
@@ -103,7 +97,7 @@ impl Switch {
         handler: impl FnMut(OfPort, &[u8]) + Send + 'static,
     ) -> Result<(), Error> {
         let command = Command::HandlePackets(Box::new(handler));
-        self.0.link.send(command).await?;
+        self.0.driver.send(command).await?;
         let request = |xid| message::set_controller_id(xid, id);
         self.0.ask("a controller id", request).await.map(drop)
     }
@@ -114,7 +108,7 @@ impl Switch {
         let bundle = self.0.commit(&mut next_xid, changes);
         let outcome = self.0.within_limit("a bundle", bundle).await;
         if let Err(CommitError::Failed(reason)) = &outcome {
-            self.0.link.close(reason.clone());
+            self.0.driver.close(reason.clone());
         }
         outcome
     }
@@ -146,11 +140,11 @@ impl Switch {
 
     /// Waits for the connection to end, and says why it did. Cancel safe.
     pub async fn closed(&self) -> Error {
-        self.0.link.closed().await
+        self.0.driver.closed().await
     }
 
     pub fn close(&self) {
-        self.0.link.close(Error::Closed);
+        self.0.driver.close(Error::Closed);
     }
 }
 
@@ -189,7 +183,7 @@ impl Shared {
         let control = |step| message::bundle_control(committing.first, bundle, step);
 
         if let Err(error) = self.fill(filling, bundle, changes).await {
-            self.link
+            self.driver
                 .send(Command::Send(control(BundleStep::Discard)))
                 .await?;
             return Err(error);
@@ -228,7 +222,7 @@ impl Shared {
             })?;
             if chunk.len() >= CHUNK_SIZE {
                 let full = std::mem::take(&mut chunk);
-                self.link.send(Command::Send(full)).await?;
+                self.driver.send(Command::Send(full)).await?;
             }
         }
         let replies = self.finish(exchange, chunk, replies).await?;
@@ -237,7 +231,7 @@ impl Shared {
 
     async fn expect(&self, exchange: Exchange) -> Result<oneshot::Receiver<Replies>, Error> {
         let (done, replies) = oneshot::channel();
-        self.link.send(Command::Expect(exchange, done)).await?;
+        self.driver.send(Command::Expect(exchange, done)).await?;
         Ok(replies)
     }
 
@@ -249,10 +243,10 @@ impl Shared {
         replies: oneshot::Receiver<Replies>,
     ) -> Result<Replies, Error> {
         messages.extend(message::plain(kind::BARRIER_REQUEST, exchange.barrier, &[]));
-        self.link.send(Command::Send(messages)).await?;
+        self.driver.send(Command::Send(messages)).await?;
         match replies.await {
             Ok(replies) => Ok(replies),
-            Err(_) => Err(self.link.closed().await),
+            Err(_) => Err(self.driver.closed().await),
         }
     }
 
@@ -268,7 +262,7 @@ impl Shared {
     }
 
     fn fail(&self, reason: Error) -> Error {
-        self.link.close(reason.clone());
+        self.driver.close(reason.clone());
         reason
     }
 }

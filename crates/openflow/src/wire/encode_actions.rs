@@ -241,10 +241,18 @@ fn packed_range(subfield: Subfield) -> u16 {
 
 fn check_width(subfield: Subfield, len: u16) -> Result {
     let good = subfield.is_valid() && subfield.len == len;
-    good.then_some(()).ok_or(EncodeError::Subfield)
+    if good {
+        Ok(())
+    } else {
+        Err(EncodeError::Subfield)
+    }
 }
 
 fn check_fits(value: u128, dst: Subfield) -> Result {
     let fits = value <= low_bits(dst.len);
-    fits.then_some(()).ok_or(EncodeError::Value)
+    if fits {
+        Ok(())
+    } else {
+        Err(EncodeError::Value)
+    }
 }

@@ -1,16 +1,13 @@
 //! Flow modifications, dumps and monitors.
 
+use super::decode_match::read_match;
 use super::encode_actions::{put_instructions, real_table};
 use super::message::{self, Xid};
-use super::{EncodeError, NO_TABLE, Reader, Writer, decode_actions};
-use crate::matches::Entry;
+use super::{EncodeError, MATCH_TYPE_OXM, NO_TABLE, Reader, Writer, decode_actions};
 use crate::{Action, Field, Flow, FlowKey, FlowMod, InstalledFlow, Match};
 
-const MATCH_TYPE_OXM: u16 = 1;
 /// No buffered packet, any output port, any group.
 const ANY: u32 = u32::MAX;
-/// More than OVS has. It bounds the cost of sorting them.
-const MAX_MATCH_FIELDS: usize = 256;
 /// Additions, removals and modifications, with their instructions.
 const MONITOR_FLAGS: u16 = 0b1_1110;
 
@@ -155,9 +152,9 @@ impl<'a> Request<'a> {
     }
 }
 
-/// Asks for the flows of one table, or of all.
-pub fn dump_request(xid: Xid, table: Option<u8>) -> Vec<u8> {
-    let mut body = vec![table.unwrap_or(NO_TABLE), 0, 0, 0];
+/// Asks for the flows of all tables.
+pub fn dump_request(xid: Xid) -> Vec<u8> {
+    let mut body = vec![NO_TABLE, 0, 0, 0];
     body.u32(ANY);
     body.u32(ANY);
     body.zeros(20); // Padding, and any cookie.
@@ -253,18 +250,4 @@ fn flow_update(mut entry: Reader) -> Option<FlowUpdate> {
         idle_timeout,
         hard_timeout,
     }))
-}
-
-pub(super) fn read_match(reader: &mut Reader) -> Option<Match> {
-    let (MATCH_TYPE_OXM, mut entries) = reader.padded_block()? else {
-        return None;
-    };
-    let mut matches = Match::any();
-    for _ in 0..=MAX_MATCH_FIELDS {
-        if entries.is_empty() {
-            return Some(matches);
-        }
-        matches = matches.with_entry(Entry::take(&mut entries)?);
-    }
-    None
 }

@@ -107,7 +107,10 @@ fn read_mld(mut packet: Reader) -> Option<Vec<Membership>> {
         let more_blocks = usize::from(message.u8()?);
         message.skip(6 + 8 * more_blocks)?;
     }
-    let [kind, ..] = message.array::<4>().filter(|_| next == ip_proto::ICMPV6)?;
+    if next != ip_proto::ICMPV6 {
+        return None;
+    }
+    let [kind, ..] = message.array::<4>()?;
     let group = |mut message: Reader| message.skip(4).and_then(|()| ipv6(&mut message));
     Some(match kind {
         mld::QUERY => query(source),
@@ -120,7 +123,11 @@ fn read_mld(mut packet: Reader) -> Option<Vec<Membership>> {
 
 /// A query without a source is a snooping switch's, not a router's.
 fn query(source: IpAddr) -> Vec<Membership> {
-    Vec::from_iter((!source.is_unspecified()).then_some(Membership::Query))
+    if source.is_unspecified() {
+        Vec::new()
+    } else {
+        vec![Membership::Query]
+    }
 }
 
 /// IGMPv3 and MLDv2 differ only in their addresses.

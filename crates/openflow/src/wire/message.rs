@@ -1,6 +1,6 @@
 //! Message framing, and the messages that carry no flows.
 
-use super::flow::read_match;
+use super::decode_match::read_match;
 use super::refusal::Refusal;
 use super::{NICIRA, Reader, Writer};
 use crate::{Error, OfPort};

@@ -108,12 +108,13 @@ fn read_bands(flags: u16, mut bands: Reader) -> Option<Meter> {
     };
     let (kind, band) = bands.block()?;
     let mut band = Reader(&band[4..]);
-    let meter = Meter {
-        unit,
-        rate: NonZeroU32::new(band.u32()?)?,
+    let rate = NonZeroU32::new(band.u32()?)?;
+    let mut burst = NonZeroU32::new(band.u32()?);
+    if flags & HAS_BURST == 0 {
         // The userspace datapath reports the burst that it chose itself.
-        burst: NonZeroU32::new(band.u32()?).filter(|_| flags & HAS_BURST != 0),
-    };
+        burst = None;
+    }
+    let meter = Meter { unit, rate, burst };
     (kind == DROP_BAND && bands.is_empty()).then_some(meter)
 }
 

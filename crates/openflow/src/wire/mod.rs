@@ -1,6 +1,7 @@
 //! The OpenFlow 1.4 encoding, without I/O.
 
 mod decode_actions;
+mod decode_match;
 mod encode_actions;
 pub mod flow;
 pub mod membership;
@@ -50,6 +51,7 @@ mod learn_spec {
     pub const FROM_VALUE: u16 = 1 << 13;
 }
 
+const MATCH_TYPE_OXM: u16 = 1;
 const ETH_TYPE_VLAN: u16 = 0x8100;
 const WHOLE_PACKET: u16 = 0xffff;
 /// Why a packet goes to the controller: an action said so.
@@ -123,7 +125,10 @@ impl<'a> Reader<'a> {
     fn block(&mut self) -> Option<(u16, &'a [u8])> {
         let mut header = Reader(self.0);
         let (kind, len) = (header.u16()?, header.u16()?);
-        Some((kind, self.take(len.into()).filter(|_| len >= 4)?))
+        if len < 4 {
+            return None;
+        }
+        Some((kind, self.take(len.into())?))
     }
 
     /// Like [`Self::block`], for one whose length leaves out its padding. Returns the body.

@@ -92,7 +92,6 @@ async fn a_large_bundle_goes_through_even_when_all_of_it_is_refused() {
     flows.push(outputs(4090));
     switch.commit(&add_all(&flows)).await.unwrap();
     assert_holds(&switch, &flows).await;
-    assert_eq!(switch.dump_table(3).await.unwrap().len(), 1);
 }
 
 #[tokio::test]

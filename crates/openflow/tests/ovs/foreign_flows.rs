@@ -275,7 +275,9 @@ async fn learned_flows_decode_and_go_by_key_or_by_vlan() {
     let by_key = FlowMod::DeleteStrict(learned(6).key);
     switch.commit(&[by_vlan, by_key]).await.unwrap();
 
-    let [left] = &switch.dump_table(20).await.unwrap()[..] else {
+    let mut flows = switch.dump_flows().await.unwrap();
+    flows.retain(|it| it.flow.key.table == 20);
+    let [left] = &flows[..] else {
         panic!("{}", bridge.ovs.flows(BRIDGE).unwrap());
     };
     assert_eq!(left.flow, learned(7));

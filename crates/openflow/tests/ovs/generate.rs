@@ -164,7 +164,9 @@ fn actions(rng: &mut Rng, table: u8, matches: &Match) -> Vec<Action> {
     let mut actions = Vec::new();
     if rng.u8(..3) == 0 {
         actions.extend([Action::PushVlan, Action::set_vlan(rng.u16(..4096))]);
-        actions.extend(rng.bool().then_some(Action::PopVlan));
+        if rng.bool() {
+            actions.push(Action::PopVlan);
+        }
     }
     for _ in 0..rng.u8(..5) {
         let field = pick(rng, &writable);

@@ -91,7 +91,7 @@ async fn a_flood_of_changes_is_one_miss_and_the_news_goes_on() {
     loop {
         let has_caught_up = count("ofmonitor_pause") == count("ofmonitor_resume");
         // This is answered after all that the switch has queued.
-        switch.dump_table(9).await.unwrap();
+        switch.dump_meters().await.unwrap();
         if has_caught_up {
             break;
         }

@@ -71,15 +71,17 @@ impl<'a> Parser<'a> {
     }
 
     fn continuation(&mut self, text: &'a str) -> Result<(), &'static str> {
-        let section = self.sections.last_mut().filter(|_| self.value_is_open);
-        let entry = section
-            .and_then(|section| section.entries.last_mut())
-            .ok_or(
+        let section = self.sections.last_mut();
+        match section.and_then(|section| section.entries.last_mut()) {
+            Some(entry) if self.value_is_open => {
+                entry.continuations.push(text);
+                Ok(())
+            }
+            _ => Err(
                 "an indented line continues a value, but there is none above it; \
-             remove the leading white space",
-            )?;
-        entry.continuations.push(text);
-        Ok(())
+                 remove the leading white space",
+            ),
+        }
     }
 
     fn header(&mut self, header: &str) -> Result<(), &'static str> {

@@ -25,9 +25,10 @@ pub(super) fn near_misses(
                 && let Some(option) = meant(entry.key)
             {
                 // The key is all but an option's name, so it is no secret.
-                let cause = match entry.key == option.name {
-                    true => "is ignored in this section",
-                    false => "is no option, and is ignored",
+                let cause = if entry.key == option.name {
+                    "is ignored in this section"
+                } else {
+                    "is no option, and is ignored"
                 };
                 let message = format!("{:?} {cause}; did you mean {option}?", entry.key);
                 notices.push(Fault::at(origin(entry.line), message));

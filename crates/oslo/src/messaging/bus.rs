@@ -10,9 +10,9 @@ use serde_json::value::RawValue;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 
+use super::limits::MAX_NAME;
 use super::publisher::Publication;
 use super::state::{Outgoing, Shared, Source, State};
-use super::topology::MAX_NAME;
 use super::{Call, Error, Failure, Options, ReplyTo, Request, Route, envelope, supervisor};
 
 const QUEUED_EVENTS: usize = 32;

@@ -8,7 +8,6 @@ use lapin::types::{AMQPValue, FieldTable};
 use lapin::{Channel, Connection};
 use tokio::time::timeout;
 
-use super::amqp::milliseconds;
 use super::fault::{Fault, disputed, is_not_found, is_precondition_failed};
 use super::topology::{Exchange, ExchangeKind, Queue, QueueKind, Role};
 
@@ -67,9 +66,10 @@ async fn unbound_queue(
 ) -> Result<(), Fault> {
     let is_classic = matches!(queue.kind, QueueKind::Classic { .. });
     let durable = queue.durable && (may_be_durable || !is_classic);
-    let mut outcome = match is_classic {
-        true => try_classic_queue(connection, queue, durable, suspicious).await,
-        false => try_queue(connection, queue, durable).await,
+    let mut outcome = if is_classic {
+        try_classic_queue(connection, queue, durable, suspicious).await
+    } else {
+        try_queue(connection, queue, durable).await
     };
     if is_classic && durable && disputes_durability(&outcome) {
         outcome = try_queue(connection, queue, false).await;
@@ -179,4 +179,11 @@ fn arguments(queue: &Queue) -> FieldTable {
         ),
     }
     arguments
+}
+
+/// Within the range that RabbitMQ takes for a lifetime.
+pub(super) fn milliseconds(duration: Duration) -> u32 {
+    u32::try_from(duration.as_millis())
+        .unwrap_or(u32::MAX)
+        .max(1)
 }

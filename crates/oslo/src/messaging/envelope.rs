@@ -6,8 +6,8 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
+use super::limits::MAX_NAME;
 use super::limits::{MAX_BODY_BYTES, MAX_DEPTH, MAX_FAILURE_BYTES, nests_too_deeply};
-use super::topology::MAX_NAME;
 use super::{Call, Failure, ReplyTo, Request, Route};
 
 const VERSION: &str = "2.0";

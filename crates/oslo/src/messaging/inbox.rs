@@ -7,11 +7,11 @@ use std::sync::Mutex;
 
 use tokio::sync::mpsc;
 
-use super::amqp::{Consumer, Delivery};
 use super::calls::lock;
 use super::fault::Fault;
 use super::receipts::Receipts;
 use super::state::Source;
+use super::subscriber::{Consumer, Delivery};
 use super::{Event, Route, envelope};
 
 /// Covers what the broker sends again when our acknowledgements are lost with a connection.

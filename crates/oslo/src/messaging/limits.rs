@@ -1,5 +1,7 @@
 //! Bounds on what comes from the broker.
 
+/// AMQP's limit on names and routing keys, in bytes.
+pub(super) const MAX_NAME: usize = 255;
 /// Twice what RabbitMQ 3 lets through by default.
 pub(super) const MAX_BODY_BYTES: usize = 256 << 20;
 /// A pushed port nests about a dozen deep.

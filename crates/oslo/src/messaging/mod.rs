@@ -3,10 +3,8 @@
 //! A [`Bus`] is a handle on one task, which keeps two connections to one broker alive: one
 //! publishes, and the other consumes. They are made and given up together.
 
-mod amqp;
 mod bus;
 mod calls;
-mod coalescer;
 mod declare;
 mod envelope;
 mod error;
@@ -22,6 +20,7 @@ mod receipts;
 mod retry;
 mod socket;
 mod state;
+mod subscriber;
 mod supervisor;
 #[cfg(test)]
 mod tests;

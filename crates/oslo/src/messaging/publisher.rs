@@ -10,9 +10,9 @@ use futures_util::StreamExt;
 use lapin::options::BasicPublishOptions;
 use lapin::{BasicProperties, Channel, Connection, Event};
 
-use super::amqp::milliseconds;
+use super::declare::milliseconds;
 use super::fault::Fault;
-use super::socket::{self, HangUp};
+use super::socket::{self, ShutdownOnDrop};
 use super::{Host, Options};
 
 const PERSISTENT: u8 = 2;
@@ -20,7 +20,7 @@ const PERSISTENT: u8 = 2;
 pub(super) struct Publisher {
     connection: Connection,
     channel: Channel,
-    _socket: HangUp,
+    _socket: ShutdownOnDrop,
 }
 
 pub(super) struct Publication {

@@ -5,8 +5,8 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use tokio::time::{Instant, sleep_until};
 
-use super::amqp::Receipt;
 use super::fault::Fault;
+use super::subscriber::Receipt;
 
 const LONGEST_DELAY: Duration = Duration::from_secs(1);
 /// Far fewer than the ids that are remembered, by which a redelivery is known.

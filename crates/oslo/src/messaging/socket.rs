@@ -24,15 +24,9 @@ const LABELS: tls::Labels = tls::Labels {
 };
 
 /// Left to itself, lapin keeps its thread and socket until a frozen broker says goodbye.
-pub(super) struct HangUp(TcpStream);
+pub(super) struct ShutdownOnDrop(TcpStream);
 
-impl HangUp {
-    pub fn duplicate(&self) -> io::Result<TcpStream> {
-        self.0.try_clone()
-    }
-}
-
-impl Drop for HangUp {
+impl Drop for ShutdownOnDrop {
     fn drop(&mut self) {
         self.0.shutdown(Shutdown::Both).ok();
     }
@@ -43,7 +37,7 @@ pub(super) async fn dial(
     host: &Host,
     options: &Options,
     purpose: &str,
-) -> Result<(Connection, HangUp), Fault> {
+) -> Result<(Connection, ShutdownOnDrop), Fault> {
     let uri = uri(host, options);
     let runtime = lapin::runtime::default_runtime()?;
     // This sets TCP_NODELAY.
@@ -51,7 +45,7 @@ pub(super) async fn dial(
     let AsyncTcpStream::Plain(plain) = &stream else {
         return Err(io::Error::from(io::ErrorKind::Unsupported).into());
     };
-    let socket = HangUp(plain.get_ref().as_fd().try_clone_to_owned()?.into());
+    let socket = ShutdownOnDrop(plain.get_ref().as_fd().try_clone_to_owned()?.into());
     if let Some(tls) = &options.tls {
         let connector = RustlsConnector::from(tls.load()?);
         stream = (stream.into_rustls(&connector, &host.name).await)

@@ -13,12 +13,12 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::amqp::{Consumer, Link};
 use super::fault::Fault;
 use super::inbox::Inbox;
 use super::publisher::Publisher;
 use super::retry::Retry;
 use super::state::{Outgoing, Shared, Source, State};
+use super::subscriber::{Consumer, Subscriber};
 use super::topology::Queue;
 use super::{Error, Event, Host, envelope};
 
@@ -29,7 +29,7 @@ const SHUTDOWN_LIMIT: Duration = Duration::from_millis(450);
 struct Supervisor {
     shared: Arc<Shared>,
     inbox: Arc<Inbox>,
-    link: Option<Arc<Link>>,
+    subscriber: Option<Arc<Subscriber>>,
     publisher: Option<Arc<Publisher>>,
     /// The tags of this connection's consumers.
     consumers: BTreeMap<Source, String>,
@@ -50,7 +50,7 @@ pub(super) async fn run(
     let mut supervisor = Supervisor {
         shared,
         inbox: Arc::new(Inbox::new(events)),
-        link: None,
+        subscriber: None,
         publisher: None,
         consumers: BTreeMap::new(),
         owned: BTreeSet::new(),
@@ -77,7 +77,7 @@ impl Supervisor {
             let Err(fault) = self.serve(host).await;
             let was_online = shared.state.borrow().outbox.is_some();
             shared.go_offline();
-            self.link = None;
+            self.subscriber = None;
             self.publisher = None;
             shared.state.send_modify(|state| {
                 state.condition = Some(format!("{host}: {fault}"));
@@ -100,8 +100,8 @@ impl Supervisor {
         let (shared, inbox) = (self.shared.clone(), self.inbox.clone());
         let limit = shared.options.connect_timeout;
         let announcement = inbox.events.reserve().await;
-        let link = Arc::new(within(limit, Link::open(host, &shared.options)).await?);
-        self.link = Some(link.clone());
+        let subscriber = Arc::new(within(limit, Subscriber::open(host, &shared.options)).await?);
+        self.subscriber = Some(subscriber.clone());
         let publisher = Arc::new(within(limit, Publisher::open(host, &shared.options)).await?);
         self.publisher = Some(publisher.clone());
         self.suspicious = std::mem::take(&mut self.has_hung);
@@ -109,9 +109,9 @@ impl Supervisor {
             shared.topology.control_exchange(),
             shared.topology.reply_queue(),
         );
-        within(limit, link.declare_exchange(&exchange)).await?;
-        self.declare(&link, &queue).await?;
-        let replies = within(limit, link.consume_freely(&queue)).await?;
+        within(limit, subscriber.declare_exchange(&exchange)).await?;
+        self.declare(&subscriber, &queue).await?;
+        let replies = within(limit, subscriber.consume_freely(&queue)).await?;
 
         let mut started = Vec::new();
         let (outbox, outgoing) = mpsc::channel(QUEUED_MESSAGES);
@@ -124,7 +124,7 @@ impl Supervisor {
             state.outbox.is_some()
         };
         loop {
-            started.extend(self.reconcile(&link).await?);
+            started.extend(self.reconcile(&subscriber).await?);
             if shared.state.send_if_modified(go_online) {
                 break;
             }
@@ -138,21 +138,20 @@ impl Supervisor {
             end = receive_replies(&shared, replies) => end,
             end = publish(&shared, &publisher, outgoing) => end,
             end = publisher.watch(|reason| note_alarm(&shared, host, reason)) => end,
-            end = link.coalesce_floods() => end,
-            end = self.follow_subscriptions(&link, started) => end,
+            end = self.follow_subscriptions(&subscriber, started) => end,
         }
     }
 
-    async fn declare(&mut self, link: &Link, queue: &Queue) -> Result<(), Fault> {
+    async fn declare(&mut self, subscriber: &Subscriber, queue: &Queue) -> Result<(), Fault> {
         let limit = self.shared.options.connect_timeout;
-        let outcome = within(limit, link.declare_queue(queue, self.suspicious)).await;
+        let outcome = within(limit, subscriber.declare_queue(queue, self.suspicious)).await;
         self.has_hung = !self.suspicious && matches!(outcome, Err(Fault::Timeout(_)));
         outcome
     }
 
     async fn follow_subscriptions(
         &mut self,
-        link: &Link,
+        subscriber: &Subscriber,
         mut started: Vec<(Source, Consumer)>,
     ) -> Result<Infallible, Fault> {
         let mut state = self.shared.state.subscribe();
@@ -161,7 +160,7 @@ impl Supervisor {
         let next_rebind = || Instant::now() + interval.mul_f64(1.0 - fastrand::f64() / 2.0);
         let mut rebind_at = next_rebind();
         loop {
-            started.extend(self.reconcile(link).await?);
+            started.extend(self.reconcile(subscriber).await?);
             for (source, consumer) in started.drain(..) {
                 let inbox = self.inbox.clone();
                 feeds.spawn(async move {
@@ -173,7 +172,7 @@ impl Supervisor {
             tokio::select! {
                 _ = state.changed() => {}
                 () = sleep_until(rebind_at) => {
-                    self.bind_again(link).await?;
+                    self.bind_again(subscriber).await?;
                     rebind_at = next_rebind();
                 }
                 Some(Ok((tag, fault))) = feeds.join_next() => {
@@ -186,15 +185,18 @@ impl Supervisor {
         }
     }
 
-    async fn bind_again(&self, link: &Link) -> Result<(), Fault> {
+    async fn bind_again(&self, subscriber: &Subscriber) -> Result<(), Fault> {
         let queues = Vec::from_iter(self.consumers.keys().map(|it| self.shared.queue(it)));
         let limit = self.shared.options.connect_timeout;
         // Connecting anew would only add to a slow broker's work.
-        (timeout(limit, link.bind_again(&queues)).await).unwrap_or(Ok(()))
+        (timeout(limit, subscriber.bind_again(&queues)).await).unwrap_or(Ok(()))
     }
 
     /// Stops the consumers that are not wanted, and returns those that it starts.
-    async fn reconcile(&mut self, link: &Link) -> Result<Vec<(Source, Consumer)>, Fault> {
+    async fn reconcile(
+        &mut self,
+        subscriber: &Subscriber,
+    ) -> Result<Vec<(Source, Consumer)>, Fault> {
         let shared = self.shared.clone();
         let limit = shared.options.connect_timeout;
         let (wanted, edits) = {
@@ -203,10 +205,10 @@ impl Supervisor {
         };
         let unwanted = (self.consumers).extract_if(.., |source, _| !wanted.contains(source));
         for (_, tag) in Vec::from_iter(unwanted) {
-            within(limit, link.cancel(&tag)).await?;
+            within(limit, subscriber.cancel(&tag)).await?;
         }
         for source in &self.owned - &wanted {
-            within(limit, link.delete_queue(&shared.queue(&source).name)).await?;
+            within(limit, subscriber.delete_queue(&shared.queue(&source).name)).await?;
             self.owned.remove(&source);
         }
         self.inbox.forget_all_but(&wanted);
@@ -219,12 +221,12 @@ impl Supervisor {
             if queue.is_ours_alone() && !self.owned.contains(&source) {
                 // What waited there for a process that crashed is older than anything that we will pull.
                 if shared.options.queues.stable_name.is_some() {
-                    within(limit, link.delete_queue(&queue.name)).await?;
+                    within(limit, subscriber.delete_queue(&queue.name)).await?;
                 }
                 self.owned.insert(source.clone());
             }
-            self.declare(link, &queue).await?;
-            let consumer = within(limit, link.consume(&queue)).await?;
+            self.declare(subscriber, &queue).await?;
+            let consumer = within(limit, subscriber.consume(&queue)).await?;
             self.consumers.insert(source.clone(), consumer.tag());
             started.push((source, consumer));
         }
@@ -234,16 +236,21 @@ impl Supervisor {
 
     /// Until they expire, fanout queues would keep a copy of all that is sent.
     async fn leave(&self) -> Result<(), Fault> {
-        let Some(link) = &self.link else {
+        let Some(subscriber) = &self.subscriber else {
             return Ok(());
         };
         let fanouts = self.owned.iter().map(|source| self.shared.queue(source));
         let queues = Vec::from_iter(fanouts.chain([self.shared.topology.reply_queue()]));
-        try_join_all(queues.iter().map(|queue| link.delete_queue(&queue.name))).await?;
+        try_join_all(
+            queues
+                .iter()
+                .map(|queue| subscriber.delete_queue(&queue.name)),
+        )
+        .await?;
         if let Some(publisher) = &self.publisher {
             publisher.close().await?;
         }
-        link.close().await
+        subscriber.close().await
     }
 }
 
@@ -309,7 +316,11 @@ async fn publish_one(
         shared.calls.fail(&call_id, Error::NoServer(topic));
     }
     if let Some(confirm) = confirm {
-        let outcome = confirmation.accepted.then_some(()).ok_or(Error::Refused);
+        let outcome = if confirmation.accepted {
+            Ok(())
+        } else {
+            Err(Error::Refused)
+        };
         confirm.send(outcome).ok();
     }
     Ok(())

@@ -5,9 +5,6 @@ use std::time::Duration;
 
 use super::{Options, Queues, QuorumLimits, Route, envelope};
 
-/// AMQP's limit on names and routing keys, in bytes.
-pub(super) const MAX_NAME: usize = 255;
-
 pub(super) struct Topology {
     control_exchange: String,
     host: String,
@@ -119,13 +116,14 @@ impl Topology {
         };
         let name = exchange.name.clone();
         let binding = Some((exchange, topic.into()));
-        match self.queues.stream_fanout {
-            true => Queue {
+        if self.queues.stream_fanout {
+            Queue {
                 kind: QueueKind::Stream,
                 durable: true,
                 ..self.transient(name, binding)
-            },
-            false => self.transient(format!("{name}_{}", self.instance), binding),
+            }
+        } else {
+            self.transient(format!("{name}_{}", self.instance), binding)
         }
     }
 
@@ -155,11 +153,12 @@ impl Topology {
     }
 
     fn kind(&self, quorum: bool) -> QueueKind {
-        match quorum {
-            true => QueueKind::Quorum(self.queues.quorum_limits),
-            false => QueueKind::Classic {
+        if quorum {
+            QueueKind::Quorum(self.queues.quorum_limits)
+        } else {
+            QueueKind::Classic {
                 mirrored: self.queues.mirrored,
-            },
+            }
         }
     }
 }

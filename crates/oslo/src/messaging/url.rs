@@ -141,8 +141,10 @@ impl FromStr for TransportUrl {
             // A later host with a user but no password is the tail of a password with a comma.
             let torn = !hosts.is_empty()
                 && (entry.rsplit_once('@')).is_some_and(|(login, _)| !login.contains(':'));
-            let host = parse_host(entry).filter(|_| !torn);
-            hosts.push(host.ok_or(UrlError::Host(hosts.len() + 1))?);
+            match parse_host(entry) {
+                Some(host) if !torn => hosts.push(host),
+                _ => return Err(UrlError::Host(hosts.len() + 1)),
+            }
         }
         if hosts.is_empty() {
             hosts.push(Host::default());

@@ -123,10 +123,6 @@ impl Replica {
         self.port_bridges.of(port).next()
     }
 
-    pub fn port_of(&self, interface: Uuid) -> Option<Uuid> {
-        self.interface_ports.of(interface).next()
-    }
-
     /// Brings the copy up to date, with work in proportion to the update.
     pub fn apply(&mut self, update: Update) -> Changes {
         let mut tables = *update.tables;

@@ -157,17 +157,18 @@ proptest! {
         let mut old = Model::default();
         let mut replica = replica_of(&old);
         for (new, reconnected) in steps {
-            let update = match reconnected {
-                true => snapshot(&new),
-                false => Update::delta(&difference(&old.rows(), &new.rows())).unwrap(),
-            };
+            let update = if reconnected {
+snapshot(&new)
+} else {
+Update::delta(&difference(&old.rows(), &new.rows())).unwrap()
+};
             prop_assert_eq!(replica.apply(update), new.changes_since(&old));
             prop_assert_eq!(&replica, &replica_of(&new));
             for (&n, plug) in &new.plugs {
                 let (port, row) = replica.port_named(&format!("p{n}")).unwrap();
                 let (interface, _) = replica.interface_named(&row.name).unwrap();
                 prop_assert_eq!(row.tag, plug.tag);
-                prop_assert_eq!(replica.port_of(interface), Some(port));
+                prop_assert_eq!(replica.interface_ports.of(interface).next(), Some(port));
                 prop_assert_eq!(replica.bridge_of(port), Some(id(3, plug.bridge, 0)));
             }
             old = new;

@@ -1,20 +1,43 @@
 //! Ports on ancillary bridges. They are only reported up and down: the bridge is someone else's.
 
-use crate::view::View;
-use crate::{Closure, Ofport, OwnerPlan, PortName, PortState, PortStatus};
+use std::collections::BTreeMap;
 
-pub(super) fn plan(view: &View<'_>, name: &PortName, plan: &mut OwnerPlan) {
-    let Some(port) = view.own_ancillary_port(name) else {
-        return;
-    };
-    plan.status = Some(PortStatus {
-        id: Some(port.id),
-        incarnation: port.incarnation,
-        ofport: port.ofport.valid(),
-        state: match port.ofport {
-            Ofport::Valid(_) => PortState::Ancillary,
-            Ofport::Pending => PortState::Closed(Closure::OfportPending),
-            Ofport::Failed => PortState::Closed(Closure::OfportFailed),
-        },
-    });
+use crate::features::prelude::*;
+use crate::{AncillaryPort, Incarnation, OfportState, PortStatus};
+
+#[derive(Default)]
+pub(super) struct Ancillary {
+    ports: BTreeMap<PortName, AncillaryPort>,
+}
+
+impl Feature for Ancillary {
+    fn learn(&mut self, fact: &Fact, _: &Config, stale: &mut Stale) {
+        if let Fact::AncillaryPort(name, port) = fact {
+            replace(&mut self.ports, name.clone(), *port);
+            stale.owners.insert(Owner::Port(name.clone()));
+        }
+    }
+
+    fn plan_owner(&self, view: &View<'_>, _: &Features, owner: &Owner, plan: &mut OwnerPlan) {
+        if let Owner::Port(name) = owner
+            && let Some(port) = self.ports.get(name)
+            && view.switch_port(name).is_none()
+        {
+            plan.status = Some(PortStatus {
+                id: Some(port.id),
+                incarnation: Incarnation::of(port.incarnation),
+                ofport: port.ofport.valid(),
+                state: match port.ofport {
+                    OfportState::Valid(_) => PortState::Ancillary,
+                    OfportState::Pending => PortState::Closed(DownReason::OfportPending),
+                    OfportState::Failed => PortState::Closed(DownReason::OfportFailed),
+                },
+                is_held: false,
+            });
+        }
+    }
+
+    fn owners(&self, _: &Facts) -> Vec<Owner> {
+        self.ports.keys().cloned().map(Owner::Port).collect()
+    }
 }

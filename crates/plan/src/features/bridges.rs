@@ -1,121 +1,96 @@
-//! The bridges, their fixed flows, and the patch ports between them.
+//! The integration bridge's fixed flows, and the patch ports between the bridges.
 
-use openflow::{Action, Flow, Match, OfPort};
-
-use super::{firewall, hybrid, provider, tunnels};
-use crate::names::{self, Link};
-use crate::pipeline::integration::{
-    BANDWIDTH, CANARY, ENTRY, LOCAL_EGRESS, NEIGHBOUR_CHECK, PACKET_RATE, SWITCHING,
-};
-use crate::pipeline::{DEAD_VLAN, default_drop, default_goto, drop, from_port, physical, priority};
-use crate::view::View;
-use crate::{BridgeId, BridgeRow, OwnerPlan, PortName, Role, Row, SwitchPort};
+use crate::features::prelude::*;
+use crate::names::{self, PatchPair};
+use crate::pipeline::integration::*;
+use crate::{HostItem, OfportState, PortRole, SwitchPort};
 
 const DEFAULT_TUNNEL_LINK: (&str, &str) = ("patch-tun", "patch-int");
 
-pub(super) fn plan(view: &View<'_>, bridge: BridgeId, plan: &mut OwnerPlan) {
-    let Some(name) = view.config().bridge_name(bridge) else {
-        return;
-    };
-    let row = BridgeRow {
-        id: bridge,
-        iptables_cleaned: hybrid::iptables_cleaned(view, bridge),
-    };
-    plan.rows.push((name.into(), Row::Bridge(row)));
-    if let Some(Link { near, far }) = names::link(view.config(), bridge) {
-        let is_veth = view.config().veth_pair(bridge).is_some();
-        let end = |bridge, peer| match is_veth {
-            true => Row::Veth { bridge, peer },
-            false => Row::Patch { bridge, peer },
+#[derive(Default)]
+pub(super) struct Bridges;
+
+impl Feature for Bridges {
+    fn plan_bridge(&self, view: &View<'_>, bridge: BridgeId, plan: &mut OwnerPlan) {
+        let Some(PatchPair { near, far }) = names::patch_pair(view.config(), bridge) else {
+            return plan.add(bridge, integration_defaults());
         };
-        plan.rows
-            .push((near.clone(), end(BridgeId::Integration, far.clone())));
-        plan.rows.push((far, end(bridge, near)));
+        let veth_mtu = view.config().veth_mtu_to(bridge);
+        if let Some(mtu) = veth_mtu
+            && are_veth_ends(view, &near, &far)
+        {
+            let ends = [near.to_string(), far.to_string()];
+            plan.host.push(HostItem::Veth { ends, mtu });
+        }
+        for (name, bridge, peer) in [
+            (near.clone(), BridgeId::Integration, far.clone()),
+            (far, bridge, near),
+        ] {
+            let row = if veth_mtu.is_some() {
+                Row::Veth { bridge, peer }
+            } else {
+                Row::Patch { bridge, peer }
+            };
+            plan.rows.push((name, row));
+        }
     }
 
-    let (near, far) = view.link_ofports(bridge);
-    match bridge {
-        BridgeId::Integration => {
-            plan.add(bridge, integration_defaults());
-            if firewall::is_on(view) {
-                let config = view.config();
-                plan.add(
-                    bridge,
-                    firewall::fixed_flows(&config.firewall, config.datapath_type),
-                );
-            }
-        }
-        BridgeId::Tunnel => plan.add(bridge, tunnels::defaults(view, far)),
-        BridgeId::Physical(_) => {
-            plan.add(
-                bridge,
-                [switch_normally(physical::ENTRY, priority::DEFAULT)],
-            );
-            plan.add(
-                bridge,
-                far.map(|patch| drop_untranslated(provider::outbound_table(view), patch)),
-            );
-            plan.add(
-                BridgeId::Integration,
-                near.map(|patch| drop_untranslated(ENTRY, patch)),
-            );
+    fn plan_owner(&self, view: &View<'_>, _: &Features, owner: &Owner, plan: &mut OwnerPlan) {
+        if let Owner::Port(name) = owner
+            && let Some(port) = view.switch_port(name)
+            && is_abandoned_link(view.config(), name, port)
+        {
+            let drop = |patch| ENTRY.drop(priority::UNTRANSLATED, from_port(patch));
+            plan.br_int(port.ofport.valid().map(drop));
+            plan.rows.push((name.clone(), Row::Absent));
         }
     }
 }
 
+/// Whether the switch has both ends' ports, and has found either both devices or neither. A pair is
+/// made only then, so that it never carries a frame before its ends are on the dead VLAN.
+fn are_veth_ends(view: &View<'_>, near: &PortName, far: &PortName) -> bool {
+    use OfportState::{Failed, Valid};
+    let (Some(near), Some(far)) = (view.switch_port(near), view.switch_port(far)) else {
+        return false;
+    };
+    !matches!(far.role, PortRole::Patch { .. })
+        && matches!(
+            (near.ofport, far.ofport),
+            (Failed, Failed) | (Valid(_), Valid(_))
+        )
+}
+
 /// A link that an earlier configuration made leads to a bridge that nobody manages, and that still
 /// translates local VLANs for their last networks. Either agent makes it again if it is needed.
-pub(super) fn remove_abandoned_link(
-    view: &View<'_>,
-    name: &PortName,
-    port: &SwitchPort,
-    plan: &mut OwnerPlan,
-) {
-    let Role::Patch { peer } = &port.role else {
-        return;
+fn is_abandoned_link(config: &Config, name: &PortName, port: &SwitchPort) -> bool {
+    let PortRole::Patch { peer } = &port.role else {
+        return false;
     };
-    let config = view.config();
     let made_by_an_agent = (name.starts_with(names::INTEGRATION_PREFIX)
         && peer.starts_with(names::PHYSICAL_PREFIX))
         || (&**name, peer.as_str()) == DEFAULT_TUNNEL_LINK;
     let in_use = config
         .bridges()
-        .filter_map(|(id, _)| names::link(config, id))
+        .filter_map(|(id, _)| names::patch_pair(config, id))
         .any(|link| link.near == *name);
-    if port.bridge == BridgeId::Integration && made_by_an_agent && !in_use {
-        plan.add(
-            BridgeId::Integration,
-            port.ofport
-                .valid()
-                .map(|patch| drop_untranslated(ENTRY, patch)),
-        );
-        plan.rows.push((name.clone(), Row::Absent));
-    }
+    port.bridge == BridgeId::Integration && made_by_an_agent && !in_use
 }
 
 fn integration_defaults() -> [Flow; 8] {
     [
-        drop(ENTRY, priority::DEAD_VLAN, Match::any().vlan(DEAD_VLAN)),
-        default_goto(ENTRY, PACKET_RATE),
-        default_drop(CANARY),
-        default_drop(NEIGHBOUR_CHECK),
+        ENTRY.drop(priority::DEAD_VLAN, Match::any().vlan(DEAD_VLAN)),
+        ENTRY.default_goto(PACKET_RATE),
+        CANARY.default_drop(),
+        NEIGHBOUR_CHECK.default_drop(),
         // The stock agent's MAC check ends here, and its flows stay until a takeover replaces them.
-        default_goto(LOCAL_EGRESS, PACKET_RATE),
-        default_goto(PACKET_RATE, BANDWIDTH),
-        default_goto(BANDWIDTH, SWITCHING),
-        switch_normally(SWITCHING, priority::PLAIN),
+        LOCAL_EGRESS.default_goto(PACKET_RATE),
+        PACKET_RATE.default_goto(BANDWIDTH),
+        BANDWIDTH.default_goto(SWITCHING),
+        SWITCHING.flow(
+            priority::PLAIN,
+            Match::any(),
+            [Action::Output(OfPort::NORMAL)],
+        ),
     ]
-}
-
-fn switch_normally(table: u8, priority: u16) -> Flow {
-    Flow::new(
-        table,
-        priority,
-        Match::any(),
-        [Action::Output(OfPort::NORMAL)],
-    )
-}
-
-fn drop_untranslated(table: u8, patch: OfPort) -> Flow {
-    drop(table, priority::UNTRANSLATED, from_port(patch))
 }

@@ -1,115 +1,69 @@
-//! One module a feature. Each adds to the plan of one owner, from the facts that it reads.
+//! The features, each with its own state and holds. To add one, implement `Feature` in a module of
+//! its own, and give it a line in [`REGISTRY`].
 
 mod ancillary;
 mod bridges;
-pub(crate) mod extensions;
+pub(crate) mod dvr;
 pub(crate) mod firewall;
-pub(crate) mod hybrid;
-mod l2population;
 mod port_security;
-mod ports;
+mod prelude;
 mod provider;
-pub(crate) mod routing;
-mod snooping;
+mod qos;
+pub(crate) mod snooping;
 mod trunks;
 mod tunnels;
 
-use neutron::Carrier;
+use openflow::Flow;
 
-pub use self::extensions::Extension;
-use self::firewall::switching::Switched;
-pub use self::hybrid::is_hybrid_plug;
-pub use self::snooping::is_snooped;
-use crate::pipeline::priority;
-use crate::view::View;
-use crate::{BridgeId, Enforcer, LocalVlan, Owner, OwnerPlan, policy};
+use crate::engine::{Planner, Registration};
+use crate::pipeline::hold::FoundFlow;
+use crate::{BridgeId, Config, Extension, HoldScope};
 
-pub(crate) fn plan(view: &View<'_>, owner: &Owner) -> OwnerPlan {
-    let mut plan = OwnerPlan::default();
-    match owner {
-        Owner::Bridge(bridge) => {
-            bridges::plan(view, *bridge, &mut plan);
-            extensions::plan_bridge(view, *bridge, &mut plan);
-            snooping::plan_bridge(view, *bridge, &mut plan);
-            if routing::is_on(view) {
-                routing::plan_bridge(view, *bridge, &mut plan);
-            }
-            if *bridge == BridgeId::Integration && hybrid::is_on(view) {
-                hybrid::plan_integration_bridge(&mut plan);
-            }
-        }
-        Owner::Port(name) if view.own_ancillary_port(name).is_some() => {
-            ancillary::plan(view, name, &mut plan)
-        }
-        Owner::Port(name) => ports::plan(view, name, &mut plan),
-        Owner::Trunk(name) => trunks::plan(view, name, &mut plan),
-        Owner::Network(vlan) => plan_network(view, *vlan, &mut plan),
-        Owner::Rules(group) => {
-            if view.enforces(Enforcer::Iptables, *group) {
-                plan.netfilter = hybrid::group_pieces(view, *group);
-            }
-        }
-        Owner::Rule(group, id) => {
-            plan.add(
-                BridgeId::Integration,
-                firewall::rule_flows(view, *group, *id),
-            );
-            let refusal = view.own_rejection(owner).filter(|_| !plan.is_empty());
-            plan.warnings
-                .extend(refusal.map(|reason| policy::left_out(*id, reason)));
-        }
-        Owner::Set(set) => plan.add(BridgeId::Integration, firewall::set_flows(view, *set)),
-        Owner::Member(set, member) => {
-            let flows = firewall::member_flows(view, *set, *member);
-            plan.add(BridgeId::Integration, flows);
-            if view.admits_own_member(Enforcer::Iptables, *set, *member) {
-                plan.netfilter = hybrid::member_pieces(view, *set, *member);
-            }
-        }
-        Owner::Multicast(vlan, group) => {
-            let flow = snooping::group_flow(view, *vlan, *group, &mut plan);
-            plan.add(BridgeId::Integration, flow);
-        }
-        Owner::Host(mac) => routing::plan_host(view, *mac, &mut plan),
-        Owner::Peer(peer) => tunnels::plan_peer(view, *peer, &mut plan),
-        Owner::Station(vlan, mac) => {
-            plan.add(BridgeId::Tunnel, l2population::unicast(view, *vlan, *mac))
-        }
-        Owner::Neighbour(vlan, address) => {
-            plan.add(
-                BridgeId::Tunnel,
-                l2population::arp_reply(view, *vlan, *address),
-            );
-        }
+/// If a port waits for several features, the first here gives the reason. Nothing else depends on
+/// the order.
+const REGISTRY: &[Registration] = &[
+    Registration::of::<bridges::Bridges>(),
+    Registration::of::<provider::Provider>(),
+    Registration::of::<tunnels::Tunnels>(),
+    Registration::of::<tunnels::Mesh>(),
+    Registration::of::<tunnels::L2population>(),
+    Registration::of::<port_security::PortSecurity>(),
+    Registration::of::<firewall::native::NativeFirewall>(),
+    Registration::of::<firewall::iptables::IptablesFirewall>(),
+    Registration::of::<firewall::iptables::IptablesCleanup>(),
+    Registration::of::<snooping::Snooping>(),
+    Registration::of::<dvr::Dvr>(),
+    Registration::of::<trunks::Trunks>(),
+    Registration::of::<ancillary::Ancillary>(),
+    Registration::of::<qos::Qos>(),
+];
+
+impl Planner {
+    pub fn new(config: Config, host: String) -> Self {
+        Self::with(REGISTRY, config, host)
     }
-    if let Owner::Rules(group) = owner {
-        plan.warnings = policy::rules_left_out(view, *group);
-    } else if let Some(id) = plan.status.as_ref().and_then(|status| status.id) {
-        plan.warnings.extend(policy::pairs_left_out(view, id));
-    }
-    if view.own_rejection(owner).is_some() {
-        // A port is silenced before its dead tag lands, unless the switch refuses that flow too.
-        let may_silence = matches!(owner, Owner::Port(_)) && !view.is_rejected_again(owner);
-        plan.flows
-            .retain(|(_, flow)| may_silence && flow.key.priority == priority::CLOSED_PORT);
-    }
-    plan
 }
 
-fn plan_network(view: &View<'_>, vlan: LocalVlan, plan: &mut OwnerPlan) {
-    let Some(assignment) = view.own_assignment(vlan) else {
-        return;
-    };
-    if let Some(network) = Switched::of(view, assignment) {
-        network.plan(plan);
+impl Extension {
+    /// In the order of their names.
+    pub fn all() -> Vec<Self> {
+        let mut all = Vec::from_iter(REGISTRY.iter().filter_map(|it| (it.name)().map(Self)));
+        all.sort();
+        all
     }
-    snooping::plan_network(view, vlan, plan);
-    match &assignment.record.carrier {
-        Carrier::Local => {}
-        Carrier::Provider {
-            physnet,
-            vlan: outer,
-        } => provider::plan_network(view, vlan, physnet, *outer, plan),
-        Carrier::Tunnel { kind, key } => tunnels::plan_network(view, assignment, *kind, *key, plan),
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::all().into_iter().find(|it| it.name() == name)
+    }
+}
+
+impl HoldScope {
+    /// `None` if nothing can hold the flow.
+    pub fn of(bridge: BridgeId, flow: &Flow) -> Option<Self> {
+        let found = FoundFlow::new(bridge, flow)?;
+        let mut claims = REGISTRY.iter().filter_map(|it| (it.hold_scope)(&found));
+        let scope = claims.next().or_else(|| found.default_scope());
+        debug_assert!(claims.next().is_none(), "two features claim {flow}");
+        scope.filter(|&scope| scope != Self::Never)
     }
 }

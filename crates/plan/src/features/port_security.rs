@@ -5,78 +5,68 @@ use std::collections::BTreeSet;
 use std::net::Ipv6Addr;
 
 use ipnet::IpNet;
-use neutron::{MacAddr, Port};
-use openflow::{Flow, OfPort};
+use model::MacAddr;
 
+use crate::features::prelude::*;
 use crate::pipeline::icmpv6::NEIGHBOUR_ADVERTISEMENT;
-use crate::pipeline::integration::{ENTRY, MAC_CHECK, NEIGHBOUR_CHECK, PACKET_RATE};
-use crate::pipeline::{from_port, goto, priority};
-use crate::{FirewallConfig, Vif};
+use crate::pipeline::integration::*;
 
-/// The addresses that a port may use, each with the MAC that it goes with.
-pub(super) fn sources(port: &Port, vif: &Vif) -> BTreeSet<(MacAddr, IpNet)> {
-    // A running guest keeps the MAC that it was plugged with when the server's changes.
-    let own_macs = || std::iter::once(port.mac).chain(vif.attached_mac);
-    let fixed = own_macs().flat_map(|mac| {
-        port.fixed_ips
-            .iter()
-            .map(move |&address| (mac, IpNet::from(address)))
-    });
-    let pairs = port.pairs().map(|pair| (pair.mac, pair.prefix));
-    let macs = own_macs().chain(port.pairs().map(|pair| pair.mac));
-    fixed
-        .chain(pairs)
-        .chain(macs.map(|mac| (mac, IpNet::V6(link_local(mac).into()))))
-        .collect()
+#[derive(Default)]
+pub(super) struct PortSecurity;
+
+impl Feature for PortSecurity {
+    /// As under the stock agent, the native driver has no anti-spoofing without security groups.
+    fn is_on(config: &Config) -> bool {
+        config.firewall.driver != FirewallDriver::Native
+    }
+
+    fn plan_port(&self, view: &View<'_>, port: &PluggedPort<'_>, plan: &mut OwnerPlan) {
+        // The native firewall checks the sources of its own ports.
+        if let Some(AdmittedPort { bound, ofport, .. }) = port.open()
+            && bound.port.is_filtered()
+            && bound.policy_in(Enforcer::Flows).is_none()
+        {
+            plan.br_int(flows(&view.config().firewall, bound, *ofport));
+        }
+    }
 }
 
-pub(super) fn flows(config: &FirewallConfig, port: &Port, vif: &Vif, ofport: OfPort) -> Vec<Flow> {
-    if !port.is_filtered() {
-        return Vec::new();
+/// The addresses that a port may use, each with the MAC that it goes with.
+pub(super) fn sources(bound: &BoundPort<'_>) -> BTreeSet<(MacAddr, IpNet)> {
+    let mut sources = BTreeSet::from_iter(bound.port.pairs().map(|pair| (pair.mac, pair.prefix)));
+    let paired = bound.port.pairs().map(|pair| pair.mac);
+    let own = bound.own_macs();
+    for &mac in &own {
+        sources.extend(bound.port.fixed_ips.iter().map(|&it| (mac, it.into())));
     }
-    if config.unchecked_sources {
-        // The hybrid firewall's own checks end in this table.
-        return vec![goto(
-            MAC_CHECK,
-            priority::ALLOWED_SOURCE,
-            from_port(ofport),
-            PACKET_RATE,
-        )];
-    }
-    let (macs, prefixes): (BTreeSet<_>, BTreeSet<_>) = sources(port, vif).into_iter().unzip();
+    let macs = own.into_iter().chain(paired);
+    sources.extend(macs.map(|mac| (mac, IpNet::V6(link_local(mac).into()))));
+    sources
+}
 
+fn flows(config: &FirewallConfig, bound: &BoundPort<'_>, ofport: OfPort) -> Vec<Flow> {
     let sent = || from_port(ofport);
+    let allow = |matches| MAC_CHECK.goto(priority::ALLOWED_SOURCE, matches, PACKET_RATE);
+    if !config.prevent_arp_spoofing {
+        // The hybrid firewall's own checks end in this table.
+        return vec![allow(sent())];
+    }
+    let (macs, prefixes): (BTreeSet<_>, BTreeSet<_>) = sources(bound).into_iter().unzip();
+
     let advertisement = || sent().icmpv6(NEIGHBOUR_ADVERTISEMENT);
     let mut flows = vec![
-        goto(
-            ENTRY,
-            priority::CHECK_NEIGHBOUR,
-            sent().arp(),
-            NEIGHBOUR_CHECK,
-        ),
-        goto(
-            ENTRY,
-            priority::CHECK_NEIGHBOUR,
-            advertisement(),
-            NEIGHBOUR_CHECK,
-        ),
-        goto(ENTRY, priority::CHECK_MAC, sent(), MAC_CHECK),
+        ENTRY.goto(priority::CHECK_NEIGHBOUR, sent().arp(), NEIGHBOUR_CHECK),
+        ENTRY.goto(priority::CHECK_NEIGHBOUR, advertisement(), NEIGHBOUR_CHECK),
+        ENTRY.goto(priority::CHECK_MAC, sent(), MAC_CHECK),
     ];
     flows.extend(prefixes.into_iter().map(|prefix| {
         let claim = match prefix {
             IpNet::V4(prefix) => sent().arp().arp_spa(prefix),
             IpNet::V6(prefix) => advertisement().nd_target(prefix),
         };
-        goto(NEIGHBOUR_CHECK, priority::ALLOWED_SOURCE, claim, MAC_CHECK)
+        NEIGHBOUR_CHECK.goto(priority::ALLOWED_SOURCE, claim, MAC_CHECK)
     }));
-    flows.extend(macs.into_iter().map(|mac| {
-        goto(
-            MAC_CHECK,
-            priority::ALLOWED_SOURCE,
-            sent().eth_src(mac),
-            PACKET_RATE,
-        )
-    }));
+    flows.extend(macs.into_iter().map(|mac| allow(sent().eth_src(mac))));
     flows
 }
 

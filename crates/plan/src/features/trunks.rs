@@ -8,64 +8,166 @@
 //! The trunk makes both ends of a pair, and removes only the outer one. The inner end is a port like
 //! any other, with its own VLAN, filters and status, and it goes once the outer end is gone.
 
-use neutron::trunk::{SUBPORT_OWNER, Subport, Trunk};
-use neutron::{Known, Port, PortId};
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::ports;
-use crate::binding;
-use crate::trunk::{self, Bridge, Guest, Home, Pair, Progress, Standing, Wiring};
-use crate::view::View;
-use crate::{Closure, OwnerPlan, PortName, PortState, Row, Vif};
+use model::{Known, Port, PortId, Subport, Trunk};
 
-pub(super) fn plan(view: &View<'_>, name: &PortName, plan: &mut OwnerPlan) {
-    let Some(bridge) = view.trunk_bridge(name) else {
-        return;
-    };
-    let mut want = |row| plan.rows.push((name.clone(), row));
-    let Some(guest) = &bridge.guest else {
-        // The bridge itself stays: it is made before its guest's port is added.
-        return want(match view.is_own_trunk_bridge_abandoned(name) {
-            true => Row::NoTrunkBridge,
-            false => Row::Trunk(Wiring::default()),
-        });
-    };
-    let mut standing = Standing {
-        parent: guest.id,
-        home: Home::Elsewhere,
-        unbound: Vec::new(),
-        progress: Progress::Building,
-    };
-    match view.trunk_of(guest.id) {
-        Known::Unknown => {}
-        Known::Is(trunk) if trunk::bridge_name(trunk.id) == *name => {
-            let mut draft = Draft {
-                view,
-                name,
-                bridge,
-                wiring: Wiring::default(),
-                building: !bridge.settled || guest.ofport.valid().is_none(),
-            };
-            draft.plan_trunk(trunk, guest, &mut standing);
-            want(Row::Trunk(draft.wiring));
-        }
-        _ => {
-            standing.progress = Progress::NoTrunk;
-            want(Row::Trunk(Wiring::default()));
-        }
-    }
-    plan.trunk = Some(standing.into());
+use crate::features::prelude::*;
+use crate::port::{binding, life_cycle};
+use crate::trunk::{self, Bridge, End, Guest, Pair, ParentBinding, State, Wiring, WiringState};
+
+#[derive(Default)]
+pub(super) struct Trunks {
+    bridges: Tracked<PortName, Bridge>,
+    /// Each outer end with its bridge. An end that moves is on two until both have been read.
+    ends: BTreeSet<(PortName, PortName)>,
+    /// Vacant bridges that no guest is expected on.
+    abandoned: BTreeSet<PortName>,
 }
 
-struct Draft<'a, 'v> {
-    view: &'v View<'a>,
-    name: &'v PortName,
+impl Feature for Trunks {
+    fn is_on(config: &Config) -> bool {
+        config.trunks
+    }
+
+    fn learn(&mut self, fact: &Fact, _: &Config, stale: &mut Stale) {
+        let bridges = self.bridges.untracked();
+        match fact {
+            Fact::TrunkBridge(name, bridge) => self.set_bridge(name, bridge.as_ref(), stale),
+            Fact::TrunkAbandoned(name) if bridges.get(name).is_some_and(|it| it.vacant) => {
+                self.abandoned.insert(name.clone());
+                stale.owners.insert(Owner::Trunk(name.clone()));
+            }
+            _ => {}
+        }
+    }
+
+    /// An inner end that has lost its outer one.
+    fn removes(&self, view: &View<'_>, name: &PortName, vif: &Vif) -> Option<DownReason> {
+        let outer = outer_end_of(name, vif, true).or_else(|| outer_end_of(name, vif, false))?;
+        let is_lost = self.outer_end(view, &outer).is_none();
+        is_lost.then_some(DownReason::LeftTrunk)
+    }
+
+    /// Nova waits for a parent to go down and up when its guest's interface is replaced, though the
+    /// patch pair stays.
+    fn plan_port(&self, view: &View<'_>, port: &PluggedPort<'_>, plan: &mut OwnerPlan) {
+        if let Some(outer) = outer_end_of(port.name, port.vif, true)
+            && let Some((name, _)) = self.outer_end(view, &outer)
+            && let Some(bridge) = view.read(&self.bridges, name)
+            && let Some(status) = &mut plan.status
+        {
+            status.incarnation.guest = bridge.guest.as_ref().map(|guest| guest.incarnation);
+        }
+    }
+
+    fn plan_owner(&self, view: &View<'_>, all: &Features, owner: &Owner, plan: &mut OwnerPlan) {
+        let Owner::Trunk(name) = owner else { return };
+        let Some(bridge) = self.bridges.untracked().get(name) else {
+            return;
+        };
+        let mut want = |row| plan.rows.push((name.clone(), row));
+        if self.abandoned.contains(name) && bridge.guest.is_none() {
+            return want(Row::NoTrunkBridge);
+        }
+        let Some(guest) = &bridge.guest else {
+            // The bridge itself stays: it is made before its guest's port is added.
+            return want(Row::Trunk(Wiring::default()));
+        };
+        let mut state = State {
+            parent: guest.id,
+            home: ParentBinding::Elsewhere,
+            unbound: Vec::new(),
+            progress: WiringState::Building,
+        };
+        match view.get::<Trunk>(guest.id) {
+            Known::Unknown => {}
+            Known::Is(trunk) if trunk::bridge_name(trunk.id) == *name => {
+                let mut wired = TrunkWiring {
+                    trunks: self,
+                    features: all,
+                    view,
+                    name,
+                    bridge,
+                    wiring: Wiring::default(),
+                    building: !bridge.settled || guest.ofport.valid().is_none(),
+                };
+                wired.plan_trunk(trunk, guest, &mut state);
+                want(Row::Trunk(wired.wiring));
+            }
+            _ => {
+                state.progress = WiringState::NoTrunk;
+                want(Row::Trunk(Wiring::default()));
+            }
+        }
+        plan.trunk = Some(state.into());
+    }
+
+    fn owners(&self, _: &Facts) -> Vec<Owner> {
+        Vec::from_iter(self.bridges.untracked().keys().cloned().map(Owner::Trunk))
+    }
+}
+
+impl Planner {
+    /// The guest's interface, for a trunk's port on the integration bridge.
+    pub fn behind_trunk(&self, name: &str) -> Option<&PortName> {
+        let outer = trunk::outer_of(name)?;
+        let (_, bridge) = self.feature::<Trunks>()?.bridge_with(&outer)?;
+        Some(&bridge.guest.as_ref()?.name)
+    }
+}
+
+impl Trunks {
+    fn set_bridge(&mut self, name: &PortName, new: Option<&Bridge>, stale: &mut Stale) {
+        let old = self.bridges.untracked().get(name);
+        if old == new {
+            return;
+        }
+        let stays_vacant = (old.zip(new))
+            .is_some_and(|(old, new)| new.vacant && old.incarnation == new.incarnation);
+        if !stays_vacant {
+            self.abandoned.remove(name);
+        }
+        let no_ends = BTreeMap::new();
+        let [before, now] = [old, new].map(|it| it.map_or(&no_ends, |it| &it.ends));
+        for end in before.keys().chain(now.keys()) {
+            if before.get(end) != now.get(end) {
+                let place = (end.clone(), name.clone());
+                toggle(&mut self.ends, place, now.contains_key(end));
+                stale.topics.insert(Topic::of::<End>(end));
+            }
+        }
+        self.bridges.set(name.clone(), new.cloned(), stale);
+        stale.owners.insert(Owner::Trunk(name.clone()));
+    }
+
+    fn bridge_with(&self, end: &PortName) -> Option<(&PortName, &Bridge)> {
+        let mut from_end = self.ends.range((end.clone(), "".into())..);
+        let (_, bridge) = from_end.next().filter(|(found, _)| found == end)?;
+        self.bridges.untracked().get_key_value(bridge)
+    }
+
+    /// A patch port on a trunk bridge, with the name of that bridge.
+    fn outer_end(&self, view: &View<'_>, end: &PortName) -> Option<(&PortName, &End)> {
+        view.note(Topic::of::<End>(end));
+        let (name, bridge) = self.bridge_with(end)?;
+        Some((name, bridge.ends.get(end)?))
+    }
+}
+
+/// One trunk's wiring, while it is worked out.
+struct TrunkWiring<'a> {
+    trunks: &'a Trunks,
+    features: &'a Features,
+    view: &'a View<'a>,
+    name: &'a PortName,
     bridge: &'a Bridge,
     wiring: Wiring,
     building: bool,
 }
 
-impl Draft<'_, '_> {
-    fn plan_trunk(&mut self, trunk: &Trunk, guest: &Guest, standing: &mut Standing) {
+impl TrunkWiring<'_> {
+    fn plan_trunk(&mut self, trunk: &Trunk, guest: &Guest, state: &mut State) {
         let host = self.view.host();
         self.wiring.noted_on = Some((guest.clone(), trunk.id));
         let failure = self.wire(Pair {
@@ -74,7 +176,7 @@ impl Draft<'_, '_> {
             vlan: 0,
         });
         let mut degradation = None;
-        match self.view.port(guest.id) {
+        match self.view.get::<Port>(guest.id) {
             Known::Unknown => {
                 self.building = true;
                 trunk.subports.iter().for_each(|&it| self.keep(it));
@@ -83,44 +185,46 @@ impl Draft<'_, '_> {
             Known::Is(parent)
                 if parent.concerns(host) && binding::check_host(parent, host).is_ok() =>
             {
-                standing.home = home(parent, host);
+                state.home = parent_binding(parent, host);
                 for &subport in &trunk.subports {
-                    let port = self.view.port(subport.port).value();
+                    let port = self.view.get::<Port>(subport.port).value();
                     let is_unbound = port.is_some_and(|port| needs_binding(port, parent, host));
-                    standing.unbound.extend(is_unbound.then_some(subport.port));
+                    if is_unbound {
+                        state.unbound.push(subport.port);
+                    }
                     let fault = self.plan_subport(subport, is_unbound);
                     degradation = degradation.or(fault.map(|fault| (subport.port, fault)));
                 }
             }
             _ => self.building = true,
         }
-        standing.progress = match (failure, degradation) {
-            (Some(closure), _) => Progress::Failed(closure),
-            _ if self.building => Progress::Building,
-            (None, Some((port, closure))) => Progress::Degraded(port, closure),
-            (None, None) => Progress::Wired,
+        state.progress = match (failure, degradation) {
+            (Some(down_reason), _) => WiringState::Failed(down_reason),
+            _ if self.building => WiringState::Building,
+            (None, Some((port, down_reason))) => WiringState::Degraded(port, down_reason),
+            (None, None) => WiringState::Wired,
         };
     }
 
     /// Returns why the subport cannot be wired, if it cannot.
-    fn plan_subport(&mut self, subport: Subport, is_unbound: bool) -> Option<Closure> {
+    fn plan_subport(&mut self, subport: Subport, is_unbound: bool) -> Option<DownReason> {
         let Some(vlan) = subport.vlan else {
             let reason = "its segmentation is not a VLAN from 1 to 4094";
-            return Some(Closure::Invalid(reason.into()));
+            return Some(DownReason::Invalid(reason.into()));
         };
-        let port = match self.view.port(subport.port) {
+        let port = match self.view.get::<Port>(subport.port) {
             Known::Unknown => {
                 self.building = true;
                 self.keep(subport);
                 return None;
             }
-            Known::Absent => return Some(Closure::UnknownToServer),
-            Known::Invalid(reason) => return Some(Closure::Invalid(reason.clone())),
+            Known::Absent => return Some(DownReason::UnknownToServer),
+            Known::Invalid(reason) => return Some(DownReason::Invalid(reason.clone())),
             Known::Is(port) => port,
         };
         if port.segment(self.view.host()).is_none() {
             self.keep(subport);
-            return (!is_unbound).then_some(Closure::Unbound);
+            return (!is_unbound).then_some(DownReason::Unbound);
         }
         let was_building = self.building;
         let fault = self.wire(Pair {
@@ -130,8 +234,9 @@ impl Draft<'_, '_> {
         });
         if is_unbound {
             self.building = was_building;
+            return None;
         }
-        fault.filter(|_| !is_unbound)
+        fault
     }
 
     /// Keeps a subport's pair if it has one, and makes none.
@@ -145,44 +250,53 @@ impl Draft<'_, '_> {
     }
 
     /// Asks for the pair. Returns why its port will not forward, unless that is the user's wish.
-    fn wire(&mut self, pair: Pair) -> Option<Closure> {
+    fn wire(&mut self, pair: Pair) -> Option<DownReason> {
         let outer = trunk::outer_name(pair.port, pair.vlan == 0);
-        let found = self.view.outer_end(&outer);
+        let found = self.trunks.outer_end(self.view, &outer);
         let namesake = match found {
             // The port has moved here from another trunk, which has yet to let go.
-            Some((home, end)) if home != self.name && end.port == Some(pair.port) => {
+            Some((bridge, end)) if bridge != self.name && end.port == Some(pair.port) => {
                 self.building = true;
                 return None;
             }
-            Some((home, _)) if home != self.name => true,
+            Some((bridge, _)) if bridge != self.name => true,
             _ => self.wiring.pairs.contains_key(&outer),
         };
         if namesake {
-            return Some(Closure::NameTaken(outer));
+            return Some(DownReason::NameTaken(outer));
         }
         let is_in_place = found
             .is_some_and(|(_, end)| (end.port, end.vlan) == (Some(pair.port), Some(pair.vlan)));
-        let inner = trunk::inner_of(&outer).filter(|_| is_in_place);
+        let inner = trunk::inner_of(&outer);
         self.wiring.pairs.insert(outer, pair);
-        match inner.and_then(|inner| ports::prospect(self.view, &inner, pair.port)) {
-            Some(PortState::Forwarding(_) | PortState::Closed(Closure::AdminDown)) => None,
-            Some(PortState::Closed(closure)) => Some(closure),
+        let state = match inner {
+            Some(inner) if is_in_place => self.state_of(&inner, pair.port),
+            _ => None,
+        };
+        match state {
+            Some(PortState::Forwarding(_) | PortState::Closed(DownReason::AdminDown)) => None,
+            Some(PortState::Closed(reason)) if reason != DownReason::OfportPending => Some(reason),
             _ => {
                 self.building = true;
                 None
             }
         }
     }
+
+    fn state_of(&self, inner: &PortName, id: PortId) -> Option<PortState> {
+        let port = life_cycle::decide(self.view, self.features, inner)?;
+        (port.vif.id == Some(id)).then_some(port.state)
+    }
 }
 
-fn home(parent: &Port, host: &str) -> Home {
+fn parent_binding(parent: &Port, host: &str) -> ParentBinding {
     let mut bindings = parent.bindings.iter();
     if (parent.active_binding()).is_none_or(|binding| binding.host != host) {
-        Home::Elsewhere
+        ParentBinding::Elsewhere
     } else if is_leaving(parent, host) || bindings.any(|binding| binding.host != host) {
-        Home::Shared
+        ParentBinding::Shared
     } else {
-        Home::Here
+        ParentBinding::Here
     }
 }
 
@@ -194,31 +308,13 @@ fn is_leaving(parent: &Port, host: &str) -> bool {
 /// guest has arrived: an earlier binding would draw their traffic away from the running guest.
 fn needs_binding(subport: &Port, parent: &Port, host: &str) -> bool {
     let is_here = |port: &Port| port.active_binding().is_some_and(|it| it.host == host);
-    let is_bound = subport.segment(host).is_some() && subport.device_owner == SUBPORT_OWNER;
+    let is_bound = subport.segment(host).is_some() && subport.device_owner.is_subport();
     // While the parent is leaving, the server binds to the target, whoever asks.
     is_here(parent) && !(is_bound && (is_here(subport) || is_leaving(parent, host)))
 }
 
-/// Whether a port of the integration bridge is an inner end that has lost its outer one.
-pub(super) fn is_orphan(view: &View<'_>, name: &str, vif: &Vif) -> bool {
-    outer_end_of(view, name, vif.id).is_some_and(|outer| view.outer_end(&outer).is_none())
-}
-
-/// Of a parent's inner end, the incarnation of its guest's interface. Nova waits for the port to go
-/// down and up when that is replaced, though the patch pair stays.
-pub(super) fn guest_incarnation(view: &View<'_>, name: &str, vif: &Vif) -> Option<u128> {
-    let outer = outer_end_of(view, name, vif.id)?;
-    vif.id.filter(|&id| outer == trunk::outer_name(id, true))?;
-    let (home, _) = view.outer_end(&outer)?;
-    Some(view.trunk_bridge(home)?.guest.as_ref()?.incarnation)
-}
-
-fn outer_end_of(view: &View<'_>, inner: &str, id: Option<PortId>) -> Option<PortName> {
-    let (outer, id) = trunk::outer_of(inner)
-        .filter(|_| view.config().trunks)
-        .zip(id)?;
-    let mut names = [true, false]
-        .into_iter()
-        .map(|it| trunk::outer_name(id, it));
-    names.find(|name| *name == outer)
+/// `None` unless `inner` is named as the inner end of the port's pair.
+fn outer_end_of(inner: &str, vif: &Vif, is_parent: bool) -> Option<PortName> {
+    let outer = trunk::outer_of(inner)?;
+    (outer == trunk::outer_name(vif.id?, is_parent)).then_some(outer)
 }

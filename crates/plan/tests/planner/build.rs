@@ -3,15 +3,15 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
-use neutron::{
-    Allowance, Binding, BindingLevel, Carrier, Direction, Family, FdbEntries, FdbEntry, Group,
-    GroupId, Known, MacAddr, Network, NetworkId, Peer, PolicyChange, Port, PortId, Remote, Rule,
-    RuleId, Segment, SegmentId, Service, TunnelType, Uuid,
+use model::{
+    Binding, BindingLevel, Direction, Family, FdbEntries, FdbEntry, Group, GroupId, Known, MacAddr,
+    Network, NetworkId, Peer, PolicyChange, Port, PortId, Remote, Resource, Rule, RuleId, RuleSpec,
+    Segment, SegmentId, SegmentType, Service, TunnelType, Update, Uuid,
 };
 use openflow::{Action, Flow, Match, OfPort};
 use plan::{
-    BridgeId, Config, DatapathType, Fact, FirewallConfig, FirewallDriver, LocalVlan, Ofport,
-    PortName, Role, SwitchPort, Tagging, TunnelConfig, Vif, VlanRecord, pipeline,
+    BridgeId, Config, DatapathType, Fact, FirewallConfig, FirewallDriver, LocalVlan, OfportState,
+    PortName, PortRole, SwitchPort, Tagging, TunnelConfig, Vif, VlanRecord, pipeline,
 };
 
 pub const HERE: &str = "here";
@@ -50,7 +50,7 @@ pub fn config(mode: Mode) -> Config {
     };
     Config {
         extensions: (mode == Mode::Qos)
-            .then_some(plan::Extension::Qos)
+            .then_some(plan::Extension::named("qos").unwrap())
             .into_iter()
             .collect(),
         qos_meter_bandwidth: false,
@@ -75,7 +75,7 @@ pub fn config(mode: Mode) -> Config {
             security_groups: true,
             native_stateless: true,
             ipset: true,
-            unchecked_sources: false,
+            prevent_arp_spoofing: true,
             ..FirewallConfig::default()
         },
     }
@@ -103,7 +103,7 @@ pub fn host_mac(host: u8) -> MacAddr {
 
 pub fn host_macs(others: &[u8]) -> Fact {
     let others = others.iter().copied().map(host_mac).collect();
-    Fact::HostMacs {
+    Fact::DvrMacs {
         own: host_mac(OWN),
         others,
     }
@@ -130,25 +130,25 @@ pub fn network_id(network: u16) -> NetworkId {
     NetworkId(Uuid::from_u128(network.into()))
 }
 
-pub fn vlan(id: u16) -> Carrier {
-    Carrier::new("vlan", Some("physnet1"), Some(id.into())).unwrap()
+pub fn vlan(id: u16) -> SegmentType {
+    SegmentType::new("vlan", Some("physnet1"), Some(id.into())).unwrap()
 }
 
-pub fn vxlan(key: u32) -> Carrier {
+pub fn vxlan(key: u32) -> SegmentType {
     let kind = TunnelType::Vxlan;
-    Carrier::Tunnel { kind, key }
+    SegmentType::Tunnel { kind, key }
 }
 
-pub fn segment(segment: u16, carrier: Carrier) -> Segment {
+pub fn segment(segment: u16, segment_type: SegmentType) -> Segment {
     Segment {
         id: SegmentId(Uuid::from_u128(segment.into())),
-        carrier: Ok(carrier),
+        segment_type: Ok(segment_type),
     }
 }
 
 pub fn network(network: u16, segments: Vec<Segment>) -> Fact {
     let id = network_id(network);
-    Fact::Network(
+    resource::<Network>(
         id,
         Known::Is(
             Network {
@@ -166,7 +166,7 @@ pub fn binding(host: &str, active: bool, migrating_to: Option<&str>) -> Binding 
         host: host.into(),
         active,
         migrating_to: migrating_to.map(str::to_owned),
-        vif_type: neutron::VifType::Ovs,
+        vif_type: model::VifType::Ovs,
     }
 }
 
@@ -194,14 +194,18 @@ pub fn port(port: u16, network: u16, segment: Segment) -> Port {
     }
 }
 
-pub fn known(port: Port) -> Fact {
-    Fact::Port(port.id, Known::Is(port.into()))
+pub fn resource<T: Resource>(id: T::Id, known: Known<T>) -> Fact {
+    Fact::Resource(Update::new(id, known))
 }
 
-pub fn switch_port(bridge: BridgeId, ofport: u32, role: Role) -> SwitchPort {
+pub fn known(port: Port) -> Fact {
+    resource::<Port>(port.id, Known::Is(port.into()))
+}
+
+pub fn switch_port(bridge: BridgeId, ofport: u32, role: PortRole) -> SwitchPort {
     SwitchPort {
         bridge,
-        ofport: Ofport::Valid(OfPort(ofport)),
+        ofport: OfportState::Valid(OfPort(ofport)),
         tagging: Tagging::Other(None),
         settled: true,
         role,
@@ -218,7 +222,7 @@ fn vif(port: u16, record: Option<VlanRecord>) -> SwitchPort {
         record,
     };
     let ofport = 1000 + u32::from(port);
-    switch_port(BridgeId::Integration, ofport, Role::Vif(vif))
+    switch_port(BridgeId::Integration, ofport, PortRole::Vif(vif))
 }
 
 /// A tap that has just been plugged. Its ofport is 1000 more than its number.
@@ -227,11 +231,11 @@ pub fn new_vif(port: u16) -> SwitchPort {
 }
 
 /// A tap as an earlier agent left it, forwarding on `tag`.
-pub fn inherited_vif(port: u16, network: u16, carrier: Carrier, tag: u16) -> SwitchPort {
+pub fn inherited_vif(port: u16, network: u16, segment_type: SegmentType, tag: u16) -> SwitchPort {
     let record = VlanRecord {
         vlan: local(tag),
         network: network_id(network),
-        carrier,
+        segment_type,
     };
     SwitchPort {
         tagging: Tagging::Access(local(tag)),
@@ -243,7 +247,11 @@ pub fn inherited_vif(port: u16, network: u16, carrier: Carrier, tag: u16) -> Swi
 pub fn foreign(tag: u16) -> SwitchPort {
     SwitchPort {
         tagging: Tagging::Other(Some(tag)),
-        ..switch_port(BridgeId::Integration, 9000 + u32::from(tag), Role::Other)
+        ..switch_port(
+            BridgeId::Integration,
+            9000 + u32::from(tag),
+            PortRole::Other,
+        )
     }
 }
 
@@ -261,13 +269,22 @@ pub fn tunnel(peer: Peer) -> (PortName, SwitchPort) {
     let ofport = base + u32::from(address.octets()[3]);
     (
         format!("{}-{:08x}", peer.kind, address.to_bits()).into(),
-        switch_port(BridgeId::Tunnel, ofport, Role::Tunnel { peer, remote_ip }),
+        switch_port(
+            BridgeId::Tunnel,
+            ofport,
+            PortRole::Tunnel { peer, remote_ip },
+        ),
     )
 }
 
 pub fn flood_flow(tag: u16, ofports: &[u32]) -> Flow {
     let outputs = ofports.iter().map(|&port| Action::Output(OfPort(port)));
-    Flow::new(pipeline::tunnel::FLOOD, 1, Match::any().vlan(tag), outputs)
+    Flow::new(
+        pipeline::tunnel::FLOOD.number,
+        1,
+        Match::any().vlan(tag),
+        outputs,
+    )
 }
 
 pub fn flood(host: u8) -> (IpAddr, FdbEntry) {
@@ -275,14 +292,14 @@ pub fn flood(host: u8) -> (IpAddr, FdbEntry) {
 }
 
 pub fn station(host: u8, guest: u8) -> (IpAddr, FdbEntry) {
-    let entry = FdbEntry::Station(mac(guest), guest_ip(guest));
+    let entry = FdbEntry::Unicast(mac(guest), guest_ip(guest));
     (address(host), entry)
 }
 
-pub fn fdb(network: u16, carrier: Carrier, entries: &[(IpAddr, FdbEntry)]) -> FdbEntries {
+pub fn fdb(network: u16, segment_type: SegmentType, entries: &[(IpAddr, FdbEntry)]) -> FdbEntries {
     FdbEntries {
         network: network_id(network),
-        carrier,
+        segment_type,
         entries: entries.to_vec(),
     }
 }
@@ -291,8 +308,8 @@ pub fn group_id(group: u16) -> GroupId {
     GroupId(Uuid::from_u128(group.into()))
 }
 
-pub fn admit(service: Service, remote: Remote) -> Allowance {
-    Allowance {
+pub fn admit(service: Service, remote: Remote) -> RuleSpec {
+    RuleSpec {
         direction: Direction::Ingress,
         family: Family::V4,
         service,
@@ -300,13 +317,13 @@ pub fn admit(service: Service, remote: Remote) -> Allowance {
     }
 }
 
-pub fn group(group: u16, stateful: bool, allowances: Vec<Allowance>) -> Fact {
+pub fn group(group: u16, stateful: bool, allowances: Vec<RuleSpec>) -> Fact {
     let group = group_id(group);
-    let rule = |(place, allowance)| {
+    let rule = |(place, spec)| {
         Rule {
             id: RuleId(Uuid::from_u128(place)),
             group,
-            allows: Ok(allowance),
+            allows: Ok(spec),
         }
         .into()
     };

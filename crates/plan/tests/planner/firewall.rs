@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
 
-use neutron::{
-    AddressGroupId, Allowance, Member, PolicyChange, Port, Remote, RuleId, Service, SetId, Uuid,
+use model::{
+    AddressGroupId, Member, PolicyChange, Port, Remote, RuleId, RuleSpec, Service, SetId, Uuid,
 };
-use plan::{Awaited, BridgeId, Fact, Owner, PortState, Scope, Tagging};
+use plan::{Awaited, BridgeId, Fact, HoldScope, Owner, PortState, Tagging};
 
 use crate::build::*;
 use crate::host::Host;
@@ -35,7 +35,7 @@ fn join(set: SetId, number: u32) -> Fact {
     ))
 }
 
-fn tcp(ports: RangeInclusive<u16>, remote: Remote) -> Allowance {
+fn tcp(ports: RangeInclusive<u16>, remote: Remote) -> RuleSpec {
     admit(Service::Ports(6, ports), remote)
 }
 
@@ -98,7 +98,7 @@ fn a_new_rule_plans_no_other() {
     host.hear([]);
     host.learn(group(1, true, rules(21)));
     let new = Owner::Rule(group_id(1), RuleId(Uuid::from_u128(20)));
-    assert_eq!(host.replan(), [Owner::Rules(group_id(1)), new]);
+    assert_eq!(host.replan(), [Owner::SecurityGroup(group_id(1)), new]);
 }
 
 #[test]
@@ -160,11 +160,11 @@ fn an_open_port_keeps_its_old_groups_until_the_new_have_all_their_flows() {
     };
     slice(&mut host);
     assert_eq!(host.tagging(1), Tagging::Access(local(1)));
-    assert!(host.holds(Scope::Rules) && !host.holds(Scope::Shared) && !lists_groups(&host));
+    assert!(host.holds(HoldScope::Rules) && !host.holds(HoldScope::Shared) && !lists_groups(&host));
     while host.planner.has_waiting_rules() {
         slice(&mut host);
     }
-    assert!(!host.holds(Scope::Rules) && lists_groups(&host));
+    assert!(!host.holds(HoldScope::Rules) && lists_groups(&host));
 }
 
 #[test]
@@ -184,7 +184,7 @@ fn a_rule_that_cannot_be_expressed_is_left_out_and_closes_no_port() {
         host.flows(BridgeId::Integration),
         plain.flows(BridgeId::Integration)
     );
-    let warnings = &host.plans[&Owner::Rules(group_id(1))].warnings;
+    let warnings = &host.plans[&Owner::SecurityGroup(group_id(1))].warnings;
     assert!(
         matches!(&warnings[..], [only] if only.contains("left out") && only.contains("protocol 33")),
         "{warnings:?}"

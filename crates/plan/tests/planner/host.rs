@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use neutron::{Carrier, Peer};
+use model::{Peer, SegmentType};
 use openflow::OfPort;
 use plan::{
-    BridgeId, Fact, Generation, LocalVlan, Ofport, Owner, OwnerPlan, Planner, PortName, PortState,
-    Role, Row, Scope, SwitchPort, Tagging,
+    BridgeId, Fact, Generation, HoldScope, LocalVlan, OfportState, Owner, OwnerPlan, Planner,
+    PortName, PortRole, PortState, Row, SwitchPort, Tagging,
 };
 
 use crate::build::*;
@@ -123,10 +123,10 @@ impl Host {
                     (Row::Patch { bridge, peer }, _) => {
                         let peer = peer.to_string();
                         patch.0 += 1;
-                        Some(switch_port(*bridge, patch.0 - 1, Role::Patch { peer }))
+                        Some(switch_port(*bridge, patch.0 - 1, PortRole::Patch { peer }))
                     }
                     (Row::Tunnel { .. }, Owner::Peer(peer)) => Some(match old.clone() {
-                        Some(port) if port.ofport != Ofport::Pending => port,
+                        Some(port) if port.ofport != OfportState::Pending => port,
                         _ => tunnel(*peer).1,
                     }),
                     (Row::Tunnel { .. }, _) => panic!("{owner} plans a tunnel"),
@@ -144,14 +144,14 @@ impl Host {
     }
 
     /// Tells of a network with one segment of the same number, and of a port on it.
-    pub fn describe(&mut self, number: u16, on: u16, carrier: Carrier) {
-        let segment = segment(on, carrier);
+    pub fn describe(&mut self, number: u16, on: u16, segment_type: SegmentType) {
+        let segment = segment(on, segment_type);
         self.learn(known(port(number, on, segment.clone())));
         self.learn(network(on, vec![segment]));
     }
 
-    pub fn boot(&mut self, number: u16, on: u16, carrier: Carrier) {
-        self.describe(number, on, carrier);
+    pub fn boot(&mut self, number: u16, on: u16, segment_type: SegmentType) {
+        self.describe(number, on, segment_type);
         self.hear([Fact::SwitchPort(tap(number), Some(new_vif(number)))]);
     }
 
@@ -190,20 +190,20 @@ impl Host {
     /// The far ends of the tunnel ports on the switch.
     pub fn tunnels(&self) -> Vec<Peer> {
         let peer_of = |port: &SwitchPort| match port.role {
-            Role::Tunnel { peer, .. } => Some(peer),
+            PortRole::Tunnel { peer, .. } => Some(peer),
             _ => None,
         };
         self.switch.values().filter_map(peer_of).collect()
     }
 
-    pub fn holds(&self, scope: Scope) -> bool {
+    pub fn holds(&self, scope: HoldScope) -> bool {
         self.plans.values().any(|plan| plan.holds.contains(&scope))
     }
 }
 
 fn tagged(mut port: SwitchPort, row: &Row) -> SwitchPort {
     (port.tagging, port.settled) = (Tagging::Dead, true);
-    if let (Row::Access { record, .. }, Role::Vif(vif)) = (row, &mut port.role) {
+    if let (Row::Access { record, .. }, PortRole::Vif(vif)) = (row, &mut port.role) {
         port.tagging = Tagging::Access(record.vlan);
         vif.record = Some(record.clone());
     }

@@ -1,7 +1,7 @@
 //! The hybrid firewall's plan, as the rules that it comes to.
 
-use netfilter::{Device, Family, Snapshot, Wanted};
-use neutron::{GroupId, Member, PolicyChange, Port, Remote, Service, SetId, Uuid};
+use model::{GroupId, Member, PolicyChange, Port, Remote, Service, SetId, Uuid};
+use netfilter::{Device, Family, Reconciler};
 use plan::{Awaited, Fact, Owner, Planner, PortState};
 
 use crate::build::*;
@@ -47,15 +47,17 @@ fn plug(host: &mut Host, number: u16, group: u16) {
     ]);
 }
 
-fn wanted<'a>(host: &'a Host, snapshot: &'a Snapshot) -> Wanted<'a, Owner> {
-    let plans = host.plans.iter();
-    let pieces = plans.flat_map(|(owner, plan)| plan.netfilter.iter().map(move |it| (owner, it)));
-    Wanted::new(pieces, snapshot)
+fn reconciler(host: &Host) -> Reconciler<Owner> {
+    let mut reconciler = Reconciler::default();
+    for (owner, plan) in &host.plans {
+        reconciler.replace(owner, &[], &plan.netfilter);
+    }
+    reconciler
 }
 
 /// What an empty host is fed for IPv4, without the chains' declarations and common prefix.
 fn rules(host: &Host) -> String {
-    let changes = wanted(host, &Snapshot::default()).diff().changes;
+    let changes = reconciler(host).diff().changes;
     let scripts = netfilter::Scripts::new(&changes).unwrap();
     let tables = scripts.tables.iter().filter(|it| it.0 == Family::V4);
     let lines = (scripts.fill.lines()).chain(tables.flat_map(|(_, text)| text.lines()));
@@ -118,7 +120,7 @@ add NIPv4f0000000-0000-0000-0000- 10.0.0.9/32
     );
     assert_eq!(host.state(1), PortState::Awaiting(Awaited::Filters));
     let tap = Device::new("tap00000001-00").unwrap();
-    host.hear([Fact::Guarded(tap, Some(true))]);
+    host.hear([Fact::DeviceRules(tap, plan::DeviceRules::Filter)]);
     assert_eq!(host.state(1), PortState::Forwarding(local(1)));
 }
 
@@ -164,8 +166,8 @@ fn a_pair_of_any_address_opens_connections_only_by_its_mac() {
 #[test]
 fn a_rule_for_an_extension_header_is_left_out_and_named() {
     let mut host = host(true, true);
-    let header = neutron::Allowance {
-        family: neutron::Family::V6,
+    let header = model::RuleSpec {
+        family: model::Family::V6,
         ..admit(Service::Protocol(51), Remote::Anywhere)
     };
     let ssh = admit(Service::Ports(6, 22..=22), Remote::Anywhere);
@@ -176,9 +178,7 @@ fn a_rule_for_an_extension_header_is_left_out_and_named() {
 }
 
 fn clashing(host: &Host) -> Vec<Owner> {
-    let snapshot = Snapshot::default();
-    let clashes = wanted(host, &snapshot).clashes.into_iter();
-    clashes.map(|(owner, _)| owner.clone()).collect()
+    reconciler(host).clashes().into_keys().collect()
 }
 
 /// The ids of groups 1 and 2 differ only at their end.

@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use neutron::{AddressChange, FdbEntries, FdbEntry};
-use plan::{BridgeId, Fact, PortState, Scope};
+use model::{AddressChange, FdbEntries, FdbEntry};
+use plan::{BridgeId, Fact, HoldScope, PortState};
 
 use crate::build::*;
 use crate::host::Host;
@@ -17,14 +17,10 @@ fn entries(entries: &[(IpAddr, FdbEntry)]) -> FdbEntries {
     fdb(1, vxlan(7), entries)
 }
 
-fn requested() -> Fact {
-    Fact::TableRequested(local(1))
-}
-
 fn with_table(table: &[(IpAddr, FdbEntry)]) -> Host {
     let mut host = Host::new(Mode::ArpResponder);
     host.boot(1, 1, vxlan(7));
-    host.hear([requested(), Fact::Table(entries(table))]);
+    host.hear([Fact::FdbTable(entries(table))]);
     host
 }
 
@@ -52,8 +48,8 @@ fn answers(guest: u8, address: u8) -> String {
     )
 }
 
-fn wants_table(host: &Host) -> bool {
-    host.planner.tables_wanted().next().is_some()
+fn is_incomplete(host: &Host) -> bool {
+    host.planner.incomplete_fdb_tables().next().is_some()
 }
 
 #[test]
@@ -82,7 +78,7 @@ fn entries_make_and_remove_their_flows_and_tunnels() {
 fn readiness_does_not_wait_for_the_table() {
     let mut host = Host::new(Mode::L2population);
     host.boot(1, 1, vxlan(7));
-    assert!(wants_table(&host));
+    assert!(is_incomplete(&host));
     assert_eq!(host.state(1), PortState::Forwarding(local(1)));
 }
 
@@ -120,7 +116,7 @@ fn a_port_that_moves_here_loses_its_remote_entries() {
 #[test]
 fn an_address_that_went_to_another_port_outlasts_its_old_owners_removal() {
     let mut host = with_table(&[station(2, 20)]);
-    let heir = (address(3), FdbEntry::Station(mac(30), guest_ip(20)));
+    let heir = (address(3), FdbEntry::Unicast(mac(30), guest_ip(20)));
     host.hear([Fact::FdbAdd(entries(&[heir]))]);
     host.hear([Fact::FdbRemove(entries(&[station(2, 20)]))]);
     assert_eq!(host.tunnel_table(ARP_RESPONDER), [answers(30, 20)]);
@@ -140,52 +136,15 @@ fn a_changed_address_is_answered_for_in_place_of_the_old() {
 }
 
 #[test]
-fn what_is_heard_while_a_table_is_awaited_outranks_it() {
-    let mut host = with_table(&[flood(5), station(5, 50)]);
-    host.hear([Fact::TablesStale]);
-    assert!(wants_table(&host));
-    host.hear([
-        requested(),
-        Fact::FdbRemove(entries(&[flood(2), station(2, 20)])),
-        Fact::FdbAdd(entries(&[flood(4), station(4, 30)])),
-    ]);
-    assert_eq!(host.tunnel_table(FLOOD), floods_to("output:4,output:5"));
-
-    let older = [
-        flood(2),
-        station(2, 20),
-        flood(3),
-        station(3, 30),
-        station(3, 31),
-    ];
-    host.hear([Fact::Table(entries(&older))]);
-    assert!(!wants_table(&host));
-    assert_eq!(host.tunnel_table(UNICAST), [sends(30, 4), sends(31, 3)]);
-    assert_eq!(host.tunnel_table(FLOOD), floods_to("output:3,output:4"));
-    assert_eq!(host.tunnels(), [peer(3), peer(4)]);
-}
-
-#[test]
-fn what_was_heard_before_a_gap_does_not_outrank_the_table_after_it() {
-    let mut host = with_table(&[]);
-    host.hear([
-        Fact::TablesStale,
-        requested(),
-        Fact::FdbAdd(entries(&[flood(2), station(2, 20)])),
-    ]);
-    // The answer is lost in the gap, and so is the removal of host 2.
-    host.hear([Fact::TablesStale, requested()]);
-    host.hear([Fact::Table(entries(&[flood(3)]))]);
+fn a_whole_table_replaces_all_that_was_heard_before_it() {
+    let mut host = Host::new(Mode::ArpResponder);
+    host.boot(1, 1, vxlan(7));
+    host.hear([Fact::PartialFdbTable(entries(&[flood(2), station(2, 20)]))]);
+    assert!(is_incomplete(&host));
+    host.hear([Fact::FdbTable(entries(&[station(3, 30)]))]);
+    assert!(!is_incomplete(&host));
+    assert_eq!(host.tunnel_table(UNICAST), [sends(30, 3)]);
     assert_eq!(host.tunnels(), [peer(3)]);
-}
-
-#[test]
-fn a_table_that_was_asked_for_before_a_gap_is_asked_for_again() {
-    let mut host = with_table(&[]);
-    host.hear([Fact::TablesStale, requested(), Fact::TablesStale]);
-    host.hear([Fact::Table(entries(&[flood(2)]))]);
-    assert!(wants_table(&host));
-    assert_eq!(host.tunnels(), [], "nothing tells what has changed since");
 }
 
 #[test]
@@ -193,16 +152,16 @@ fn a_host_is_flooded_to_for_as_long_as_it_has_a_station() {
     let mut host = with_table(&[station(2, 20)]);
     assert_eq!(host.tunnel_table(FLOOD), floods_to("output:2"));
     // What is in force is carried over into the next table, if it is a gateway's.
-    let in_force = host.planner.table_entries(local(1)).unwrap();
-    host.hear([Fact::TablesStale, requested(), Fact::Table(in_force)]);
+    let in_force = host.planner.fdb_entries(local(1)).unwrap();
+    host.hear([Fact::FdbTable(in_force)]);
     host.hear([Fact::FdbRemove(entries(&[station(2, 20)]))]);
     assert_eq!(host.tunnels(), []);
 }
 
 #[test]
-fn a_table_that_was_not_asked_for_removes_nothing() {
+fn a_partial_table_removes_nothing() {
     let mut host = with_table(&[flood(2)]);
-    host.hear([Fact::PartialTable(entries(&[flood(3)]))]);
+    host.hear([Fact::PartialFdbTable(entries(&[flood(3)]))]);
     assert_eq!(host.tunnel_table(FLOOD), floods_to("output:2,output:3"));
 }
 
@@ -217,7 +176,7 @@ fn restarted() -> Host {
     assert_eq!(host.tunnels().len(), 3, "the flows have not been read");
     host.hear([Fact::InheritedTunnelFlows(vec![flood_flow(1, &[2, 3])])]);
     assert_eq!(host.tunnels(), [peer(2), peer(3)]);
-    assert!(host.holds(Scope::Remote(local(1))));
+    assert!(host.holds(HoldScope::Remote(local(1))));
     host
 }
 
@@ -226,17 +185,17 @@ fn an_inherited_flood_list_is_kept_until_the_table_comes() {
     let mut host = restarted();
     host.describe(1, 1, vxlan(7));
     host.hear([]);
-    host.hear([requested(), Fact::FdbAdd(entries(&[flood(5)]))]);
+    host.hear([Fact::FdbAdd(entries(&[flood(5)]))]);
     assert_eq!(
         host.tunnel_table(FLOOD),
         floods_to("output:2,output:3,output:5")
     );
-    assert!(host.holds(Scope::Remote(local(1))));
+    assert!(host.holds(HoldScope::Remote(local(1))));
 
-    host.hear([Fact::Table(entries(&[flood(3)]))]);
+    host.hear([Fact::FdbTable(entries(&[flood(3), flood(5)]))]);
     assert_eq!(host.tunnel_table(FLOOD), floods_to("output:3,output:5"));
     assert_eq!(host.tunnels(), [peer(3), peer(5)]);
-    assert!(!host.holds(Scope::Remote(local(1))));
+    assert!(!host.holds(HoldScope::Remote(local(1))));
     assert_eq!(host.recycled, []);
 }
 
@@ -247,7 +206,7 @@ fn a_tunnel_that_only_an_inherited_unicast_entry_uses_is_kept() {
     let (name, port) = tunnel(peer(4));
     host.put(name, port);
     let mut unicast = flood_flow(1, &[4]);
-    (unicast.key.table, unicast.key.priority) = (plan::pipeline::tunnel::UNICAST, 2);
+    (unicast.key.table, unicast.key.priority) = (plan::pipeline::tunnel::UNICAST.number, 2);
     host.hear([Fact::InheritedTunnelFlows(vec![unicast])]);
     assert_eq!(host.tunnels(), [peer(4)]);
 }
@@ -266,7 +225,7 @@ fn a_network_that_returns_starts_with_an_empty_table() {
     assert_eq!(host.flows(BridgeId::Tunnel), NONE);
     assert_eq!(host.tunnels(), []);
     host.boot(1, 1, vxlan(7));
-    assert!(wants_table(&host));
+    assert!(is_incomplete(&host));
     assert_eq!(host.tunnel_table(UNICAST), NONE);
 }
 
@@ -275,7 +234,7 @@ fn a_port_that_a_table_lists_at_two_hosts_stays_where_it_was_announced() {
     let both = [station(2, 20), station(3, 20), station(3, 30)];
     for announced in [2, 3] {
         let mut host = with_table(&[station(announced, 20)]);
-        host.hear([Fact::TablesStale, requested(), Fact::Table(entries(&both))]);
+        host.hear([Fact::FdbTable(entries(&both))]);
         assert_eq!(
             host.tunnel_table(UNICAST),
             [sends(20, announced), sends(30, 3)]

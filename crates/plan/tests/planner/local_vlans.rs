@@ -1,7 +1,9 @@
 //! Giving out, restoring and reclaiming local VLANs.
 
-use neutron::{Carrier, Known};
-use plan::{Awaited, Closure, Fact, LocalVlan, Owner, PortState, Scope, SwitchPort, Tagging};
+use model::{Known, SegmentType};
+use plan::{
+    Awaited, DownReason, Fact, HoldScope, LocalVlan, Owner, PortState, SwitchPort, Tagging,
+};
 
 use crate::build::*;
 use crate::host::Host;
@@ -28,7 +30,7 @@ fn each_segment_has_a_vlan_until_its_last_port_goes() {
     assert_eq!(host.recycled, [local(1)]);
     assert!(!host.plans.contains_key(&Owner::Network(local(1))));
 
-    host.boot(4, 4, Carrier::Local);
+    host.boot(4, 4, SegmentType::Local);
     assert_eq!(host.state(4), on(3), "a VLAN is reused as late as can be");
 }
 
@@ -39,13 +41,13 @@ fn an_inherited_port_is_left_alone_until_the_server_answers() {
     host.boot(2, 2, vlan(301));
     assert_eq!(host.state(1), PortState::Awaiting(Awaited::Port));
     assert_eq!(host.tagging(1), Tagging::Access(local(1)));
-    assert!(host.holds(Scope::Vlan(local(1))));
+    assert!(host.holds(HoldScope::Vlan(local(1))));
     assert_eq!(host.state(2), on(2));
 
     host.describe(1, 1, vlan(300));
     host.hear([]);
     assert_eq!(host.state(1), on(1));
-    assert!(!host.holds(Scope::Vlan(local(1))));
+    assert!(!host.holds(HoldScope::Vlan(local(1))));
     assert_eq!(host.recycled, [local(2)], "what VLAN 1 has learned stays");
 }
 
@@ -53,10 +55,13 @@ fn an_inherited_port_is_left_alone_until_the_server_answers() {
 fn an_inherited_port_that_the_server_has_deleted_is_closed() {
     let mut host = Host::new(Mode::NoTunnels);
     host.put(tap(1), inherited_vif(1, 1, vlan(300), 9));
-    host.hear([Fact::Port(port_id(1), Known::Absent)]);
-    assert_eq!(host.state(1), PortState::Closed(Closure::UnknownToServer));
+    host.hear([resource::<model::Port>(port_id(1), Known::Absent)]);
+    assert_eq!(
+        host.state(1),
+        PortState::Closed(DownReason::UnknownToServer)
+    );
     assert_eq!(host.tagging(1), Tagging::Dead);
-    assert!(!host.holds(Scope::Vlan(local(9))));
+    assert!(!host.holds(HoldScope::Vlan(local(9))));
 }
 
 #[test]
@@ -99,9 +104,9 @@ fn two_networks_that_were_left_on_one_vlan_are_parted() {
     for number in [1, 2] {
         host.put(
             tap(number),
-            inherited_vif(number, number, Carrier::Local, 9),
+            inherited_vif(number, number, SegmentType::Local, 9),
         );
-        host.describe(number, number, Carrier::Local);
+        host.describe(number, number, SegmentType::Local);
     }
     host.hear([]);
     assert_eq!([host.state(1), host.state(2)], [9, 10].map(on));
@@ -129,23 +134,23 @@ fn a_port_without_a_vlan_is_closed_alone_until_one_is_free() {
     let networks = 1..=LocalVlan::HIGHEST - 1;
     host.put("other".into(), foreign(7));
     for number in networks.clone() {
-        host.describe(number, number, Carrier::Local);
+        host.describe(number, number, SegmentType::Local);
         host.put(tap(number), new_vif(number));
     }
-    host.boot(5000, 5000, Carrier::Local);
-    host.boot(5001, 5001, Carrier::Local);
-    host.boot(5002, 1, Carrier::Local);
+    host.boot(5000, 5000, SegmentType::Local);
+    host.boot(5001, 5001, SegmentType::Local);
+    host.boot(5002, 1, SegmentType::Local);
     for number in networks {
         let tag = if number < 7 { number } else { number + 1 };
         assert_eq!(host.state(number), on(tag));
     }
-    assert_eq!(host.state(5000), PortState::Closed(Closure::NoLocalVlan));
+    assert_eq!(host.state(5000), PortState::Closed(DownReason::NoLocalVlan));
     assert_eq!(host.tagging(5000), Tagging::Dead);
     assert_eq!(host.state(5002), on(1));
 
     host.unplug(3);
     assert_eq!(host.state(5000), on(3));
-    assert_eq!(host.state(5001), PortState::Closed(Closure::NoLocalVlan));
+    assert_eq!(host.state(5001), PortState::Closed(DownReason::NoLocalVlan));
     host.hear([Fact::SwitchPort("other".into(), None)]);
     assert_eq!(host.state(5001), on(7));
 }

@@ -1,6 +1,7 @@
 //! The planner, against a model of the switch's database.
 
 mod build;
+mod engine;
 mod firewall;
 mod host;
 mod hybrid;

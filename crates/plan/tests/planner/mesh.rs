@@ -1,6 +1,6 @@
 //! The full mesh. A tunnel's ofport is the number of its host.
 
-use neutron::TunnelType::{Gre, Vxlan};
+use model::TunnelType::{Gre, Vxlan};
 use plan::{Awaited, BridgeId, DatapathType, Fact, Owner, Planner, PortState, Row};
 
 use crate::build::*;
@@ -52,18 +52,6 @@ fn a_port_is_up_once_the_mesh_is_built() {
 }
 
 #[test]
-fn what_is_heard_while_the_list_is_awaited_outranks_it() {
-    let mut host = Host::new(Mode::Mesh);
-    host.hear([
-        Fact::MeshRequested(Vxlan),
-        Fact::MeshPeer(peer(2), false),
-        Fact::MeshPeer(peer(4), true),
-    ]);
-    host.hear([answer(&[2, 3])]);
-    assert_eq!(host.tunnels(), [peer(3), peer(4)]);
-}
-
-#[test]
 fn inherited_tunnels_serve_until_the_list_comes() {
     let mut host = Host::new(Mode::Mesh);
     for (name, port) in [2, 3].map(peer).map(tunnel) {
@@ -71,7 +59,7 @@ fn inherited_tunnels_serve_until_the_list_comes() {
     }
     host.boot(1, 1, vxlan(7));
     assert_eq!(host.tunnel_table(FLOOD), floods_to("output:2,output:3"));
-    host.hear([Fact::MeshRequested(Vxlan), answer(&[3])]);
+    host.hear([answer(&[3])]);
     assert_eq!(host.tunnels(), [peer(3)]);
     assert_eq!(host.tunnel_table(FLOOD), floods_to("output:3"));
 }
@@ -82,7 +70,7 @@ fn no_tunnel_is_made_that_cannot_work() {
     let useless = ["0.0.0.0", "2001:db8::2"].map(|text| text.parse().unwrap());
     host.hear([
         Fact::Mesh(Vxlan, [&useless[..], &[address(OWN), address(2)]].concat()),
-        Fact::Mesh(neutron::TunnelType::Geneve, vec![address(2)]),
+        Fact::Mesh(model::TunnelType::Geneve, vec![address(2)]),
     ]);
     assert_eq!(host.tunnels(), [peer(2)]);
 }
@@ -106,7 +94,7 @@ fn gre_has_no_checksum_where_the_kernel_would_drop_it() {
         config.datapath_type = datapath;
         config.tunnels.as_mut().unwrap().checksum = true;
         host.planner = Planner::new(config, HERE.into());
-        let peer = neutron::Peer { kind, ..peer(2) };
+        let peer = model::Peer { kind, ..peer(2) };
         host.hear([Fact::MeshPeer(peer, true)]);
         let rows = &host.plans[&Owner::Peer(peer)].rows;
         let [(_, Row::Tunnel { options, .. })] = &rows[..] else {

@@ -1,7 +1,7 @@
 //! Which host may wire a port, at each step of a live migration.
 
-use neutron::{Binding, Carrier, Port};
-use plan::{Closure, PortState, Tagging};
+use model::{Binding, Port, SegmentType};
+use plan::{DownReason, PortState, Tagging};
 
 use crate::build::*;
 use crate::host::Host;
@@ -11,14 +11,14 @@ const THERE: &str = "there";
 fn plugged() -> Host {
     let mut host = Host::new(Mode::NoTunnels);
     host.put(tap(1), new_vif(1));
-    host.hear([network(1, vec![segment(1, Carrier::Local)])]);
+    host.hear([network(1, vec![segment(1, SegmentType::Local)])]);
     host
 }
 
 fn bound(bindings: &[Binding]) -> Port {
     Port {
         bindings: bindings.to_vec(),
-        ..port(1, 1, segment(1, Carrier::Local))
+        ..port(1, 1, segment(1, SegmentType::Local))
     }
 }
 
@@ -29,7 +29,7 @@ fn state_with(host: &mut Host, bindings: &[Binding]) -> PortState {
 
 fn undone(binding: Binding) -> Binding {
     Binding {
-        vif_type: neutron::VifType::Unbound,
+        vif_type: model::VifType::Unbound,
         ..binding
     }
 }
@@ -39,7 +39,7 @@ fn open() -> PortState {
 }
 
 fn elsewhere() -> PortState {
-    PortState::Closed(Closure::BoundElsewhere(THERE.into()))
+    PortState::Closed(DownReason::BoundElsewhere(THERE.into()))
 }
 
 #[test]
@@ -92,7 +92,7 @@ fn a_port_stays_open_while_it_is_bound_anew_but_not_if_that_fails() {
         })]);
         host.state(1)
     };
-    let (unbound, mut host) = (PortState::Closed(Closure::Unbound), plugged());
+    let (unbound, mut host) = (PortState::Closed(DownReason::Unbound), plugged());
     let anew = undone(binding(HERE, true, Some(THERE)));
     assert_eq!(state_without_levels(&mut host, anew.clone()), unbound);
     for (binding, state) in [

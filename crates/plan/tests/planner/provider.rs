@@ -1,7 +1,7 @@
 //! Local, flat and VLAN networks. The patch to `br-phys` is port 100 on this side and 101 on that.
 
-use neutron::{Carrier, TunnelType};
-use plan::{BridgeId, Closure, Fact, Owner, PortState, Tagging};
+use model::{SegmentType, TunnelType};
+use plan::{BridgeId, DownReason, Fact, Owner, PortState, Tagging};
 
 use crate::build::*;
 use crate::host::Host;
@@ -9,7 +9,7 @@ use crate::host::Host;
 #[test]
 fn a_local_network_needs_no_flow() {
     let mut host = Host::new(Mode::NoTunnels);
-    host.boot(1, 1, Carrier::Local);
+    host.boot(1, 1, SegmentType::Local);
     assert_eq!(host.state(1), PortState::Forwarding(local(1)));
     assert_eq!(host.flows(BridgeId::Integration), [""; 0]);
     assert_eq!(host.flows(PHYSICAL), [""; 0]);
@@ -18,7 +18,11 @@ fn a_local_network_needs_no_flow() {
 #[test]
 fn flat_and_vlan_networks_are_translated_both_ways() {
     let mut host = Host::new(Mode::NoTunnels);
-    host.boot(1, 1, Carrier::new("flat", Some("physnet1"), None).unwrap());
+    host.boot(
+        1,
+        1,
+        SegmentType::new("flat", Some("physnet1"), None).unwrap(),
+    );
     host.boot(2, 2, vlan(300));
     assert_eq!(
         host.flows(BridgeId::Integration),
@@ -57,11 +61,11 @@ fn a_changed_segmentation_id_comes_with_the_network_alone() {
 #[test]
 fn a_network_that_the_host_cannot_carry_closes_its_ports() {
     let mut host = Host::new(Mode::NoTunnels);
-    host.boot(1, 1, Carrier::new("flat", Some("other"), None).unwrap());
+    host.boot(1, 1, SegmentType::new("flat", Some("other"), None).unwrap());
     host.boot(2, 2, vxlan(7));
     let closures = [
-        Closure::Unmapped("other".into()),
-        Closure::TunnelTypeOff(TunnelType::Vxlan),
+        DownReason::Unmapped("other".into()),
+        DownReason::TunnelTypeOff(TunnelType::Vxlan),
     ];
     assert_eq!(
         [host.state(1), host.state(2)],
@@ -87,8 +91,8 @@ fn a_rejected_network_closes_its_own_ports_until_it_is_tried_again() {
         Owner::Network(local(1)),
         Some("full".into()),
     )]);
-    let closure = Closure::Rejected("full".into());
-    assert_eq!(host.state(1), PortState::Closed(closure));
+    let down_reason = DownReason::Rejected("full".into());
+    assert_eq!(host.state(1), PortState::Closed(down_reason));
     assert_eq!(host.state(2), PortState::Forwarding(local(2)));
     host.hear([Fact::Rejected(Owner::Network(local(1)), None)]);
     assert_eq!(host.plans, before);
@@ -97,7 +101,7 @@ fn a_rejected_network_closes_its_own_ports_until_it_is_tried_again() {
 #[test]
 fn a_rejected_port_is_silenced_unless_that_flow_is_rejected_too() {
     let mut host = Host::new(Mode::NoTunnels);
-    host.boot(1, 1, Carrier::Local);
+    host.boot(1, 1, SegmentType::Local);
     let rejection = || Fact::Rejected(Owner::Port(tap(1)), Some("full".into()));
     host.hear([rejection()]);
     assert_eq!(
@@ -133,7 +137,7 @@ fn a_link_that_is_no_longer_configured_is_removed() {
                 let patch = switch_port(
                     BridgeId::Integration,
                     ofport,
-                    plan::Role::Patch { peer: peer.into() },
+                    plan::PortRole::Patch { peer: peer.into() },
                 );
                 plan::Fact::SwitchPort(name.into(), Some(patch))
             }),

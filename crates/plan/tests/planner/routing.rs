@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use neutron::{AddressPair, Carrier, MacAddr, Port};
+use model::{AddressPair, MacAddr, Port, SegmentType};
 use openflow::{Action, Field, Flow, Match, OfPort};
 use plan::{
-    Awaited, BridgeId, Fact, Owner, Planner, PortState, Scope, Tagging, inherited_deliveries, merge,
+    Awaited, BridgeId, Fact, HoldScope, Owner, Planner, PortState, Tagging, inherited_deliveries,
+    merge,
 };
 
 use crate::build::*;
@@ -17,15 +18,15 @@ const GUEST: u16 = 5;
 
 type Flows = BTreeSet<(BridgeId, Flow)>;
 
-fn flat() -> Carrier {
-    Carrier::new("flat", Some("physnet1"), None).unwrap()
+fn flat() -> SegmentType {
+    SegmentType::new("flat", Some("physnet1"), None).unwrap()
 }
 
-fn router(number: u16, carrier: Carrier) -> Port {
+fn router(number: u16, segment_type: SegmentType) -> Port {
     Port {
         device_owner: DISTRIBUTED.into(),
         bindings: vec![binding("", true, None)],
-        ..port(number, 1, segment(1, carrier))
+        ..port(number, 1, segment(1, segment_type))
     }
 }
 
@@ -35,11 +36,11 @@ fn plug(host: &mut Host, number: u16, port: Port) {
 }
 
 /// A guest and a router on one network, with one other host.
-fn routed(mode: Mode, carrier: Carrier) -> Host {
+fn routed(mode: Mode, segment_type: SegmentType) -> Host {
     let mut host = Host::new(mode);
     host.hear([host_macs(&[2])]);
-    host.boot(GUEST, 1, carrier.clone());
-    plug(&mut host, ROUTER, router(ROUTER, carrier));
+    host.boot(GUEST, 1, segment_type.clone());
+    plug(&mut host, ROUTER, router(ROUTER, segment_type));
     host
 }
 
@@ -49,14 +50,14 @@ fn wanted(host: &Host) -> Flows {
 }
 
 fn is_held(host: &Host, (bridge, flow): &(BridgeId, Flow)) -> bool {
-    Scope::of(*bridge, flow).is_some_and(|scope| host.holds(scope))
+    HoldScope::of(*bridge, flow).is_some_and(|scope| host.holds(scope))
 }
 
 /// A new agent on the switch of `before`, which has read the flows and has no answer yet.
 fn restarted(mode: Mode, before: &Host, flows: &Flows) -> Host {
     let mut host = Host::starting(mode);
     for (name, mut port) in before.switch.clone() {
-        if let plan::Role::Vif(vif) = &mut port.role {
+        if let plan::PortRole::Vif(vif) = &mut port.role {
             vif.inherited = true;
         }
         host.put(name, port);
@@ -85,11 +86,11 @@ fn orders(facts: Vec<Fact>) -> Vec<Vec<Fact>> {
     (0..facts.len()).flat_map(starting_with).collect()
 }
 
-fn answers(carrier: &Carrier) -> Vec<Fact> {
-    let segment = segment(1, carrier.clone());
+fn answers(segment_type: &SegmentType) -> Vec<Fact> {
+    let segment = segment(1, segment_type.clone());
     vec![
         host_macs(&[2]),
-        known(router(ROUTER, carrier.clone())),
+        known(router(ROUTER, segment_type.clone())),
         known(port(GUEST, 1, segment.clone())),
         network(1, vec![segment]),
     ]
@@ -140,10 +141,10 @@ fn a_router_leaves_under_the_hosts_mac_and_comes_back_under_its_own() {
 #[test]
 fn a_restart_writes_no_passing_flow_and_deletes_none_in_any_order_of_answers() {
     for mode in [Mode::Distributed, Mode::DistributedNative] {
-        for carrier in [vxlan(7), vlan(300), flat()] {
-            let before = routed(mode, carrier.clone());
+        for segment_type in [vxlan(7), vlan(300), flat()] {
+            let before = routed(mode, segment_type.clone());
             let flows = wanted(&before);
-            for order in orders(answers(&carrier)) {
+            for order in orders(answers(&segment_type)) {
                 let mut host = restarted(mode, &before, &flows);
                 for fact in order {
                     let now = wanted(&host);
@@ -156,7 +157,7 @@ fn a_restart_writes_no_passing_flow_and_deletes_none_in_any_order_of_answers() {
                 }
                 assert_eq!(wanted(&host), flows);
                 let mut holds = host.plans.values().flat_map(|plan| &plan.holds);
-                assert!(holds.all(|scope| matches!(scope, Scope::Remote(_))));
+                assert!(holds.all(|scope| matches!(scope, HoldScope::Remote(_))));
             }
         }
     }
@@ -267,7 +268,10 @@ fn the_stock_agents_drops_in_the_flood_table_hide_no_inherited_tunnel() {
 fn the_source_is_that_of_the_router_on_the_ports_subnet_and_family() {
     let mut host = routed(Mode::Distributed, vxlan(7));
     let with = |addresses: &[&str], port: Port| Port {
-        fixed_ips: addresses.iter().map(|it| it.parse().unwrap()).collect(),
+        fixed_ips: addresses
+            .iter()
+            .map(|it| it.parse::<std::net::IpAddr>().unwrap())
+            .collect(),
         ..port
     };
     plug(&mut host, 2, with(&["10.0.1.254"], router(2, vxlan(7))));
@@ -355,11 +359,11 @@ fn networks_with_one_tag_on_two_physnets_share_no_routed_frame() {
         host.planner = Planner::new(config, HERE.into());
         host.hear([host_macs(&[2])]);
         for (on, patch) in [(1, 102), (2, 104)] {
-            let carrier = Carrier::new(kind, Some(&format!("physnet{on}")), id).unwrap();
-            host.boot(10 + on, on, carrier.clone());
+            let segment_type = SegmentType::new(kind, Some(&format!("physnet{on}")), id).unwrap();
+            host.boot(10 + on, on, segment_type.clone());
             let router = Port {
                 device_owner: DISTRIBUTED.into(),
-                ..port(on, on, segment(on, carrier))
+                ..port(on, on, segment(on, segment_type))
             };
             plug(&mut host, on, router);
             let flows = [10 + on, on]
@@ -377,7 +381,7 @@ fn networks_with_one_tag_on_two_physnets_share_no_routed_frame() {
 fn a_new_host_plans_nothing_but_itself() {
     let mut host = routed(Mode::Distributed, vxlan(7));
     host.learn(host_macs(&[2, 3]));
-    assert_eq!(host.replan(), [Owner::Host(host_mac(3))]);
+    assert_eq!(host.replan(), [Owner::DvrHost(host_mac(3))]);
     host.hear([host_macs(&[3])]);
-    assert!(!host.plans.contains_key(&Owner::Host(host_mac(2))));
+    assert!(!host.plans.contains_key(&Owner::DvrHost(host_mac(2))));
 }

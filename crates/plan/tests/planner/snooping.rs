@@ -2,9 +2,9 @@
 
 use std::net::IpAddr;
 
-use neutron::Port;
+use model::Port;
 use openflow::OfPort;
-use plan::{BridgeId, Config, Fact, Igmp, Interest, Listener, Owner, Planner, Scope};
+use plan::{BridgeId, Config, Fact, HoldScope, Igmp, Listener, MulticastFilter, Owner, Planner};
 
 use crate::build::*;
 use crate::host::Host;
@@ -56,12 +56,15 @@ fn group_address() -> IpAddr {
 }
 
 fn joins(listener: Listener) -> Fact {
-    let groups = Interest::Groups([group_address()].into());
-    Fact::Interest(listener, Some((local(1), groups)))
+    let groups = MulticastFilter::Groups([group_address()].into());
+    Fact::MulticastFilter(listener, Some((local(1), groups)))
 }
 
 fn wants_all(listener: Listener, muted: bool) -> Fact {
-    Fact::Interest(listener, Some((local(1), Interest::Everything { muted })))
+    Fact::MulticastFilter(
+        listener,
+        Some((local(1), MulticastFilter::Everything { muted })),
+    )
 }
 
 /// The flows at one place, from after their priority.
@@ -109,9 +112,12 @@ fn a_group_goes_to_its_members_and_the_routers_with_the_filtered_ports_last() {
         [format!("{TO_UPLINK},{},{routers}", deliveries(&[1, 3]))]
     );
 
-    host.learn(Fact::Interest(guest(1), None));
+    host.learn(Fact::MulticastFilter(guest(1), None));
     assert_eq!(host.replan(), [Owner::Multicast(local(1), group_address())]);
-    host.hear([Fact::Interest(guest(3), None), wants_all(uplink(), false)]);
+    host.hear([
+        Fact::MulticastFilter(guest(3), None),
+        wants_all(uplink(), false),
+    ]);
     assert_eq!(actions_at(&host, 63), [""; 0]);
     assert_eq!(
         actions_at(&host, 62),
@@ -179,6 +185,6 @@ fn a_mute_covers_one_listener_and_no_flow_outlives_the_agent_that_knew_the_membe
     let flows = host.plans.values().flat_map(|plan| &plan.flows);
     let own = flows
         .filter(|(_, it)| matches!((it.key.table, it.key.priority), (60, 131) | (73, 61..=63)));
-    let scopes = own.map(|(_, flow)| Scope::of(BridgeId::Integration, flow));
+    let scopes = own.map(|(_, flow)| HoldScope::of(BridgeId::Integration, flow));
     assert_eq!(Vec::from_iter(scopes), [None; 6]);
 }

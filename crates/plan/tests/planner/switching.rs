@@ -1,8 +1,8 @@
 //! The switching around the firewall. docs/pipeline.md describes the flows.
 
-use neutron::{AddressPair, Carrier, MacAddr, Port};
+use model::{AddressPair, MacAddr, Port, SegmentType};
 use openflow::{Flow, InstalledFlow};
-use plan::{Awaited, BridgeId, Fact, Owner, PortName, PortState, Scope, Tagging, pipeline};
+use plan::{Awaited, BridgeId, Fact, HoldScope, Owner, PortName, PortState, Tagging, pipeline};
 
 use crate::build::*;
 use crate::host::Host;
@@ -13,18 +13,18 @@ const ENTRY: &str = "table=73,priority=130,";
 const FLOOD: &str = "table=73,priority=60,";
 const UNKNOWN: &str = "table=73,priority=50,";
 
-fn filtered(number: u16, carrier: Carrier) -> Port {
+fn filtered(number: u16, segment_type: SegmentType) -> Port {
     Port {
         port_security: true,
-        ..port(number, 1, segment(1, carrier))
+        ..port(number, 1, segment(1, segment_type))
     }
 }
 
-fn borrowing(number: u16, carrier: Carrier, mac: MacAddr) -> Port {
+fn borrowing(number: u16, segment_type: SegmentType, mac: MacAddr) -> Port {
     let prefix = "10.0.0.200/32".parse().unwrap();
     Port {
         address_pairs: vec![Ok(AddressPair { mac, prefix })],
-        ..filtered(number, carrier)
+        ..filtered(number, segment_type)
     }
 }
 
@@ -37,7 +37,7 @@ fn vhost_user(number: u16) -> PortName {
 fn describe(host: &mut Host, number: u16, port: Port) {
     let segment = port.levels[0].segment.clone().unwrap();
     let device = netfilter::Device::new(&tap(number).replace("qvo", "tap")).unwrap();
-    host.learn(Fact::Guarded(device, Some(true)));
+    host.learn(Fact::DeviceRules(device, plan::DeviceRules::Filter));
     host.learn(network(1, vec![segment]));
     host.learn(port_groups(number, &[]));
     host.learn(known(port));
@@ -243,12 +243,12 @@ fn a_networks_flows_stay_as_they_are_until_all_its_ports_are_known() {
         assert_eq!(starting(&host, ENTRY), [""; 0]);
         for (bridge, flow) in network_flows(&before) {
             assert_eq!(
-                Scope::of(bridge, &flow),
-                Some(Scope::Vlan(local(1))),
+                HoldScope::of(bridge, &flow),
+                Some(HoldScope::Vlan(local(1))),
                 "{flow}"
             );
         }
-        assert!(host.holds(Scope::Vlan(local(1))));
+        assert!(host.holds(HoldScope::Vlan(local(1))));
 
         describe(&mut host, second.0, second.1);
         host.hear([]);

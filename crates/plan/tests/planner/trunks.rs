@@ -1,11 +1,12 @@
 //! Trunks, and ports on ancillary bridges.
 
-use neutron::trunk::{SUBPORT_OWNER, Subport, Trunk};
-use neutron::{Binding, Known, Port, TrunkId, Uuid};
+use model::{Binding, Known, Port, TrunkId, Uuid};
+use model::{DeviceOwner, Subport, Trunk};
 use openflow::OfPort;
-use plan::trunk::{self, Bridge, End, Guest, Home, Progress, Standing, Wiring};
+use plan::trunk::{self, Bridge, End, Guest, ParentBinding, State, Wiring, WiringState};
 use plan::{
-    AncillaryPort, Closure, Fact, Ofport, Owner, OwnerPlan, PortName, PortState, Row, Tagging,
+    AncillaryPort, DownReason, Fact, OfportState, Owner, OwnerPlan, PortName, PortState, Row,
+    Tagging,
 };
 
 use crate::build::*;
@@ -35,7 +36,7 @@ pub fn described(parent: u16, subports: &[(u16, u16)]) -> Fact {
         parent: port_id(parent),
         subports: subports.iter().map(subport).collect(),
     };
-    Fact::Trunk(trunk.parent, Known::Is(trunk.into()))
+    resource::<Trunk>(trunk.parent, Known::Is(trunk.into()))
 }
 
 /// The bridge as os-vif leaves it.
@@ -47,7 +48,7 @@ pub fn plugged(guest: Option<u16>) -> Bridge {
             id: port_id(guest),
             mac: mac(guest as u8),
             incarnation: 0,
-            ofport: Ofport::Valid(OfPort(1)),
+            ofport: OfportState::Valid(OfPort(1)),
         }),
         settled: true,
         ..Bridge::default()
@@ -101,7 +102,11 @@ fn member(number: u16, owner: &str, bindings: Vec<Binding>) -> [Fact; 2] {
 }
 
 fn subport_on(number: u16, host: &str) -> [Fact; 2] {
-    member(number, SUBPORT_OWNER, vec![binding(host, true, None)])
+    member(
+        number,
+        DeviceOwner::SUBPORT,
+        vec![binding(host, true, None)],
+    )
 }
 
 fn parent_with(bindings: Vec<Binding>) -> [Fact; 2] {
@@ -121,7 +126,7 @@ fn host_with_trunk() -> Host {
 }
 
 impl Host {
-    fn standing(&self, trunk: u16) -> &Standing {
+    fn standing(&self, trunk: u16) -> &State {
         let plan = &self.plans[&Owner::Trunk(bridge_name(trunk))];
         plan.trunk.as_ref().unwrap()
     }
@@ -143,15 +148,15 @@ impl Host {
 #[test]
 fn a_trunk_is_wired_only_once_every_port_forwards() {
     let mut host = host_with_trunk();
-    assert_eq!(host.standing(1).progress, Progress::Wired);
+    assert_eq!(host.standing(1).progress, WiringState::Wired);
     host.hear([described(1, &[(2, 20), (3, 30)])]);
-    assert_eq!(host.standing(1).progress, Progress::Building);
+    assert_eq!(host.standing(1).progress, WiringState::Building);
     let [port, network] = subport_on(3, HERE);
     host.hear([port]);
     assert_eq!(host.tags(1), [0, 20, 30]);
-    assert_eq!(host.standing(1).progress, Progress::Building);
+    assert_eq!(host.standing(1).progress, WiringState::Building);
     host.hear([network]);
-    assert_eq!(host.standing(1).progress, Progress::Wired);
+    assert_eq!(host.standing(1).progress, WiringState::Wired);
 
     host.hear([described(1, &[(3, 20)])]);
     assert_eq!(host.tags(1), [0, 20]);
@@ -164,14 +169,16 @@ fn a_bad_subport_degrades_the_trunk_and_a_bad_parent_fails_it() {
     host.hear(subport_on(3, HERE));
     host.hear([described(1, &[(2, 20), (3, 0)])]);
     let progress = &host.standing(1).progress;
-    assert!(matches!(progress, Progress::Degraded(id, Closure::Invalid(_)) if *id == port_id(3)));
+    assert!(
+        matches!(progress, WiringState::Degraded(id, DownReason::Invalid(_)) if *id == port_id(3))
+    );
     assert_eq!(host.tags(1), [0, 20]);
 
     host.hear([Fact::Rejected(
         Owner::Port(inner(1, true)),
         Some("full".into()),
     )]);
-    let failed = Progress::Failed(Closure::Rejected("full".into()));
+    let failed = WiringState::Failed(DownReason::Rejected("full".into()));
     assert_eq!(host.standing(1).progress, failed);
 }
 
@@ -179,15 +186,15 @@ fn a_bad_subport_degrades_the_trunk_and_a_bad_parent_fails_it() {
 fn nothing_is_unwired_for_want_of_an_answer() {
     let mut host = host_with_trunk();
     for unknown in [
-        Fact::Port(port_id(2), Known::Unknown),
-        Fact::Port(port_id(1), Known::Unknown),
-        Fact::Trunk(port_id(1), Known::Unknown),
+        resource::<Port>(port_id(2), Known::Unknown),
+        resource::<Port>(port_id(1), Known::Unknown),
+        resource::<Trunk>(port_id(1), Known::Unknown),
     ] {
         host.hear([unknown]);
         assert_eq!(host.tags(1), [0, 20]);
-        assert_eq!(host.standing(1).progress, Progress::Building);
+        assert_eq!(host.standing(1).progress, WiringState::Building);
     }
-    host.hear([Fact::Trunk(port_id(1), Known::Absent)]);
+    host.hear([resource::<Trunk>(port_id(1), Known::Absent)]);
     assert!(host.tags(1).is_empty());
 }
 
@@ -198,7 +205,7 @@ fn a_guest_on_another_trunks_bridge_is_not_wired() {
         Fact::TrunkBridge(bridge_name(1), None),
         Fact::TrunkBridge(bridge_name(9), Some(plugged(Some(1)))),
     ]);
-    assert_eq!(host.standing(9).progress, Progress::NoTrunk);
+    assert_eq!(host.standing(9).progress, WiringState::NoTrunk);
     assert!(host.tags(9).is_empty());
 }
 
@@ -213,25 +220,25 @@ fn subports_are_bound_only_by_the_host_of_the_running_guest() {
     };
     host.hear(member(3, "", Vec::new()));
     host.hear([described(1, &[(2, 20), (3, 30)])]);
-    check(&host, Home::Here, &[3], &[0, 20]);
+    check(&host, ParentBinding::Here, &[3], &[0, 20]);
     host.hear(subport_on(3, HERE));
 
     // As the source, whose target takes the subports early. The migration is then given up.
     host.hear(parent_with(vec![binding(HERE, true, Some("there"))]));
     host.hear(subport_on(2, "there"));
-    check(&host, Home::Shared, &[], &[0, 20, 30]);
+    check(&host, ParentBinding::Shared, &[], &[0, 20, 30]);
     host.hear(parent_with(vec![binding(HERE, true, None)]));
-    check(&host, Home::Here, &[2], &[0, 20, 30]);
+    check(&host, ParentBinding::Here, &[2], &[0, 20, 30]);
 
     // As the target, and as a host whose guest should not be there.
     host.hear(parent_with(vec![binding("there", true, Some(HERE))]));
-    check(&host, Home::Elsewhere, &[], &[0, 20, 30]);
+    check(&host, ParentBinding::Elsewhere, &[], &[0, 20, 30]);
     host.hear(parent_with(vec![binding("there", true, None)]));
-    check(&host, Home::Elsewhere, &[], &[0]);
+    check(&host, ParentBinding::Elsewhere, &[], &[0]);
 
     // Nova clears the owner together with the host.
     host.hear(member(1, "", vec![binding("", true, None)]));
-    check(&host, Home::Elsewhere, &[], &[0]);
+    check(&host, ParentBinding::Elsewhere, &[], &[0]);
 }
 
 #[test]
@@ -249,10 +256,10 @@ fn a_subport_moves_between_two_trunks_of_one_host() {
         Fact::TrunkBridge(bridge_name(5), Some(plugged(Some(5)))),
         described(5, &[(2, 50)]),
     ]);
-    assert_eq!(host.standing(5).progress, Progress::Building);
+    assert_eq!(host.standing(5).progress, WiringState::Building);
     host.hear([described(1, &[])]);
     assert_eq!((host.tags(1), host.tags(5)), (vec![0], vec![0, 50]));
-    assert_eq!(host.standing(5).progress, Progress::Wired);
+    assert_eq!(host.standing(5).progress, WiringState::Wired);
 }
 
 #[test]
@@ -294,8 +301,11 @@ fn a_replaced_guest_is_a_new_incarnation_of_the_parent_alone() {
 fn an_ancillary_port_has_a_status_and_nothing_else() {
     let mut host = Host::new(Mode::NativeFirewall);
     for (ofport, state) in [
-        (Ofport::Failed, PortState::Closed(Closure::OfportFailed)),
-        (Ofport::Valid(OfPort(1)), PortState::Ancillary),
+        (
+            OfportState::Failed,
+            PortState::Closed(DownReason::OfportFailed),
+        ),
+        (OfportState::Valid(OfPort(1)), PortState::Ancillary),
     ] {
         let port = AncillaryPort {
             id: port_id(1),

@@ -4,18 +4,19 @@ mod vswitchd;
 
 use std::path::Path;
 
-use neutron::{Direction, Packet, Probe};
+use model::{Direction, Packet, Probe};
 use plan::pipeline::integration::{EGRESS_RULES, INGRESS_RULES};
 use plan::pipeline::{drop_reason, is_rule, skips_group, table_name};
 use serde::Serialize;
 use vswitchd::Trace;
 
-use super::Answer;
+use super::error::{Answer, Error};
 use super::output::{Page, or_dash, show};
-use crate::cli::Question;
-use crate::daemon::Error;
-use crate::daemon::admin::{Request, ask};
-use crate::report::{End, Leg, Rule, State, TracePlan};
+use super::query::ask;
+use crate::cli::QueryArgs;
+
+use crate::admin::protocol::Request;
+use agent::report::{End, Leg, Rule, State, TracePlan};
 
 /// An ephemeral port, as a client would pick.
 const SOURCE_PORT: u16 = 49152;
@@ -41,13 +42,13 @@ struct Step {
 }
 
 pub fn trace(
-    question: &Question,
+    query: &QueryArgs,
     from: String,
     to: String,
     probe: Probe,
     run_dir: &Path,
 ) -> Result<Answer, Error> {
-    let plan: TracePlan = ask(&question.config, &Request::Trace { from, to, probe })?;
+    let plan: TracePlan = ask(&query.config, &Request::Trace { from, to, probe })?;
     let ask_switch = |command, arguments: &[&str]| {
         vswitchd::ask(run_dir, command, arguments).map_err(|cause| Error::Switch {
             dir: run_dir.to_owned(),
@@ -76,7 +77,7 @@ pub fn trace(
             break;
         }
     }
-    show(question, &verdict, draw)?;
+    show(query, &verdict, draw)?;
     Ok(verdict.allowed.into())
 }
 
@@ -92,7 +93,7 @@ fn frame(leg: &Leg, destination_mac: &str, packet: &Packet) -> String {
         .unwrap_or_default();
     let service = match (packet.probe, packet.message()) {
         (Probe::Port { protocol, port }, _) => {
-            let name = neutron::protocol_name(protocol);
+            let name = model::protocol_name(protocol);
             format!("{name}_src={SOURCE_PORT},{name}_dst={port}")
         }
         (_, message) => {
@@ -189,8 +190,8 @@ impl Verdict {
         let last = last.ok_or("the switch has no flow for it")?;
         let place = format!("table {} of {}", last.table, last.bridge);
         let dropping_end = match last.table {
-            EGRESS_RULES => &leg.sender,
-            INGRESS_RULES => &leg.receiver,
+            table if table == EGRESS_RULES => &leg.sender,
+            table if table == INGRESS_RULES => &leg.receiver,
             _ => &None,
         };
         if let Some(rule) = dropping_end.as_ref().and_then(|end| end.allowing.first()) {

@@ -7,7 +7,7 @@ use data_encoding::HEXLOWER;
 use neutron::Snapshot;
 use serde::{Deserialize, Serialize};
 
-use crate::agent::SavedFacts;
+use agent::SavedFacts;
 
 /// Raise it when an older release could misread the file in a way that opens a port.
 const FORMAT: u64 = 1;

@@ -16,8 +16,8 @@ use blake2::{Blake2s256, Digest};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-use super::state_dir::StateDir;
-use crate::agent::{Mark, SavedFacts};
+use crate::state_dir::StateDir;
+use agent::{Mark, SavedFacts};
 
 const FILE: &str = "facts.json";
 const UNFINISHED: &str = "facts.json.new";
@@ -33,7 +33,7 @@ struct Disk {
     /// How often the file was removed. A write that was asked for before a removal must not land.
     removals: AtomicU64,
     /// Held while the file is replaced or removed.
-    turn: Mutex<()>,
+    cx: Mutex<()>,
 }
 
 #[derive(Clone)]
@@ -43,19 +43,19 @@ struct Job {
     removals: u64,
 }
 
-pub(super) struct Keeper {
+pub(super) struct FactsFile {
     disk: Arc<Disk>,
     /// Only the newest facts wait for the disk.
     jobs: watch::Sender<Option<Job>>,
     writer: JoinHandle<()>,
 }
 
-impl Keeper {
+impl FactsFile {
     pub fn start(dir: Arc<StateDir>) -> Self {
         let disk = Arc::new(Disk {
             dir,
             removals: AtomicU64::new(0),
-            turn: Mutex::new(()),
+            cx: Mutex::new(()),
         });
         let (jobs, queue) = watch::channel(None);
         let writer = tokio::spawn(write_in_turn(disk.clone(), queue));
@@ -145,7 +145,7 @@ impl Disk {
     }
 
     fn remove(&self) -> io::Result<()> {
-        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = self.cx.lock().unwrap_or_else(PoisonError::into_inner);
         match fs::remove_file(self.path(FILE)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             removed => removed.and_then(|()| self.dir.sync()),
@@ -187,7 +187,7 @@ impl Disk {
         file.write_all(&content)?;
         file.sync_all()?;
         {
-            let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+            let _turn = self.cx.lock().unwrap_or_else(PoisonError::into_inner);
             if self.removals.load(Ordering::SeqCst) != job.removals {
                 return fs::remove_file(unfinished);
             }
@@ -195,4 +195,11 @@ impl Disk {
         }
         self.dir.sync()
     }
+}
+
+pub(super) fn report_stuck(error: &io::Error) {
+    tracing::error!(
+        "Cannot remove the saved facts: {error}. None are saved until the agent restarts, \
+         and the mark that lets them be used is being taken off the switch"
+    );
 }

@@ -1,9 +1,8 @@
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 
-use neutron::{
-    Cache, Change, GroupId, Known, Member, PolicyChange, Port, PortId, SetId, Snapshot, Uuid,
-};
+use model::{GroupId, Known, Member, PolicyChange, Port, PortId, SetId, Uuid};
+use neutron::{Cache, Change, Snapshot};
 use serde_json::Value;
 
 use super::format::Unusable;
@@ -73,7 +72,16 @@ fn no_cut_or_changed_byte_goes_unnoticed() {
 
 /// A cache that has recalled all that the port needs, and what it told the planner.
 fn recalled(snapshot: &Snapshot) -> (Cache, Vec<Change>) {
-    let (mut cache, mut told) = (Cache::new("compute1".into(), true), Vec::new());
+    let (mut cache, mut told) = (
+        Cache::new(
+            "compute1".into(),
+            &neutron::Kinds {
+                security_groups: true,
+                ..Default::default()
+            },
+        ),
+        Vec::new(),
+    );
     cache.set_plugged(PORT, true);
     loop {
         let changes = cache.take_changes();
@@ -82,7 +90,7 @@ fn recalled(snapshot: &Snapshot) -> (Cache, Vec<Change>) {
         }
         for change in changes {
             match change {
-                Change::Missing(query, id) => assert!(cache.recall(snapshot, query, id)),
+                Change::Missing(query, id) => assert!(cache.restore(snapshot, query, id)),
                 change => told.push(change),
             }
         }
@@ -110,13 +118,21 @@ fn only_what_takes_something_away_revokes_the_file() {
     let port = |edit: fn(&mut Port)| {
         let mut port = cache.port(PORT).unwrap().clone();
         edit(&mut port);
-        saved.is_revoked_by(&Change::Port(PORT, Known::Is(port.into())))
+        saved.is_revoked_by(&Change::Resource(model::Update::new::<Port>(
+            PORT,
+            Known::Is(port.into()),
+        )))
     };
     assert!(!port(|port| port.active = false));
     assert!(port(|port| port.admin_state_up = false));
     assert!(port(|port| port.address_pairs.clear()));
     assert!(port(|port| port.security_groups.clear()));
-    assert!(saved.is_revoked_by(&Change::Port(PORT, Known::Absent)));
+    assert!(
+        saved.is_revoked_by(&Change::Resource(model::Update::new::<Port>(
+            PORT,
+            Known::Absent
+        )))
+    );
 
     let mut group = told
         .iter()
@@ -145,14 +161,14 @@ fn only_what_takes_something_away_revokes_the_file() {
     assert!(leaves("192.0.2.6/32") && !leaves("192.0.2.99/32"));
 }
 
-fn keeper(state_path: &tempfile::TempDir) -> Keeper {
-    Keeper::start(StateDir::claim(state_path.path()).unwrap().into())
+fn facts_file(state_path: &tempfile::TempDir) -> FactsFile {
+    FactsFile::start(StateDir::claim(state_path.path()).unwrap().into())
 }
 
 #[tokio::test]
 async fn a_save_that_was_asked_for_before_a_removal_never_lands() {
     let state_path = tempfile::tempdir().unwrap();
-    let first = keeper(&state_path);
+    let first = facts_file(&state_path);
     let disk = first.disk.clone();
     first.save(facts());
     first.forget().await.unwrap();
@@ -164,16 +180,23 @@ async fn a_save_that_was_asked_for_before_a_removal_never_lands() {
 #[tokio::test]
 async fn a_file_that_others_could_have_written_is_set_aside() {
     let state_path = tempfile::tempdir().unwrap();
-    let keeper = keeper(&state_path);
+    let facts_file = facts_file(&state_path);
     let job = Job {
         facts: facts(),
         asked_at: SystemTime::now(),
         removals: 0,
     };
-    keeper.disk.write(job).unwrap();
-    assert_eq!(keeper.load().unwrap().unwrap().snapshot, facts().snapshot);
+    facts_file.disk.write(job).unwrap();
+    assert_eq!(
+        facts_file.load().unwrap().unwrap().snapshot,
+        facts().snapshot
+    );
 
-    fs::set_permissions(keeper.disk.path(FILE), fs::Permissions::from_mode(0o666)).unwrap();
-    assert_eq!(keeper.load().unwrap(), None);
-    assert!(keeper.disk.path(SET_ASIDE).exists() && !keeper.disk.path(FILE).exists());
+    fs::set_permissions(
+        facts_file.disk.path(FILE),
+        fs::Permissions::from_mode(0o666),
+    )
+    .unwrap();
+    assert_eq!(facts_file.load().unwrap(), None);
+    assert!(facts_file.disk.path(SET_ASIDE).exists() && !facts_file.disk.path(FILE).exists());
 }

@@ -8,6 +8,7 @@ mod local_vlans;
 mod options;
 mod pair;
 mod ports;
+mod reload;
 mod server_away;
 mod services;
 mod signals;
@@ -24,6 +25,7 @@ pub fn tests() -> Vec<lab::Test> {
         local_vlans::tests(),
         options::tests(),
         ports::tests(),
+        reload::tests(),
         server_away::tests(),
         services::tests(),
         signals::tests(),

@@ -55,7 +55,7 @@ fn sighup_changes_the_log_level(cloud: &Cloud) -> Result<()> {
     let port = host.create_port(&bare(cloud, NetworkType::Local)?)?;
     for (value, outcome, debugs) in [
         ("true", "Reloaded", true),
-        ("perhaps", "Keeping the logging options", true),
+        ("perhaps", "Keeping the configuration", true),
         ("false", "Reloaded", false),
     ] {
         let log = Log::from_now(&host);

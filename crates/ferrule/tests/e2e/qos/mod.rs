@@ -5,7 +5,7 @@ pub mod kernel_rates;
 mod queues;
 mod rates;
 mod recovery;
-mod support;
+pub mod support;
 mod takeover;
 
 pub fn tests() -> Vec<lab::Test> {

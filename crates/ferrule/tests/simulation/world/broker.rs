@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use ferrule::agent::{CallError, Event, Purpose, ServerEvent};
+use agent::{CallError, CallId, Event, ServerEvent};
 use neutron::api::{Filter, Reply, Request};
 use neutron::{Notification, Objects, topics};
 
 use super::{Link, Service, World};
-use crate::model::server::Cast;
-use crate::model::trunks;
+use crate::models::server::Cast;
+use crate::models::trunks;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -106,7 +106,7 @@ impl World {
             .extend(objects.0.iter().map(|object| object.id));
     }
 
-    pub(super) fn call(&mut self, purpose: Purpose, request: Request) {
+    pub(super) fn call(&mut self, purpose: CallId, request: Request) {
         let call = self.serial();
         self.process().calls.insert(call, purpose);
         if !matches!(request, Request::ReportState(_)) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ferrule::agent::{DiskEvent, Event, SavedFacts};
+use agent::{DiskEvent, Event, SavedFacts};
 
 use super::World;
 

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use ferrule::agent::{
+use agent::{
     BridgeEvent, BridgeIdentity, ConnectionId, DatabaseEvent, Event, NetfilterEvent,
     NetfilterRequest,
 };
@@ -12,9 +12,9 @@ use ovsdb::{Transaction, Update};
 
 use super::meters::lacks_meter;
 use super::{BridgeDefect, Driver, INTEGRATION, Link, PHYSICAL, Service, UPLINK, World};
-use crate::model::cloud::{HERE, Port};
-use crate::model::database::{Atom, Database};
-use crate::model::iptables::{self, Iptables};
+use crate::models::cloud::{HERE, Port};
+use crate::models::database::{Atom, Database};
+use crate::models::iptables::{self, Iptables};
 
 const DEAD_VLAN: i64 = 4095;
 

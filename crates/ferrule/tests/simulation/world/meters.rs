@@ -1,10 +1,10 @@
 //! The agent's changes to meters, which no bundle holds.
 
-use ferrule::agent::BridgeEvent;
+use agent::BridgeEvent;
 use openflow::{Action, FlowMod, InstalledMeter, MeterMod};
 
 use super::{Link, World};
-use crate::model::switch::Bridge;
+use crate::models::switch::Bridge;
 
 impl World {
     /// Each change is made or refused by itself, and then all meters are read.

@@ -16,11 +16,11 @@ use openflow::{FlowKey, InstalledFlow};
 use process::Process;
 pub use setup::{Driver, Features, Setup};
 
-use crate::model::cloud::{Carrier, HERE, Host, Port, Remote, Rule};
-use crate::model::database::Database;
-use crate::model::iptables::Iptables;
-use crate::model::server::Server;
-use crate::model::switch::Switch;
+use crate::models::cloud::{HERE, Host, Port, Remote, Rule, SegmentType};
+use crate::models::database::Database;
+use crate::models::iptables::Iptables;
+use crate::models::server::Server;
+use crate::models::switch::Switch;
 
 pub const INTEGRATION: &str = "br-int";
 pub const TUNNELS: &str = "br-tun";
@@ -59,7 +59,7 @@ pub struct Defects {
     /// The broker refuses an answer with more objects than this, and nobody tells the caller.
     pub largest_answer: Option<usize>,
     /// The server fails on any pull that names this id.
-    pub unpullable: Option<neutron::Uuid>,
+    pub unpullable: Option<model::Uuid>,
     pub physical_bridge: Option<BridgeDefect>,
     /// How long the answer to a conntrack flush takes.
     pub flush_time: Duration,
@@ -159,7 +159,11 @@ impl World {
     /// A converged host with one guest on a VXLAN network. Its rules admit the ports of group 1,
     /// and another host has one of those.
     pub fn with_one_guest(seed: u64, setup: Setup) -> Self {
-        let mut server = Server::new(&[Carrier::Vxlan(1), Carrier::Vxlan(2), Carrier::Vlan(7)]);
+        let mut server = Server::new(&[
+            SegmentType::Vxlan(1),
+            SegmentType::Vxlan(2),
+            SegmentType::Vlan(7),
+        ]);
         server.cloud.endpoints.insert(Host(2));
         server.add_rule(Rule {
             group: 0,

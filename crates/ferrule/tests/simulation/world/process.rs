@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use ferrule::agent::{Agent, Effect, Event, NetfilterEvent, Options, Purpose, Turn};
+use agent::{Agent, CallId, Effect, Event, NetfilterEvent, Options, StepContext};
 
 use super::{Driver, Link, World};
-use crate::model::database::Database;
+use crate::models::database::Database;
 
 pub struct Process {
     agent: Agent,
-    turn: Turn,
+    cx: StepContext,
     /// When the agent steps next, and the serial of that appointment.
     step_at: Option<(Duration, u64)>,
     /// Tells of connections that have ended.
@@ -24,11 +24,11 @@ pub struct Process {
     /// When the last message in each of the broker's queues arrives.
     pub(super) queues: BTreeMap<String, Duration>,
     pub(super) topics: BTreeSet<String>,
-    pub(super) calls: BTreeMap<u64, Purpose>,
+    pub(super) calls: BTreeMap<u64, CallId>,
     /// The serials of the switch's ports, as the agent last heard.
     pub(super) ports_seen: Vec<u64>,
     /// The objects that it has heard of from the server.
-    pub heard_of: BTreeSet<neutron::Uuid>,
+    pub heard_of: BTreeSet<model::Uuid>,
 }
 
 impl World {
@@ -47,7 +47,7 @@ impl World {
         self.process = Some(Process {
             topics: agent.first_topics(),
             agent,
-            turn: Turn::new(self.origin + self.now, self.rng.u64(..)),
+            cx: StepContext::new(self.origin + self.now, self.rng.u64(..)),
             step_at: None,
             own: self.open(),
             netfilter: self.open(),
@@ -75,9 +75,9 @@ impl World {
         let Some(process) = &mut self.process else {
             return;
         };
-        process.turn.now = self.origin + self.now;
-        process.agent.stop(&mut process.turn);
-        for effect in std::mem::take(&mut process.turn.effects) {
+        process.cx.now = self.origin + self.now;
+        process.agent.stop(&mut process.cx);
+        for effect in std::mem::take(&mut process.cx.effects) {
             self.carry_out(effect);
         }
         self.disk.finish_save();
@@ -98,8 +98,8 @@ impl World {
     pub fn tell(&mut self, event: Event) {
         let now = self.origin + self.now;
         let process = self.process();
-        process.turn.now = now;
-        process.agent.handle(event, &mut process.turn);
+        process.cx.now = now;
+        process.agent.handle(event, &mut process.cx);
         let delay = Duration::from_micros(if self.rng.bool() {
             0
         } else {
@@ -144,11 +144,11 @@ impl World {
     fn step(&mut self) {
         let now = self.origin + self.now;
         let process = self.process();
-        (process.step_at, process.turn.now) = (None, now);
-        process.agent.step(&mut process.turn);
+        (process.step_at, process.cx.now) = (None, now);
+        process.agent.step(&mut process.cx);
         let (effects, wake_at) = (
-            std::mem::take(&mut process.turn.effects),
-            process.turn.take_wake_time(),
+            std::mem::take(&mut process.cx.effects),
+            process.cx.next_wake_time(),
         );
         effects
             .into_iter()

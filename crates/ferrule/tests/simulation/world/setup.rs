@@ -2,13 +2,13 @@
 
 use std::rc::Rc;
 
-use ferrule::agent::{Mark, Options};
-use ferrule::cli::ConfigArgs;
+use agent::{Mark, Options};
+use ferrule::settings::ConfigArgs;
 use ferrule::settings::Settings;
 use oslo::config::{Argument, Environment};
 
 use super::PHYSICAL;
-use crate::model::cloud::{HERE, PHYSNET};
+use crate::models::cloud::{HERE, PHYSNET};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Driver {
@@ -88,7 +88,7 @@ impl Setup {
         let settings = settings.unwrap_or_else(|error| panic!("{error}"));
         let options = Options {
             mark: Some(Mark::new(7)),
-            ..ferrule::daemon::agent_options(&settings)
+            ..settings.agent
         };
         Self {
             driver,

@@ -2,12 +2,12 @@
 
 use std::net::IpAddr;
 
-use neutron::{
-    AddressChange, Allowance, Carrier, Direction, FdbEntries, FdbEntry, Known, Member, Peer,
-    PolicyChange, Port, Remote, Segment, Service, SetId, TunnelType,
+use model::{
+    AddressChange, Direction, FdbEntries, FdbEntry, Known, Member, Peer, PolicyChange, Port,
+    Remote, RuleSpec, Segment, SegmentType, Service, SetId, TunnelType,
 };
 use openflow::OfPort;
-use plan::{BridgeId, Fact, Ofport, Owner, Role, SwitchPort, Tagging};
+use plan::{BridgeId, DeviceRules, Fact, OfportState, Owner, PortRole, SwitchPort, Tagging};
 use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
@@ -22,18 +22,18 @@ const TAGS: u16 = 12;
 
 /// Network `n` has segments `2n` and `2n + 1`, and each of those one of two carriers.
 fn segment_of(network: u16, second: bool, changed: bool) -> Segment {
-    let carrier = match (network, second, changed) {
+    let segment_type = match (network, second, changed) {
         (0, false, false) => vxlan(7),
         (0, false, true) => vxlan(8),
         (0, true, _) => vlan(300 + u16::from(changed)),
-        (1, false, _) => Carrier::new("gre", None, Some(7)).unwrap(),
+        (1, false, _) => SegmentType::new("gre", None, Some(7)).unwrap(),
         (1, true, false) => vxlan(9),
-        (1, true, true) => Carrier::new("geneve", None, Some(9)).unwrap(),
-        (_, false, _) => Carrier::Local,
-        (_, true, false) => Carrier::new("flat", Some("physnet1"), None).unwrap(),
-        (_, true, true) => Carrier::new("flat", Some("unmapped"), None).unwrap(),
+        (1, true, true) => SegmentType::new("geneve", None, Some(9)).unwrap(),
+        (_, false, _) => SegmentType::Local,
+        (_, true, false) => SegmentType::new("flat", Some("physnet1"), None).unwrap(),
+        (_, true, true) => SegmentType::new("flat", Some("unmapped"), None).unwrap(),
     };
-    segment(2 * network + u16::from(second), carrier)
+    segment(2 * network + u16::from(second), segment_type)
 }
 
 fn seldom() -> impl Strategy<Value = bool> {
@@ -73,7 +73,7 @@ fn port_fact() -> impl Strategy<Value = Fact> {
             })
         },
     );
-    let missing = (0..PORTS, lacking()).prop_map(|(id, port)| Fact::Port(port_id(id), port));
+    let missing = (0..PORTS, lacking()).prop_map(|(id, port)| resource::<Port>(port_id(id), port));
     prop_oneof![5 => described, 1 => missing]
 }
 
@@ -81,17 +81,21 @@ fn network_fact() -> impl Strategy<Value = Fact> {
     let described = (0..NETWORKS, seldom(), seldom(), seldom()).prop_map(|(id, a, b, broken)| {
         let mut segments = vec![segment_of(id, false, a), segment_of(id, true, b)];
         if broken {
-            segments[1].carrier = Err("junk".into());
+            segments[1].segment_type = Err("junk".into());
         }
         network(id, segments)
     });
-    let missing = (0..NETWORKS, lacking()).prop_map(|(id, it)| Fact::Network(network_id(id), it));
+    let missing = (0..NETWORKS, lacking())
+        .prop_map(|(id, it)| resource::<model::Network>(network_id(id), it));
     prop_oneof![5 => described, 1 => missing]
 }
 
 /// The port as given, or as the switch shows it at some other moment.
 fn disturbed(port: impl Strategy<Value = SwitchPort>) -> impl Strategy<Value = Option<SwitchPort>> {
-    let ofport = option::weighted(0.2, select(&[Ofport::Pending, Ofport::Failed][..]));
+    let ofport = option::weighted(
+        0.2,
+        select(&[OfportState::Pending, OfportState::Failed][..]),
+    );
     let port = (port, ofport, seldom()).prop_map(|(port, ofport, unsettled)| SwitchPort {
         ofport: ofport.unwrap_or(port.ofport),
         settled: !unsettled,
@@ -110,11 +114,11 @@ fn vif_fact() -> impl Strategy<Value = Fact> {
     let parts = (0..PORTS, left_on, option::weighted(0.3, tagging), seldom());
     let vif = parts.prop_map(|(id, left_on, tagging, nameless)| {
         let mut port = match left_on {
-            Some(((on, segment), tag)) => inherited_vif(id, on, segment.carrier.unwrap(), tag),
+            Some(((on, segment), tag)) => inherited_vif(id, on, segment.segment_type.unwrap(), tag),
             None => new_vif(id),
         };
         port.tagging = tagging.unwrap_or(port.tagging);
-        if let (Role::Vif(vif), true) = (&mut port.role, nameless) {
+        if let (PortRole::Vif(vif), true) = (&mut port.role, nameless) {
             vif.id = None;
         }
         port
@@ -155,7 +159,7 @@ fn other_switch_fact() -> impl Strategy<Value = Fact> {
         ("int-br-old", BridgeId::Integration, "phy-br-old"),
     ];
     let patch = (select(ends.to_vec()), 100..110u32).prop_flat_map(|((name, on, peer), ofport)| {
-        let port = switch_port(on, ofport, Role::Patch { peer: peer.into() });
+        let port = switch_port(on, ofport, PortRole::Patch { peer: peer.into() });
         disturbed(Just(port)).prop_map(move |port| Fact::SwitchPort(name.into(), port))
     });
     prop_oneof![foreigner, tunnel, patch]
@@ -163,7 +167,6 @@ fn other_switch_fact() -> impl Strategy<Value = Fact> {
 
 fn mesh_fact() -> impl Strategy<Value = Fact> {
     prop_oneof![
-        tunnel_type().prop_map(Fact::MeshRequested),
         (tunnel_type(), vec(host_address(), 0..4)).prop_map(|(kind, all)| Fact::Mesh(kind, all)),
         (any_peer(), any::<bool>()).prop_map(|(peer, present)| Fact::MeshPeer(peer, present)),
     ]
@@ -173,10 +176,10 @@ fn fdb_fact() -> impl Strategy<Value = Fact> {
     let pair = || (20..24u8, 20..24u8).prop_map(|(guest, ip)| (mac(guest), guest_ip(ip)));
     let entries = || {
         let entry = option::of(pair())
-            .prop_map(|pair| pair.map_or(FdbEntry::Flood, |(mac, ip)| FdbEntry::Station(mac, ip)));
+            .prop_map(|pair| pair.map_or(FdbEntry::Flood, |(mac, ip)| FdbEntry::Unicast(mac, ip)));
         (any_segment(), vec((host_address(), entry), 0..5)).prop_map(
             |((on, segment), entries)| -> FdbEntries {
-                fdb(on, segment.carrier.unwrap(), &entries)
+                fdb(on, segment.segment_type.unwrap(), &entries)
             },
         )
     };
@@ -187,10 +190,8 @@ fn fdb_fact() -> impl Strategy<Value = Fact> {
         vec(pair(), 0..2),
     );
     prop_oneof![
-        4 => (1..=TAGS).prop_map(|tag| Fact::TableRequested(local(tag))),
-        3 => entries().prop_map(Fact::Table),
-        1 => entries().prop_map(Fact::PartialTable),
-        1 => Just(Fact::TablesStale),
+        3 => entries().prop_map(Fact::FdbTable),
+        1 => entries().prop_map(Fact::PartialFdbTable),
         3 => entries().prop_map(Fact::FdbAdd),
         3 => entries().prop_map(Fact::FdbRemove),
         1 => change.prop_map(|(on, host, before, after)| {
@@ -206,7 +207,7 @@ fn inherited_flows() -> impl Strategy<Value = Fact> {
 
 fn routing_fact() -> impl Strategy<Value = Fact> {
     let macs =
-        (OWN..=2, subsequence(vec![3, 4, 5], 0..=3)).prop_map(|(own, others)| Fact::HostMacs {
+        (OWN..=2, subsequence(vec![3, 4, 5], 0..=3)).prop_map(|(own, others)| Fact::DvrMacs {
             own: host_mac(own),
             others: others.into_iter().map(host_mac).collect(),
         });
@@ -224,10 +225,10 @@ fn rejection() -> impl Strategy<Value = Fact> {
             .prop_map(|port| Owner::Port(crate::trunks::inner(port, port < super::trunks::TRUNKS))),
         (1..=TAGS).prop_map(|tag| Owner::Network(local(tag))),
         any_peer().prop_map(Owner::Peer),
-        (1..=TAGS, 20..24u8).prop_map(|(tag, guest)| Owner::Station(local(tag), mac(guest))),
-        (0..GROUPS).prop_map(|group| Owner::Rules(group_id(group))),
+        (1..=TAGS, 20..24u8).prop_map(|(tag, guest)| Owner::RemoteMac(local(tag), mac(guest))),
+        (0..GROUPS).prop_map(|group| Owner::SecurityGroup(group_id(group))),
         Just(Owner::Bridge(PHYSICAL)),
-        Just(Owner::Host(host_mac(3))),
+        Just(Owner::DvrHost(host_mac(3))),
     ];
     (owner, option::weighted(0.3, Just("full".into())))
         .prop_map(|(owner, reason)| Fact::Rejected(owner, reason))
@@ -247,8 +248,8 @@ fn policy_fact() -> impl Strategy<Value = Fact> {
     ];
     let remote = option::of(set()).prop_map(|set| set.map_or(Remote::Anywhere, Remote::Set));
     let direction = select(&[Direction::Ingress, Direction::Egress][..]);
-    let allowance =
-        (select(services), remote, direction).prop_map(|(service, remote, direction)| Allowance {
+    let spec =
+        (select(services), remote, direction).prop_map(|(service, remote, direction)| RuleSpec {
             direction,
             ..admit(service, remote)
         });
@@ -258,22 +259,27 @@ fn policy_fact() -> impl Strategy<Value = Fact> {
     });
     let device = (0..PORTS)
         .prop_map(|port| netfilter::Device::new(&tap(port).replace("qvo", "tap")).unwrap());
+    let device_rules = option::of(any::<bool>()).prop_map(|filters| match filters {
+        None => DeviceRules::Missing,
+        Some(false) => DeviceRules::AcceptAll,
+        Some(true) => DeviceRules::Filter,
+    });
     prop_oneof![
-        4 => (0..GROUPS, any::<bool>(), vec(allowance, 0..3)).prop_map(|(id, stateful, rules)| group(id, stateful, rules)),
+        4 => (0..GROUPS, any::<bool>(), vec(spec, 0..3)).prop_map(|(id, stateful, rules)| group(id, stateful, rules)),
         1 => (0..GROUPS, lacking()).prop_map(|(id, group)| Fact::Policy(PolicyChange::Group(group_id(id), group))),
         4 => (0..PORTS, subsequence(Vec::from_iter(0..GROUPS), 0..3)).prop_map(|(port, groups)| port_groups(port, &groups)),
         1 => (0..PORTS).prop_map(|port| Fact::Policy(PolicyChange::PortGroups(port_id(port), None))),
         4 => (set(), member, any::<bool>()).prop_map(|(set, member, present)| Fact::Policy(PolicyChange::Member(set, member, present))),
-        2 => (device, option::of(any::<bool>())).prop_map(|(device, guarded)| Fact::Guarded(device, guarded)),
+        2 => (device, device_rules).prop_map(|(device, rules)| Fact::DeviceRules(device, rules)),
         1 => option::weighted(0.2, Just("off".into())).prop_map(Fact::BridgingFault),
     ]
 }
 
 fn qos_fact() -> impl Strategy<Value = Fact> {
     let policies =
-        [neutron::QosPolicy::default(), crate::qos::every_rule()].map(|it| Known::Is(it.into()));
+        [model::QosPolicy::default(), crate::qos::every_rule()].map(|it| Known::Is(it.into()));
     let rules = prop_oneof![5 => select(policies.to_vec()), 1 => lacking()];
-    (0..PORTS, rules).prop_map(|(port, rules)| Fact::Qos(port_id(port), rules))
+    (0..PORTS, rules).prop_map(|(port, rules)| resource::<model::QosPolicy>(port_id(port), rules))
 }
 
 pub fn fact() -> impl Strategy<Value = Fact> {

@@ -6,8 +6,10 @@ mod trunks;
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
-use neutron::{Known, Port, PortId, SegmentId, TunnelType};
-use plan::{Awaited, Fact, LocalVlan, Owner, PortState, Role, Row, Scope, SwitchPort, Tagging};
+use model::{Known, Port, PortId, SegmentId, TunnelType};
+use plan::{
+    Awaited, Fact, HoldScope, LocalVlan, Owner, PortRole, PortState, Row, SwitchPort, Tagging,
+};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
@@ -38,7 +40,9 @@ struct History {
 impl History {
     fn step(&mut self, fact: Fact, then: Then) {
         match &fact {
-            Fact::Port(id, port) => drop(self.ports.insert(*id, port.clone())),
+            Fact::Resource(update) if let Some((id, port)) = update.get::<Port>() => {
+                self.ports.insert(id, port.clone());
+            }
             Fact::BridgingFault(fault) => self.bridges_unfiltered = fault.is_some(),
             Fact::Rejected(owner, _) => drop(self.rejected.insert(owner.clone())),
             _ => {}
@@ -79,20 +83,19 @@ impl History {
         }
         for (owner, plan) in &self.host.plans {
             self.reached.extend(trunks::check(&self.host, plan));
-            let restores = plan
-                .flows
-                .iter()
-                .any(|(bridge, flow)| matches!(Scope::of(*bridge, flow), Some(Scope::RoutedTo(_))));
+            let restores = plan.flows.iter().any(|(bridge, flow)| {
+                matches!(HoldScope::of(*bridge, flow), Some(HoldScope::RoutedTo(_)))
+            });
             self.reached.extend(plan.meters.first().map(|_| "metered"));
             self.reached.extend(restores.then_some("routed"));
             self.reached.extend(match owner {
-                Owner::Rules(_) | Owner::Rule(..) => Some("rules"),
+                Owner::SecurityGroup(_) | Owner::Rule(..) => Some("rules"),
                 Owner::Member(..) => Some("member"),
                 _ if plan.flows.is_empty() => None,
-                Owner::Host(_) => Some("host"),
+                Owner::DvrHost(_) => Some("host"),
                 Owner::Peer(_) => Some("tunnel"),
-                Owner::Station(..) => Some("station"),
-                Owner::Neighbour(..) => Some("neighbour"),
+                Owner::RemoteMac(..) => Some("station"),
+                Owner::ArpEntry(..) => Some("neighbour"),
                 Owner::Network(_) if !plan.holds.is_empty() => Some("inherited table"),
                 _ => None,
             });
@@ -145,13 +148,16 @@ impl History {
                 PortState::Awaiting(Awaited::Tag | Awaited::Link(_) | Awaited::Mesh(_)),
                 [Row::Access { .. }],
             ) => "opening",
+            (PortState::Awaiting(Awaited::QosPolicy), [Row::Access { .. }]) => {
+                assert!(matches!(port.tagging, Tagging::Access(_)), "{port:?}");
+                "open without its policy"
+            }
             (
                 PortState::Awaiting(
                     Awaited::Port
                     | Awaited::Network(_)
                     | Awaited::SecurityGroups
-                    | Awaited::HostMac
-                    | Awaited::QosPolicy,
+                    | Awaited::HostMac,
                 ),
                 [],
             ) if was_left_forwarding => "held",
@@ -171,7 +177,7 @@ impl History {
                 | PortState::Awaiting(Awaited::LocalVlan | Awaited::ConntrackZone | Awaited::Filters),
                 [Row::Dead],
             ) => "closed",
-            (PortState::Closed(plan::Closure::LeftTrunk), [Row::Absent]) => "left its trunk",
+            (PortState::Closed(plan::DownReason::LeftTrunk), [Row::Absent]) => "left its trunk",
             _ => panic!("{port:?} has the plan {plan:?}"),
         }
     }
@@ -180,13 +186,13 @@ impl History {
     fn end(&mut self, mode: Mode) {
         let mut facts = vec![Fact::InheritedTunnelFlows(vec![flood_flow(1, &[2])])];
         for (name, port) in &self.host.switch {
-            if mode == Mode::NoTunnels || !matches!(port.role, Role::Tunnel { .. }) {
+            if mode == Mode::NoTunnels || !matches!(port.role, PortRole::Tunnel { .. }) {
                 facts.push(Fact::SwitchPort(name.clone(), None));
             }
         }
         facts.extend(trunks::all_gone());
         for kind in TunnelType::ALL {
-            facts.extend([Fact::MeshRequested(kind), Fact::Mesh(kind, Vec::new())]);
+            facts.push(Fact::Mesh(kind, Vec::new()));
         }
         let rejected = self.rejected.iter().cloned();
         facts.extend(rejected.map(|owner| Fact::Rejected(owner, None)));
@@ -195,7 +201,7 @@ impl History {
         let mut unused = Host::new(mode);
         unused.hear([host_macs(&[])]);
         assert_eq!(self.host.plans, unused.plans);
-        assert_eq!(self.host.planner.tables_wanted().count(), 0);
+        assert_eq!(self.host.planner.incomplete_fdb_tables().count(), 0);
     }
 }
 
@@ -294,6 +300,12 @@ fn with_either_firewall() {
 fn with_qos() {
     run_histories(
         Mode::Qos,
-        &["tunnel", "station", "inherited table", "metered"],
+        &[
+            "tunnel",
+            "station",
+            "inherited table",
+            "metered",
+            "open without its policy",
+        ],
     );
 }

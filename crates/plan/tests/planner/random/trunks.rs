@@ -1,9 +1,9 @@
 //! Random facts about trunks and ancillary bridges.
 
-use neutron::Known;
+use model::Known;
 use openflow::OfPort;
-use plan::trunk::{self, End, Progress};
-use plan::{AncillaryPort, Closure, Fact, Ofport, Owner, OwnerPlan, PortState, Row};
+use plan::trunk::{self, End, WiringState};
+use plan::{AncillaryPort, DownReason, Fact, OfportState, Owner, OwnerPlan, PortState, Row};
 use proptest::collection::{btree_map, vec};
 use proptest::option;
 use proptest::prelude::*;
@@ -41,7 +41,7 @@ fn bridge() -> impl Strategy<Value = Fact> {
 pub fn fact() -> impl Strategy<Value = Fact> {
     let subports = btree_map(TRUNKS..PORTS, 0..4u16, 0..3).prop_map(Vec::from_iter);
     let lacking = select(vec![Known::Unknown, Known::Absent]);
-    let ofport = select(vec![Ofport::Failed, Ofport::Valid(OfPort(1))]);
+    let ofport = select(vec![OfportState::Failed, OfportState::Valid(OfPort(1))]);
     let ancillary = (0..PORTS, ofport).prop_map(|(id, ofport)| AncillaryPort {
         id: port_id(id),
         incarnation: 0,
@@ -50,7 +50,7 @@ pub fn fact() -> impl Strategy<Value = Fact> {
     prop_oneof![
         3 => bridge(),
         4 => (0..TRUNKS, subports).prop_map(|(parent, subports)| described(parent, &subports)),
-        1 => (0..TRUNKS, lacking).prop_map(|(parent, it)| Fact::Trunk(port_id(parent), it)),
+        1 => (0..TRUNKS, lacking).prop_map(|(parent, it)| resource::<model::Trunk>(port_id(parent), it)),
         1 => (0..TRUNKS).prop_map(|number| Fact::TrunkAbandoned(bridge_name(number))),
         1 => (0..PORTS, any::<bool>()).prop_map(|(port, present)| {
             Fact::SwitchPort(inner(port, port < TRUNKS), present.then(|| new_vif(port)))
@@ -76,11 +76,11 @@ pub fn check(host: &Host, plan: &OwnerPlan) -> Option<&'static str> {
         &plan.status.as_ref().unwrap().state
     };
     match &standing.progress {
-        Progress::Wired => {
+        WiringState::Wired => {
             let pairs = wiring.pairs.iter();
             for (outer, _) in pairs.filter(|(_, pair)| !standing.unbound.contains(&pair.port)) {
                 let state = state(outer);
-                let is_down = *state == PortState::Closed(Closure::AdminDown);
+                let is_down = *state == PortState::Closed(DownReason::AdminDown);
                 assert!(
                     is_down || matches!(state, PortState::Forwarding(_)),
                     "{state:?}"
@@ -88,9 +88,9 @@ pub fn check(host: &Host, plan: &OwnerPlan) -> Option<&'static str> {
             }
             Some("wired trunk")
         }
-        Progress::Failed(closure) => {
+        WiringState::Failed(down_reason) => {
             let state = state(&trunk::outer_name(standing.parent, true));
-            assert_eq!(*state, PortState::Closed(closure.clone()));
+            assert_eq!(*state, PortState::Closed(down_reason.clone()));
             Some("failed trunk")
         }
         _ => None,

@@ -1,0 +1,28 @@
+//! The agent's one path: facts, plan, diff with the switch, bundle, barrier, report.
+//!
+//! There is no I/O here. [`Agent::handle`] takes in events, and [`Agent::step`] does whatever they
+//! made possible, so start-up, a plugged port and a restarted switch all run the same code.
+
+mod agent;
+mod inspect;
+mod mark;
+mod messages;
+pub mod metrics;
+mod options;
+pub mod report;
+mod reports;
+mod server;
+mod sources;
+mod support;
+mod targets;
+
+pub use agent::Agent;
+pub use mark::Mark;
+pub use messages::{
+    BridgeEvent, BridgeIdentity, CallError, CallId, ConnectionId, DatabaseEvent, DiskEvent, Effect,
+    Event, HostChange, HostEvent, NetfilterEvent, NetfilterRequest, Refusal, SavedFacts,
+    ServerEvent,
+};
+pub use options::Options;
+pub use sources::switch::snooping::digest::Digest;
+pub use support::context::StepContext;

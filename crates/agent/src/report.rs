@@ -1,0 +1,242 @@
+//! What the agent tells of itself. As JSON these are an interface: keys may be added, never changed.
+
+use std::net::IpAddr;
+
+use model::{GroupId, NetworkId, Packet, PortId, RuleId, TunnelType};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub host: String,
+    pub uptime_seconds: u64,
+    /// Nothing is awaited.
+    pub ready: bool,
+    pub awaiting: Vec<String>,
+    pub links: Vec<Link>,
+    pub firewall: String,
+    /// `None` from an agent that is older than `filter_multicast`.
+    pub firewall_options: Option<FirewallOptions>,
+    pub ports: PortCounts,
+    pub networks: usize,
+    pub tunnels: usize,
+    pub paused_seconds: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct FirewallOptions {
+    pub honor_stateless_groups: bool,
+    pub filter_multicast: bool,
+}
+
+impl Status {
+    pub fn summary(&self) -> String {
+        match self.ready {
+            true => "ready".into(),
+            false => format!("awaiting {}", self.awaiting.join(", ")),
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Link {
+    pub kind: LinkKind,
+    pub name: String,
+    pub up: bool,
+    pub detail: String,
+    /// For a bridge.
+    pub flows: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LinkKind {
+    Ovsdb,
+    Bridge,
+    Broker,
+    Server,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct PortCounts {
+    pub up: usize,
+    pub waiting: usize,
+    pub down: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Up,
+    Waiting,
+    Down,
+    /// It is no longer on the switch.
+    Removed,
+}
+
+impl State {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Up => "up",
+            Self::Waiting => "waiting",
+            Self::Down => "down",
+            Self::Removed => "removed",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Port {
+    /// `None` if its `iface-id` is not a UUID.
+    pub id: Option<PortId>,
+    pub name: String,
+    pub state: State,
+    pub reason: String,
+    pub ofport: Option<u32>,
+    pub local_vlan: Option<u16>,
+    pub network: Option<NetworkId>,
+    pub segment: Option<String>,
+    pub mac: Option<String>,
+    pub addresses: Vec<IpAddr>,
+    pub device_owner: Option<String>,
+    /// Whether the server last showed it as ACTIVE.
+    pub active_on_server: Option<bool>,
+    /// `None` if no group applies.
+    pub security_groups: Option<Vec<GroupId>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Network {
+    pub id: NetworkId,
+    pub local_vlan: u16,
+    pub network_type: String,
+    pub physical_network: Option<String>,
+    pub segmentation_id: Option<u32>,
+    pub ports: usize,
+    /// Under l2population: whether the table has come, and the hosts in it.
+    pub has_table: Option<bool>,
+    pub peers: Option<Vec<IpAddr>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Tunnel {
+    pub name: String,
+    pub tunnel_type: TunnelType,
+    pub remote_ip: IpAddr,
+    pub ofport: Option<u32>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Flow {
+    pub bridge: String,
+    pub table: u8,
+    pub table_name: Option<String>,
+    /// As `ovs-ofctl add-flow` takes it.
+    pub flow: String,
+    /// Empty for an earlier agent's flow that is held.
+    pub owners: Vec<String>,
+    pub installed: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FlowFilter {
+    All,
+    Port(String),
+    Network(String),
+    Group(String),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    pub port: Port,
+    /// What the server asks for, and the port runs without.
+    #[serde(default)]
+    pub warnings: Vec<String>,
+    pub groups: Vec<Group>,
+    pub history: Vec<Step>,
+    pub flows: Vec<Flow>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Group {
+    pub id: GroupId,
+    pub stateful: bool,
+    pub rules: Vec<Rule>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Rule {
+    pub id: RuleId,
+    pub group: GroupId,
+    pub text: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Step {
+    pub seconds_ago: f64,
+    /// Since the step before.
+    pub took_ms: Option<f64>,
+    pub event: String,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub subject: &'static str,
+    pub outcome: Outcome,
+    pub detail: String,
+    /// The port whose traffic would stop.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<PortId>,
+    /// What would keep that traffic.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub commands: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Ok,
+    Notice,
+    /// A takeover would do this.
+    Change,
+    NotChecked,
+    Problem,
+}
+
+/// What `ferrule trace` needs of the agent to question the switch. Not an interface.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TracePlan {
+    pub packet: Packet,
+    /// One, or two if a router is between the ports.
+    pub legs: Vec<Leg>,
+    /// The integration bridge first.
+    pub bridges: Vec<(plan::BridgeId, String)>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Leg {
+    pub in_port: u32,
+    pub vlan: Option<u16>,
+    pub source_mac: String,
+    pub destination_mac: String,
+    pub sender: Option<End>,
+    pub receiver: Option<End>,
+    /// The bridge by which the network leaves this host.
+    pub uplink: Option<String>,
+    /// The device and the MAC of a router's interface on this host and network.
+    pub router: Option<(String, String)>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct End {
+    pub port: Port,
+    /// The guest's interface, which for a trunk is not the port.
+    pub device: String,
+    pub is_filtered_by_iptables: bool,
+    /// What iptables makes of the packet before it comes to the rules.
+    pub fixed_verdict: Option<bool>,
+    /// The rules that allow the packet here.
+    pub allowing: Vec<Rule>,
+}

@@ -1,0 +1,144 @@
+//! Where the other hosts are: the full mesh, or l2population's forwarding entries.
+
+mod endpoints;
+mod fdb_sync;
+mod missing_fdb;
+mod tunnel_sync;
+
+use neutron::{Notification, topics};
+use plan::{Config, Fact, Planner};
+
+use self::endpoints::Endpoints;
+use self::fdb_sync::FdbSync;
+use self::missing_fdb::MissingFdbDetector;
+use self::tunnel_sync::TunnelSync;
+use super::resync::Resync;
+use super::source::{Shared, Source};
+use crate::support::answer::Answer;
+use crate::support::context::StepContext;
+
+pub(super) struct Tunnels {
+    endpoints: Endpoints,
+    tunnel_sync: TunnelSync,
+    fdb_sync: FdbSync,
+    missing: MissingFdbDetector,
+}
+
+impl Tunnels {
+    pub fn new() -> Self {
+        Self {
+            endpoints: Endpoints::default(),
+            tunnel_sync: TunnelSync::new(),
+            fdb_sync: FdbSync::default(),
+            missing: MissingFdbDetector::default(),
+        }
+    }
+}
+
+impl Source for Tunnels {
+    fn topics(&self, config: &Config) -> Vec<String> {
+        let mut names = vec![topics::TUNNEL_UPDATE.into(), topics::TUNNEL_DELETE.into()];
+        if config.l2_population() {
+            names.push(topics::L2POPULATION.into());
+        }
+        names
+    }
+
+    fn notified(&mut self, cast: &Notification, shared: &mut Shared<'_>, cx: &mut StepContext) {
+        let fdb = &mut self.fdb_sync;
+        match cast {
+            Notification::Push(objects) => {
+                for object in &objects.0 {
+                    self.missing.pushed(object, shared.host, shared.planner, cx);
+                }
+            }
+            &Notification::TunnelUpdate(peer) => self.tunnel_sync.heard(peer, true, cx),
+            &Notification::TunnelDelete(peer) => {
+                self.endpoints.deleted(peer.address);
+                self.tunnel_sync.heard(peer, false, cx);
+            }
+            Notification::FdbTables(tables) => {
+                for table in tables {
+                    fdb.table_came(table.clone(), &mut self.endpoints, shared.planner, cx);
+                }
+            }
+            Notification::FdbAdd(all) => all
+                .iter()
+                .for_each(|it| fdb.heard(it.network, Fact::FdbAdd(it.clone()), cx)),
+            Notification::FdbRemove(all) => all
+                .iter()
+                .for_each(|it| fdb.heard(it.network, Fact::FdbRemove(it.clone()), cx)),
+            Notification::FdbUpdate(all) => all
+                .iter()
+                .for_each(|it| fdb.heard(it.network, Fact::FdbUpdate(it.clone()), cx)),
+            _ => {}
+        }
+    }
+
+    fn answered(&mut self, answer: &Answer, shared: &mut Shared<'_>, cx: &mut StepContext) {
+        self.tunnel_sync.answered(answer, &mut self.endpoints, cx);
+        self.fdb_sync
+            .remote_ports_pulled(answer, &mut self.endpoints, shared, cx);
+        self.fdb_sync.down_ports_pulled(
+            answer,
+            &mut self.endpoints,
+            &mut self.tunnel_sync,
+            shared.planner,
+            cx,
+        );
+    }
+
+    fn step(&mut self, shared: &mut Shared<'_>, cx: &mut StepContext) {
+        for vlan in self.missing.step(shared.planner, cx) {
+            self.fdb_sync.mark_stale(vlan);
+        }
+        // The server announces a port at the tunnel address that it has from our state report.
+        if shared.is_registered {
+            self.tunnel_sync.step(shared.planner.config(), cx);
+            self.fdb_sync.step(&self.endpoints, shared, cx);
+        }
+    }
+
+    fn reset_backoff(&mut self) {
+        self.tunnel_sync.reset_backoff();
+    }
+
+    fn resync(&mut self, resync: Resync, shared: &mut Shared<'_>, _: &mut StepContext) {
+        let planner = shared.planner;
+        match resync {
+            Resync::OwnPolicy => self.fdb_sync.start_over(),
+            Resync::Rest => {
+                self.fdb_sync.start_over();
+                planner
+                    .fdb_vlans()
+                    .for_each(|vlan| self.fdb_sync.mark_stale(vlan));
+                // Only the full mesh depends on the announcements that a gap may have lost.
+                if !planner.config().l2_population() {
+                    self.tunnel_sync.register();
+                }
+            }
+            Resync::Audit => self
+                .missing
+                .audit(planner)
+                .for_each(|vlan| self.fdb_sync.mark_stale(vlan)),
+            Resync::Registration => self.tunnel_sync.register(),
+        }
+    }
+
+    /// Under other tunnel options all is asked for again, and the switch keeps its flows meanwhile.
+    fn replay(&mut self, old: &Planner, shared: &mut Shared<'_>, cx: &mut StepContext) {
+        if old.config().tunnels == shared.planner.config().tunnels {
+            self.tunnel_sync.replay(cx);
+        } else {
+            *self = Self::new();
+        }
+    }
+
+    fn replay_by_vlan(&mut self, old: &Planner, shared: &mut Shared<'_>, cx: &mut StepContext) {
+        if old.config().tunnels == shared.planner.config().tunnels {
+            for table in old.complete_fdb_tables() {
+                cx.learn(Fact::FdbTable(table));
+            }
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! The edits that bring one bridge or port to its wanted row. What is already so is not written.
+
+use model::PortId;
+use openflow::OfPort;
+use ovsdb::{BridgeSettings, Controller};
+
+use plan::{BridgeId, BridgeRow, Row, Tagging, VlanRecord};
+
+use super::editor::{EDITED, RIGHT, RowEditor, RowState, WAITING};
+use super::trunk_edits::TrunkEditor;
+use crate::mark;
+use crate::support::ovsdb_rows::{sole_interface, tagging};
+
+/// The stock agent needs the first two, and we need the last.
+const PROTOCOLS: [&str; 3] = ["OpenFlow10", "OpenFlow13", "OpenFlow14"];
+/// The least that OVS allows. With its default, a restarted agent would wait up to 8 s for a bridge.
+const MAX_BACKOFF_MS: i64 = 1000;
+const IPTABLES_CLEANED: &str = "iptables_cleaned";
+
+impl RowEditor<'_> {
+    pub fn bring_to(mut self, row: &Row) -> RowState {
+        let state = match row {
+            Row::Bridge(row) => self.bridge(*row),
+            Row::Patch { bridge, peer } => self.patch(*bridge, peer),
+            Row::Veth { bridge, peer } => self.veth(*bridge, peer),
+            Row::Tunnel { kind, options } => self.interface(BridgeId::Tunnel, kind, options),
+            Row::Absent => self.remove(),
+            Row::Access {
+                id,
+                ofport,
+                record,
+                tx_steering,
+            } => {
+                let steered = self
+                    .steering(*tx_steering)
+                    .is_some_and(|state| state.edited);
+                self.open(*id, *ofport, record).map(|state| RowState {
+                    edited: state.edited || steered,
+                    is_right: state.is_right && !steered,
+                    ..state
+                })
+            }
+            Row::Dead => self.close(),
+            Row::Trunk(wiring) => {
+                let integration_bridge = &self.config.integration_bridge;
+                let edited = self.trunk().wire(wiring, integration_bridge);
+                edited.map(|edited| if edited { EDITED } else { RIGHT })
+            }
+            Row::NoTrunkBridge => self.trunk().delete().map(|()| EDITED),
+        };
+        // What is missing now is looked at again when the database changes.
+        state.unwrap_or_default()
+    }
+
+    fn trunk(&mut self) -> TrunkEditor<'_> {
+        TrunkEditor {
+            replica: self.replica,
+            bridge: self.name,
+            transaction: self.transaction,
+        }
+    }
+
+    fn bridge(&mut self, row: BridgeRow) -> Option<RowState> {
+        let id = row.id;
+        let other_config = [
+            ("mac-table-size", self.config.mac_table_size.to_string()),
+            ("disable-in-band", "true".into()),
+        ];
+        let mut settings = BridgeSettings {
+            fail_mode: Some("secure".into()),
+            datapath_type: Some(self.config.datapath_type.as_str().into()),
+            protocols: PROTOCOLS.map(String::from).into(),
+            other_config: other_config
+                .map(|(key, value)| (key.to_owned(), value))
+                .into(),
+        };
+        if row.iptables_cleaned == Some(true) {
+            (settings.other_config).insert(IPTABLES_CLEANED.into(), "true".into());
+        }
+        let controller = Controller {
+            target: self.config.controller_target.clone(),
+            max_backoff: Some(MAX_BACKOFF_MS),
+            inactivity_probe: mark::probe_ms(self.config.inactivity_probe, self.mark),
+            connection_mode: None,
+        };
+        let Some((uuid, bridge)) = self.replica.bridge_named(self.name) else {
+            // Only the operator knows which uplink a physical bridge needs.
+            return (!matches!(id, BridgeId::Physical(_))).then(|| {
+                self.transaction
+                    .add_bridge(self.name, &settings, controller);
+                EDITED
+            });
+        };
+
+        let datapath_type = if bridge.datapath_type.is_empty() {
+            "system"
+        } else {
+            &bridge.datapath_type
+        };
+        settings
+            .fail_mode
+            .take_if(|mode| bridge.fail_mode.as_ref() == Some(mode));
+        settings
+            .datapath_type
+            .take_if(|wanted| wanted == datapath_type);
+        settings
+            .protocols
+            .retain(|protocol| !bridge.protocols.contains(protocol));
+        settings
+            .other_config
+            .retain(|key, value| bridge.other_config.get(key) != Some(value));
+        self.transaction.set_bridge(uuid, &settings);
+        let mut edited = settings != BridgeSettings::default();
+        edited |= id == BridgeId::Integration && self.snooping(uuid, bridge);
+        if row.iptables_cleaned == Some(false) && bridge.other_config.contains_key(IPTABLES_CLEANED)
+        {
+            (self.transaction).remove_bridge_other_config(uuid, IPTABLES_CLEANED);
+            edited = true;
+        }
+
+        // A controller is changed in place: OVS flushes the flows of a bridge that loses its last.
+        let mut controllers = bridge
+            .controller
+            .iter()
+            .filter_map(|&uuid| Some((uuid, self.replica.controller(uuid)?)));
+        match controllers.find(|(_, found)| found.target == controller.target) {
+            Some((uuid, found)) => {
+                let controller = Controller {
+                    connection_mode: found.connection_mode.clone(),
+                    ..controller
+                };
+                if controller != *found {
+                    self.transaction.update_controller(uuid, controller);
+                    edited = true;
+                }
+            }
+            None => {
+                self.transaction.add_controller(uuid, controller);
+                edited = true;
+            }
+        }
+        Some(if edited { EDITED } else { RIGHT })
+    }
+
+    fn remove(&mut self) -> Option<RowState> {
+        let (uuid, _) = self.port()?;
+        if !self.flows_are_in {
+            return Some(WAITING);
+        }
+        self.transaction
+            .delete_port(self.replica.bridge_of(uuid)?, uuid);
+        Some(EDITED)
+    }
+
+    fn open(&mut self, id: PortId, ofport: OfPort, record: &VlanRecord) -> Option<RowState> {
+        let (uuid, port) = self.port()?;
+        let tagged = tagging(port) == Tagging::Access(record.vlan);
+        let other_config = record.to_other_config();
+        if tagged
+            && VlanRecord::KEYS
+                .iter()
+                .all(|&key| port.other_config.get(key) == other_config.get(key))
+        {
+            return Some(RIGHT);
+        }
+        if !self.flows_are_in {
+            let edited = !tagged && self.close()?.edited;
+            return Some(RowState { edited, ..WAITING });
+        }
+        // The filters are for this port on this ofport: if either has changed, the tag must not land.
+        let (interface, found) = sole_interface(self.replica, port)?;
+        let iface_id = found
+            .external_ids
+            .get("iface-id")
+            .filter(|found| found.parse() == Ok(id))?;
+        self.transaction
+            .expect_interface(interface, ofport.0.into(), ("iface-id", iface_id));
+        self.transaction
+            .set_port_vlan(uuid, Some(record.vlan.tag()), None, &[]);
+        self.transaction
+            .edit_port_other_config(uuid, &other_config, VlanRecord::KEYS);
+        Some(EDITED)
+    }
+}

@@ -1,0 +1,43 @@
+//! Why the agent, or one of its helpers, cannot run.
+
+use std::io;
+use std::net::SocketAddr;
+
+use agent::Refusal;
+
+use crate::settings::SettingsError;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Settings(#[from] SettingsError),
+    #[error("cannot start logging: {0}")]
+    Log(String),
+    #[error("cannot start: {0}")]
+    Runtime(#[from] io::Error),
+    #[error(
+        "cannot listen for OpenFlow on {address}: {cause}. If another agent runs on this host, stop it; \
+         otherwise see [ovs] of_listen_address and of_listen_port"
+    )]
+    Listen {
+        address: SocketAddr,
+        cause: io::Error,
+    },
+    #[error("cannot subscribe to the server's messages: {0}")]
+    Subscribe(#[from] oslo::messaging::Error),
+    #[error("the iptables_hybrid firewall cannot work: {0}")]
+    Netfilter(netfilter::Error),
+    #[error(
+        "the iptables_hybrid firewall cannot work: {cause}. The agent needs that helper because it lacks \
+         {missing}: add that to its ambient capabilities, or let [agent] root_helper run the helper as root \
+         (for neutron-rootwrap, install ferrule.filters)"
+    )]
+    Helper {
+        missing: String,
+        cause: netfilter::Error,
+    },
+    #[error("cannot serve the agent's request: {0}")]
+    Request(io::Error),
+    #[error("{0}")]
+    Refused(#[from] Refusal),
+}

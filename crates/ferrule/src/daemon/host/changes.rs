@@ -1,0 +1,26 @@
+//! Making changes to network devices, with whatever rights this process has.
+
+use std::io;
+
+use agent::HostChange;
+use plan::HostItem;
+
+use super::veth;
+
+/// For each change, whether anything had to be written. What is already so needs no rights.
+pub(super) async fn apply(changes: &[HostChange]) -> io::Result<Vec<io::Result<bool>>> {
+    let (connection, netlink, _) = rtnetlink::new_connection()?;
+    let applying = async {
+        let mut outcomes = Vec::new();
+        for change in changes {
+            outcomes.push(match &change.item {
+                HostItem::Veth { ends, mtu } => veth::ensure(&netlink, ends, *mtu).await,
+            });
+        }
+        outcomes
+    };
+    tokio::select! {
+        () = connection => Err(io::ErrorKind::ConnectionAborted.into()),
+        outcomes = applying => Ok(outcomes),
+    }
+}

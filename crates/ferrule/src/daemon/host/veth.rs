@@ -1,0 +1,39 @@
+//! The veth pairs that join physical bridges under `use_veth_interconnection`.
+
+use std::io;
+
+use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags};
+use rtnetlink::{Handle, LinkUnspec, LinkVeth};
+
+use super::netlink::{find, plain};
+
+/// Makes the pair if it is missing, and brings both ends up with its MTU. Returns whether it wrote.
+pub(super) async fn ensure(netlink: &Handle, ends: &[String; 2], mtu: u32) -> io::Result<bool> {
+    // As root for another user, this must touch no other device.
+    let [near, far] = ends;
+    if plan::far_end(near).is_none() || !far.starts_with(plan::PHYSICAL_PREFIX) {
+        return Err(io::Error::other(
+            "those are no names of a link between bridges",
+        ));
+    }
+    let mut has_written = false;
+
+    if find(netlink, near).await.is_err() {
+        let request = netlink.link().add(LinkVeth::new(near, far).down().build());
+        request.execute().await.map_err(plain)?;
+    }
+    for name in ends {
+        let link = find(netlink, name).await?;
+        let is_up = link.header.flags.contains(LinkFlags::Up);
+        if is_up && link.attributes.contains(&LinkAttribute::Mtu(mtu)) {
+            continue;
+        }
+        has_written = true;
+        // The host's own solicitations would enter a flat network. A kernel may have no IPv6.
+        std::fs::write(format!("/proc/sys/net/ipv6/conf/{name}/disable_ipv6"), "1").ok();
+        let change = LinkUnspec::new_with_index(link.header.index).mtu(mtu).up();
+        let request = netlink.link().set(change.build());
+        request.execute().await.map_err(plain)?;
+    }
+    Ok(has_written)
+}

@@ -1,0 +1,106 @@
+//! Reading the configuration again, on SIGHUP or `ferrule reload`.
+
+use std::sync::Arc;
+
+use oslo::config::Environment;
+use tokio::sync::Mutex;
+
+use super::handle::AdminHandle;
+use crate::settings::{self, ConfigArgs, Reloaded, Resolved, Settings};
+
+#[derive(Clone)]
+pub(super) struct Reloader {
+    args: ConfigArgs,
+    log: oslo::log::Handle,
+    handle: AdminHandle,
+    /// Locked for a whole reload, so that they go one at a time.
+    in_force: Arc<Mutex<Settings>>,
+}
+
+impl Reloader {
+    pub fn new(
+        args: ConfigArgs,
+        settings: Settings,
+        log: oslo::log::Handle,
+        handle: AdminHandle,
+    ) -> Self {
+        Self {
+            args,
+            log,
+            handle,
+            in_force: Arc::new(settings.into()),
+        }
+    }
+
+    pub async fn in_force(&self) -> Vec<Resolved> {
+        self.in_force.lock().await.resolved.clone()
+    }
+
+    /// Logs the outcome too. It runs to its end even if the asker hangs up.
+    pub async fn reload(&self) -> Result<Reloaded, String> {
+        let task = tokio::spawn(self.clone().reload_and_log());
+        task.await.map_err(|error| error.to_string())?
+    }
+
+    async fn reload_and_log(self) -> Result<Reloaded, String> {
+        let mut in_force = self.in_force.lock().await;
+        let (settings, outcome) = self.apply(in_force.clone()).await.inspect_err(|error| {
+            // The log is opened anew all the same, since SIGHUP may follow its rotation.
+            self.log.reload(&in_force.log).ok();
+            tracing::error!("Keeping the configuration as it was: {error}");
+        })?;
+        for notice in settings
+            .notices
+            .iter()
+            .filter(|it| !in_force.notices.contains(it))
+        {
+            tracing::warn!("{notice}");
+        }
+        if !outcome.needs_restart.is_empty() {
+            tracing::warn!(
+                "These options keep their values until a restart: {}",
+                outcome.needs_restart.join(", ")
+            );
+        }
+        match &outcome.changed[..] {
+            [] => tracing::info!("Reloaded the configuration; nothing has changed"),
+            changed => tracing::info!(
+                "Reloaded the configuration; changed: {}",
+                changed.join(", ")
+            ),
+        }
+        *in_force = settings;
+        Ok(outcome)
+    }
+
+    async fn apply(&self, in_force: Settings) -> Result<(Settings, Reloaded), String> {
+        let args = self.args.clone();
+        // Files and the name server can be slow, and the agent must not wait for them.
+        let read = tokio::task::spawn_blocking(move || {
+            let (settings, outcome) = in_force.reload(&args, &Environment::of_this_process())?;
+            settings.check_host()?;
+            let options = (settings.agent != in_force.agent).then(|| agent::Options {
+                placement: settings::name_hypervisors(settings.agent.placement.clone()),
+                ..settings.agent.clone()
+            });
+            Ok::<_, settings::SettingsError>((settings, outcome, options))
+        });
+        let read = read.await.map_err(|error| error.to_string())?;
+        let (settings, outcome, options) = read.map_err(|error| error.to_string())?;
+        // The log goes first, since it alone can be put back.
+        self.log
+            .reload(&settings.log)
+            .map_err(|error| error.to_string())?;
+        if let Some(options) = options {
+            self.handle
+                .run(|running| {
+                    running
+                        .agent
+                        .reload(options)
+                        .map_err(|refusal| refusal.to_string())
+                })
+                .await?;
+        }
+        Ok((settings, outcome))
+    }
+}

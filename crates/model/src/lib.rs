@@ -1,0 +1,38 @@
+//! Neutron's resources as the rest of Ferrule speaks of them, with no I/O and no wire format.
+
+mod counts;
+mod device_owner;
+mod fdb;
+mod ids;
+mod known;
+mod mac;
+mod network;
+mod packet;
+mod port;
+mod qos;
+mod resource;
+mod security_group;
+mod subnet;
+mod trunk;
+mod tunnel;
+
+pub use counts::Counts;
+pub use device_owner::DeviceOwner;
+pub use fdb::{AddressChange, FdbEntries, FdbEntry};
+pub use ids::{
+    AddressGroupId, GroupId, NetworkId, PortId, QosPolicyId, RuleId, SegmentId, SubnetId, TrunkId,
+};
+pub use known::Known;
+pub use mac::{MacAddr, parse_mac};
+pub use network::{Network, Segment, SegmentType};
+pub use packet::{Packet, Probe, protocol_name};
+pub use port::{AddressPair, Binding, BindingLevel, Port, TxSteering, VifType};
+pub use qos::{Limit, QosPolicy};
+pub use resource::{Resource, ResourceKey, Resources, Update};
+pub use security_group::{
+    Direction, Family, Group, Member, PolicyChange, Remote, Rule, RuleSpec, Service, SetId,
+};
+pub use subnet::FixedIps;
+pub use trunk::{Subport, Trunk};
+pub use tunnel::{Peer, TunnelType, UnknownTunnelType};
+pub use uuid::Uuid;

@@ -1,0 +1,14 @@
+//! All that reaches the kernel: iptables and ipset, conntrack, and the helper that has the rights.
+
+mod client;
+mod conntrack;
+mod executor;
+mod host;
+pub(crate) mod protocol;
+mod sweep;
+mod tools;
+
+pub use client::Client;
+pub use executor::serve;
+pub use host::{bridges_are_filtered, missing_capabilities};
+pub use sweep::{SweepAction, forget_revoked};

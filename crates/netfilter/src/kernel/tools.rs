@@ -1,0 +1,326 @@
+//! Runs the host's iptables and ipset.
+
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::process::Command;
+use tokio_util::codec::{AnyDelimiterCodec, AnyDelimiterCodecError, FramedRead};
+
+use super::host;
+use crate::edit::Scripts;
+use crate::syntax::Protocols;
+use crate::{BackendChoice, Edit, Error, Family, Snapshot, Table};
+
+/// Not `PATH`: the helper runs as root, and its caller must not choose the programs.
+const DIRECTORIES: [&str; 6] = [
+    "/usr/local/sbin",
+    "/usr/local/bin",
+    "/usr/sbin",
+    "/usr/bin",
+    "/sbin",
+    "/bin",
+];
+const LONGEST_RUN: Duration = Duration::from_secs(60);
+const SECONDS_FOR_LOCK: &str = "10";
+const LONGEST_STDERR: u64 = 2000;
+const LONGEST_LINE: usize = 1 << 20;
+
+/// The kernel has two stores of rules, and iptables has a variant for each.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Backend {
+    /// Whichever plain `iptables` is.
+    Default,
+    Legacy,
+    Nft,
+}
+
+impl Backend {
+    fn program(self, family: Family, action: &str) -> String {
+        let base = if family == Family::V4 {
+            "iptables"
+        } else {
+            "ip6tables"
+        };
+        match self {
+            Self::Default => format!("{base}-{action}"),
+            Self::Legacy => format!("{base}-legacy-{action}"),
+            Self::Nft => format!("{base}-nft-{action}"),
+        }
+    }
+
+    async fn read_table(
+        self,
+        family: Family,
+        table: Table,
+        snapshot: &mut Snapshot,
+    ) -> Result<(), Error> {
+        let protocols =
+            Protocols::new(&std::fs::read_to_string("/etc/protocols").unwrap_or_default());
+        let (program, mut unreadable) = (self.program(family, "save"), false);
+        let mut reader = snapshot.table_reader(family, table, &protocols);
+        run(&program, &["-t", &table.to_string()], "", |line| {
+            unreadable |= line.starts_with('#') && line.contains("incompatible");
+            reader(line);
+        })
+        .await?;
+        if unreadable {
+            return Err(Error::Refused(format!(
+                "{program} cannot read the {table} table: move the rules that nft wrote there to a table of their own"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Whether it decides on any guest's packets.
+    async fn holds_rules(self) -> Result<bool, Error> {
+        // Asking for a legacy table creates it, and other programs then complain of it.
+        if self == Self::Legacy && !host::may_have_legacy_filter_table() {
+            return Ok(false);
+        }
+        let mut snapshot = Snapshot::default();
+        self.read_table(Family::V4, Table::Filter, &mut snapshot)
+            .await?;
+        Ok(!snapshot.guarded().is_empty())
+    }
+}
+
+pub(crate) struct Tools {
+    backend: Backend,
+    families: &'static [Family],
+    has_ipset: bool,
+    choice: Option<BackendChoice>,
+}
+
+impl Tools {
+    /// Picks the backend that holds the existing rules, and checks that it can be written.
+    pub async fn open(needs_ipset: bool) -> Result<Self, Error> {
+        if let Some(missing) = host::missing_capabilities() {
+            return Err(Error::Unavailable(format!(
+                "the helper runs without {missing}"
+            )));
+        }
+        let families: &[_] = if host::has_ipv6() {
+            &Family::ALL
+        } else {
+            &[Family::V4]
+        };
+        let programs = families.iter().flat_map(|&family| {
+            ["save", "restore"].map(|action| Backend::Default.program(family, action))
+        });
+        let mut missing = Vec::from_iter(programs);
+        if needs_ipset {
+            missing.push("ipset".into());
+        }
+        missing.retain(|name| locate(name).is_none());
+        if !missing.is_empty() {
+            return Err(not_installed(&missing.join(", ")));
+        }
+
+        let mut version = String::new();
+        run("iptables-save", &["--version"], "", |line| version += line).await?;
+        let (usual, other, unusual) = if version.contains("nf_tables") {
+            ("nft", Backend::Legacy, "legacy")
+        } else {
+            ("legacy", Backend::Nft, "nft")
+        };
+        let in_default = Backend::Default.holds_rules().await?;
+        // A backend that this host cannot even read holds nothing.
+        let in_other = other.holds_rules().await.unwrap_or(false);
+        let (backend, name) = if in_other && !in_default {
+            (other, unusual)
+        } else {
+            (Backend::Default, usual)
+        };
+        let choice = BackendChoice {
+            name: name.into(),
+            rival: (in_other && in_default).then(|| unusual.into()),
+        };
+
+        let tools = Self {
+            backend,
+            families,
+            has_ipset: locate("ipset").is_some(),
+            choice: Some(choice),
+        };
+        for &family in families {
+            tools
+                .restore(family, &["--test"], "*filter\nCOMMIT\n")
+                .await?;
+        }
+        Ok(tools)
+    }
+
+    pub async fn read(&mut self) -> Result<Snapshot, Error> {
+        let mut snapshot = Snapshot {
+            without_ipv6: !self.families.contains(&Family::V6),
+            ..Snapshot::default()
+        };
+        for &family in self.families {
+            for table in Table::ALL {
+                self.backend
+                    .read_table(family, table, &mut snapshot)
+                    .await?;
+            }
+        }
+        if self.has_ipset {
+            run("ipset", &["save"], "", snapshot.set_reader()).await?;
+        }
+        snapshot.backend = self.choice.take();
+        Ok(snapshot)
+    }
+
+    pub async fn apply(&self, edits: &[Edit]) -> Result<(), Error> {
+        let scripts = Scripts::new(edits).map_err(Error::Refused)?;
+        if !scripts.fill.is_empty() {
+            run("ipset", &["restore", "-exist"], &scripts.fill, |_| ()).await?;
+        }
+        for (family, script) in &scripts.tables {
+            self.restore(*family, &[], script).await?;
+        }
+        // One set that is still in use must not keep the others.
+        let mut outcome = Ok(());
+        for set in &scripts.destroy {
+            outcome = outcome.and(run("ipset", &["destroy", set.as_str()], "", |_| ()).await);
+        }
+        outcome
+    }
+
+    async fn restore(&self, family: Family, flags: &[&str], script: &str) -> Result<(), Error> {
+        let arguments = [&["--noflush", "--wait", SECONDS_FOR_LOCK], flags].concat();
+        run(
+            &self.backend.program(family, "restore"),
+            &arguments,
+            script,
+            |_| (),
+        )
+        .await
+    }
+}
+
+fn locate(name: &str) -> Option<PathBuf> {
+    DIRECTORIES
+        .iter()
+        .map(|directory| Path::new(directory).join(name))
+        .find(|path| path.is_file())
+}
+
+fn not_installed(names: &str) -> Error {
+    Error::Unavailable(format!(
+        "cannot find {names} in {}: install the missing package",
+        DIRECTORIES.join(", ")
+    ))
+}
+
+/// Hands over the output line by line, since other programs' rules and sets can be huge.
+async fn run(
+    name: &str,
+    arguments: &[&str],
+    input: &str,
+    on_line: impl FnMut(&str),
+) -> Result<(), Error> {
+    let unavailable =
+        |cause: std::io::Error| Error::Unavailable(format!("cannot run {name}: {cause}"));
+    let mut child = Command::new(locate(name).ok_or_else(|| not_installed(name))?)
+        .args(arguments)
+        .env_clear()
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .kill_on_drop(true)
+        .spawn()
+        .map_err(unavailable)?;
+    let (Some(mut stdin), Some(stdout), Some(stderr)) =
+        (child.stdin.take(), child.stdout.take(), child.stderr.take())
+    else {
+        return Err(unavailable(std::io::ErrorKind::BrokenPipe.into()));
+    };
+    // A tool that stops reading says why by itself.
+    let feed = async move { _ = stdin.write_all(input.as_bytes()).await };
+    let drain = async {
+        let read = read_lines(stdout, on_line).await;
+        if read.is_err() {
+            child.start_kill()?;
+        }
+        read.and(child.wait().await)
+    };
+    let finish = async { tokio::join!(feed, drain, read_stderr(stderr)) };
+    let Ok(((), status, stderr)) = tokio::time::timeout(LONGEST_RUN, finish).await else {
+        return Err(Error::Busy(format!(
+            "{name} did not finish in {LONGEST_RUN:?}"
+        )));
+    };
+    let status = status.map_err(unavailable)?;
+    let message = format!("{name} failed ({status}): {stderr}");
+    match status.code() {
+        Some(0) => Ok(()),
+        Some(_) if stderr.contains("xtables lock") => Err(Error::Busy(message)),
+        Some(_) => Err(Error::Refused(message)),
+        None => Err(Error::Unavailable(message)),
+    }
+}
+
+/// Not by `LinesCodec`: it fails on what is not UTF-8, as another program's comment may be.
+async fn read_lines(
+    output: impl AsyncRead + Unpin,
+    mut on_line: impl FnMut(&str),
+) -> std::io::Result<()> {
+    let codec = AnyDelimiterCodec::new_with_max_length(b"\n".into(), Vec::new(), LONGEST_LINE);
+    let mut lines = FramedRead::new(output, codec);
+    loop {
+        match lines.try_next().await {
+            Ok(Some(line)) => on_line(&String::from_utf8_lossy(&line)),
+            Ok(None) => return Ok(()),
+            Err(AnyDelimiterCodecError::Io(cause)) => return Err(cause),
+            Err(_) => return Err(std::io::Error::other("it prints a line of over 1 MiB")),
+        }
+    }
+}
+
+/// The start of what a program writes to standard error, on one line. Returns when that is closed.
+pub(crate) async fn read_stderr(mut stderr: impl AsyncRead + Unpin) -> String {
+    let mut text = Vec::new();
+    _ = (&mut stderr)
+        .take(LONGEST_STDERR)
+        .read_to_end(&mut text)
+        .await;
+    _ = tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await;
+    String::from_utf8_lossy(&text)
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_line_of_output_is_bounded() {
+        let mut lengths = Vec::new();
+        let input = format!("a\n{}\nend", "x".repeat(1 << 20));
+        run("cat", &[], &input, |line| lengths.push(line.len()))
+            .await
+            .unwrap();
+        assert_eq!(lengths, [1, 1 << 20, 3]);
+        let error = run("cat", &[], &"x".repeat(4 << 20), |_| ())
+            .await
+            .unwrap_err();
+        assert!(error.to_string().contains("over 1 MiB"), "{error}");
+    }
+
+    #[tokio::test]
+    async fn a_held_lock_is_not_a_refusal() {
+        let script = "echo Another app is currently holding the xtables lock. >&2; exit 4";
+        let outcome = run("sh", &["-c", script], "", |_| ()).await;
+        assert!(matches!(outcome, Err(Error::Busy(_))), "{outcome:?}");
+    }
+
+    #[tokio::test]
+    async fn standard_error_is_one_short_line() {
+        let text = read_stderr("a\n".repeat(10_000).as_bytes()).await;
+        assert_eq!(text, ["a"; 1000].join(" "));
+    }
+}

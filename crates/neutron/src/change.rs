@@ -1,0 +1,46 @@
+//! What the cache tells its user, and asks of it.
+
+use model::{PolicyChange, Update};
+use uuid::Uuid;
+
+use crate::wire::api::Filter;
+use crate::wire::resource_type::ResourceType;
+
+/// What a pull asks about its ids.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Query {
+    ById(ResourceType),
+    /// The ports in these security groups.
+    Members,
+}
+
+impl Query {
+    /// In the order in which they are sent.
+    pub fn all() -> impl Iterator<Item = Self> {
+        ResourceType::all().map(Self::ById).chain([Self::Members])
+    }
+
+    pub fn answer_type(self) -> ResourceType {
+        match self {
+            Self::ById(kind) => kind,
+            Self::Members => ResourceType::Port,
+        }
+    }
+
+    pub fn filter(self, ids: Vec<Uuid>) -> Filter {
+        match self {
+            Self::ById(_) => Filter::Ids(ids),
+            Self::Members => Filter::InGroups(ids),
+        }
+    }
+}
+
+/// A resource is unknown again once it is no longer kept.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Change {
+    /// A port, or what a registered kind publishes.
+    Resource(Update),
+    Policy(PolicyChange),
+    /// Something is needed, and only a pull will bring it.
+    Missing(Query, Uuid),
+}

@@ -1,0 +1,19 @@
+//! The kinds of object that ports need by id. A new one is a file here and a line in [`REGISTRY`].
+
+pub mod kind;
+mod network;
+mod qos;
+#[cfg(test)]
+mod tests;
+
+use kind::AnyKind;
+
+pub static REGISTRY: &[AnyKind] = &[
+    NETWORK,
+    AnyKind::of::<model::QosPolicy>(),
+    #[cfg(test)]
+    AnyKind::of::<tests::Pool>(),
+];
+
+/// The one kind that others depend on.
+pub const NETWORK: AnyKind = AnyKind::of::<model::Network>();

@@ -1,0 +1,296 @@
+//! The calls that an agent makes, and their answers.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use model::{NetworkId, PortId, TunnelType};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::call::{Call, PLUGIN_TOPIC};
+use super::host_mac::HostMac;
+use super::object::Objects;
+use super::placement::Placement;
+use super::resource_type::{ResourceType, Version};
+use super::trunk;
+
+const REPORTS_TOPIC: &str = "q-reports-plugin";
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Request {
+    ReportState(Box<StateReport>),
+    /// Without a version, the answer is in the server's own.
+    Pull {
+        kind: ResourceType,
+        version: Option<Version>,
+        filter: Filter,
+    },
+    UpdateDevices {
+        up: Vec<PortId>,
+        down: Vec<PortId>,
+        refresh_tunnels: bool,
+    },
+    TunnelSync {
+        kind: TunnelType,
+        address: IpAddr,
+    },
+    Trunk(trunk::Request),
+    /// Every host's MAC for distributed routing.
+    HostMacs,
+    /// This host's. If it has none, the server makes one and tells every agent.
+    OwnHostMac,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Filter {
+    Ids(Vec<Uuid>),
+    InGroups(Vec<Uuid>),
+    ActiveOnNetwork(NetworkId),
+    DownOnNetwork(NetworkId),
+    /// The active ports that have a binding on the asking host. Only their ids can be relied on.
+    ActiveOnHost,
+}
+
+/// An agent's tunnel address.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Endpoint {
+    pub address: IpAddr,
+    pub host: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct StateReport {
+    pub configurations: Configurations,
+    pub starting: bool,
+    /// Left empty, the server keeps the versions that it has.
+    pub versions: BTreeMap<ResourceType, Version>,
+    pub timeout: Duration,
+}
+
+/// What the server's mechanism drivers read to bind ports.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Configurations {
+    pub bridge_mappings: BTreeMap<String, String>,
+    pub integration_bridge: String,
+    pub tunnel_types: Vec<TunnelType>,
+    pub tunneling_ip: Option<IpAddr>,
+    pub l2_population: bool,
+    pub arp_responder_enabled: bool,
+    pub enable_distributed_routing: bool,
+    pub in_distributed_mode: bool,
+    pub log_agent_heartbeats: bool,
+    pub extensions: Vec<String>,
+    pub datapath_type: String,
+    pub ovs_capabilities: Capabilities,
+    pub vhostuser_socket_dir: String,
+    pub ovs_hybrid_plug: bool,
+    pub baremetal_smartnic: bool,
+    pub devices: usize,
+    #[serde(flatten)]
+    pub placement: Placement,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Capabilities {
+    pub datapath_types: BTreeSet<String>,
+    pub iface_types: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, strum::EnumTryAs)]
+pub enum Reply {
+    /// `None` if the server discarded the report as older than its own start.
+    State(Option<AgentStatus>),
+    Objects(Objects),
+    /// The ports whose status the server failed to set.
+    FailedDevices(BTreeSet<PortId>),
+    /// Every endpoint of the type, this host's too.
+    Tunnels(Vec<Endpoint>),
+    Trunk(trunk::Reply),
+    HostMacs(Vec<HostMac>),
+}
+
+impl Reply {
+    pub fn into_objects(self) -> Option<Objects> {
+        match self {
+            Self::Objects(objects) => Some(objects),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum AgentStatus {
+    New,
+    Alive,
+    Revived,
+}
+
+impl Request {
+    pub fn method(&self) -> &'static str {
+        match self {
+            Self::ReportState(_) => "report_state",
+            Self::Pull { .. } => "bulk_pull",
+            Self::UpdateDevices { .. } => "update_device_list",
+            Self::TunnelSync { .. } => "tunnel_sync",
+            Self::Trunk(request) => request.method(),
+            Self::HostMacs => "get_dvr_mac_address_list",
+            Self::OwnHostMac => "get_dvr_mac_address_by_host",
+        }
+    }
+
+    /// The call for the agent on `host`, in API versions that servers 21 to 29 all serve. A state
+    /// report carries `now`, and `random` for the logs of both ends to name it by.
+    pub fn to_call(&self, host: &str, now: Timestamp, random: Uuid) -> Call {
+        let (topic, version, args, timeout) = match self {
+            Self::Trunk(request) => return request.to_call(),
+            Self::ReportState(report) => (
+                REPORTS_TOPIC,
+                "1.2",
+                report.to_args(host, now, random),
+                Some(report.timeout),
+            ),
+            Self::Pull {
+                kind,
+                version,
+                filter,
+            } => {
+                let filter = match filter {
+                    Filter::Ids(ids) => json!({"id": ids}),
+                    Filter::InGroups(ids) => json!({"security_group_ids": ids}),
+                    Filter::ActiveOnNetwork(id) => {
+                        json!({"network_id": [id], "status": ["ACTIVE"]})
+                    }
+                    Filter::DownOnNetwork(id) => json!({"network_id": [id], "status": ["DOWN"]}),
+                    // The host is no field of a Port object, but ML2 adds it to the database query.
+                    Filter::ActiveOnHost => json!({
+                        "binding:host_id": [host],
+                        "status": ["ACTIVE"],
+                        "validate_filters": false,
+                        "fields": ["id"],
+                    }),
+                };
+                let version = version.map(|version| version.to_string());
+                let args = json!({"resource_type": kind.as_str(), "version": version, "filter_kwargs": filter});
+                (PLUGIN_TOPIC, "1.1", args, None)
+            }
+            Self::UpdateDevices {
+                up,
+                down,
+                refresh_tunnels,
+            } => {
+                let args = json!({
+                    "devices_up": up,
+                    "devices_down": down,
+                    "agent_id": format!("ovs-agent-{host}"),
+                    "host": host,
+                    "refresh_tunnels": refresh_tunnels,
+                });
+                (PLUGIN_TOPIC, "1.9", args, None)
+            }
+            Self::HostMacs => (PLUGIN_TOPIC, "1.0", json!({}), None),
+            Self::OwnHostMac => (PLUGIN_TOPIC, "1.0", json!({"host": host}), None),
+            Self::TunnelSync { kind, address } => (
+                PLUGIN_TOPIC,
+                "1.4",
+                json!({"tunnel_ip": address, "tunnel_type": kind, "host": host}),
+                None,
+            ),
+        };
+        Call {
+            topic,
+            namespace: None,
+            version,
+            method: self.method(),
+            args,
+            timeout,
+        }
+    }
+
+    pub fn read_reply(&self, reply: &RawValue) -> serde_json::Result<Reply> {
+        #[derive(Deserialize)]
+        struct Devices {
+            failed_devices_up: Vec<PortId>,
+            failed_devices_down: Vec<PortId>,
+        }
+        #[derive(Deserialize)]
+        struct Tunnels {
+            tunnels: Vec<Tunnel>,
+        }
+        #[derive(Deserialize)]
+        struct Tunnel {
+            ip_address: String,
+            host: Option<String>,
+        }
+
+        Ok(match self {
+            Self::Trunk(request) => Reply::Trunk(request.read_reply(reply)?),
+            Self::ReportState(_) => Reply::State(serde_json::from_str(reply.get())?),
+            Self::Pull { kind, .. } => Reply::Objects(Objects::read(*kind, reply)?),
+            Self::UpdateDevices { .. } => {
+                let devices: Devices = serde_json::from_str(reply.get())?;
+                let failed = devices
+                    .failed_devices_up
+                    .into_iter()
+                    .chain(devices.failed_devices_down);
+                Reply::FailedDevices(failed.collect())
+            }
+            Self::HostMacs => Reply::HostMacs(HostMac::read_list(reply)?),
+            Self::OwnHostMac => Reply::HostMacs(vec![serde_json::from_str(reply.get())?]),
+            Self::TunnelSync { .. } => {
+                let Tunnels { tunnels } = serde_json::from_str(reply.get())?;
+                // One host's bad address must not cost the mesh its other hosts.
+                let endpoints = tunnels.into_iter().filter_map(|tunnel| {
+                    Some(Endpoint {
+                        address: tunnel.ip_address.parse().ok()?,
+                        host: tunnel.host,
+                    })
+                });
+                Reply::Tunnels(endpoints.collect())
+            }
+        })
+    }
+}
+
+/// Answered with whether the server reaches its database. It changes nothing.
+pub fn liveness_call() -> Call {
+    Call {
+        topic: REPORTS_TOPIC,
+        namespace: None,
+        version: "1.2",
+        method: "has_alive_neutron_server",
+        args: json!({}),
+        timeout: None,
+    }
+}
+
+impl StateReport {
+    fn to_args(&self, host: &str, now: Timestamp, random: Uuid) -> Value {
+        let mut state = json!({
+            "agent_type": "Open vSwitch agent",
+            "binary": "neutron-openvswitch-agent",
+            "host": host,
+            "topic": "N/A",
+            "uuid": random,
+            "configurations": self.configurations,
+        });
+        // Placement tests for the key, not for its value.
+        if self.starting {
+            state["start_flag"] = true.into();
+        }
+        if !self.versions.is_empty() {
+            let versions = self
+                .versions
+                .iter()
+                .map(|(kind, version)| (kind.as_str(), version.to_string()));
+            let fixed = trunk::VERSIONS.map(|(name, version)| (name, version.to_owned()));
+            state["resource_versions"] = versions.chain(fixed).collect();
+        }
+        let time = now.strftime("%Y-%m-%dT%H:%M:%S%.6f").to_string();
+        json!({"agent_state": {"agent_state": state}, "time": time})
+    }
+}

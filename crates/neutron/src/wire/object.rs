@@ -1,0 +1,159 @@
+//! Versioned objects: the form in which the server pushes resources and answers pulls.
+
+use std::sync::Arc;
+
+use model::{Known, Port, Rule};
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+use uuid::Uuid;
+
+use super::port::WirePort;
+use super::resource_type::{KindName, ResourceType, Version};
+use super::security_group::{AddressGroup, WireRule};
+use crate::kinds::kind::AnyObject;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct Subnet {
+    pub cidr: ipnet::IpNet,
+}
+
+/// A security group as the server sends it. Its rules are resources of their own, pushed singly.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct GroupObject {
+    pub stateful: bool,
+    #[serde(deserialize_with = "rules")]
+    pub rules: Objects,
+}
+
+fn rules<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Objects, D::Error> {
+    match Option::<&RawValue>::deserialize(deserializer)? {
+        Some(list) => {
+            Objects::read(ResourceType::SecurityGroupRule, list).map_err(serde::de::Error::custom)
+        }
+        None => Ok(Objects::default()),
+    }
+}
+
+/// One pushed or pulled object. A body that cannot be read spoils only its own object.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Object {
+    pub id: Uuid,
+    pub version: Version,
+    pub revision: u64,
+    pub body: Body,
+}
+
+impl Object {
+    pub(crate) fn absent(kind: ResourceType, id: Uuid) -> Self {
+        Self {
+            id,
+            version: Version(0, 0),
+            revision: 0,
+            body: Body::absent(kind),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Body {
+    Port(Known<Port>),
+    Subnet(Known<Subnet>),
+    Group(Known<GroupObject>),
+    Rule(Known<Rule>),
+    AddressGroup(Known<AddressGroup>),
+    Registered(KindName, Known<AnyObject>),
+}
+
+impl Body {
+    pub fn resource_type(&self) -> ResourceType {
+        match self {
+            Self::Port(_) => ResourceType::Port,
+            Self::Subnet(_) => ResourceType::Subnet,
+            Self::Group(_) => ResourceType::SecurityGroup,
+            Self::Rule(_) => ResourceType::SecurityGroupRule,
+            Self::AddressGroup(_) => ResourceType::AddressGroup,
+            Self::Registered(name, _) => ResourceType::Registered(*name),
+        }
+    }
+
+    pub(crate) fn absent(kind: ResourceType) -> Self {
+        match kind {
+            ResourceType::Port => Self::Port(Known::Absent),
+            ResourceType::Subnet => Self::Subnet(Known::Absent),
+            ResourceType::SecurityGroup => Self::Group(Known::Absent),
+            ResourceType::SecurityGroupRule => Self::Rule(Known::Absent),
+            ResourceType::AddressGroup => Self::AddressGroup(Known::Absent),
+            ResourceType::Registered(name) => Self::Registered(name, Known::Absent),
+        }
+    }
+
+    fn read(kind: ResourceType, data: &RawValue) -> Self {
+        fn known<T>(read: serde_json::Result<T>) -> Known<T> {
+            match read {
+                Ok(value) => Known::Is(Arc::new(value)),
+                Err(error) => Known::Invalid(error.to_string().into()),
+            }
+        }
+        match kind {
+            ResourceType::Port => Self::Port(known(WirePort::deserialize(data))),
+            ResourceType::Subnet => Self::Subnet(known(Subnet::deserialize(data))),
+            ResourceType::SecurityGroup => Self::Group(known(GroupObject::deserialize(data))),
+            ResourceType::SecurityGroupRule => {
+                Self::Rule(known(WireRule::deserialize(data).map(Rule::from)))
+            }
+            ResourceType::AddressGroup => {
+                Self::AddressGroup(known(AddressGroup::deserialize(data)))
+            }
+            ResourceType::Registered(name) => {
+                Self::Registered(name, known((name.kind().decode)(data)))
+            }
+        }
+    }
+}
+
+/// A list of objects of one type.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Objects(pub Vec<Object>);
+
+impl Objects {
+    /// Fails only if an object cannot even be named: then its absence from the list would be a lie.
+    pub fn read(kind: ResourceType, list: &RawValue) -> serde_json::Result<Self> {
+        let list: Vec<Wrapped<'_>> = serde_json::from_str(list.get())?;
+        let objects = list.iter().map(|object| object.read(kind));
+        objects.collect::<Result<_, _>>().map(Self)
+    }
+}
+
+/// An object whose data is still text.
+#[derive(Deserialize)]
+pub(crate) struct Wrapped<'a> {
+    #[serde(rename = "versioned_object.version")]
+    version: Version,
+    #[serde(rename = "versioned_object.data", borrow)]
+    data: &'a RawValue,
+}
+
+impl Wrapped<'_> {
+    pub fn read(&self, kind: ResourceType) -> serde_json::Result<Object> {
+        self.with_body(Body::read(kind, self.data))
+    }
+
+    pub fn read_as_deleted(&self, kind: ResourceType) -> serde_json::Result<Object> {
+        self.with_body(Body::absent(kind))
+    }
+
+    fn with_body(&self, body: Body) -> serde_json::Result<Object> {
+        #[derive(Deserialize)]
+        struct Header {
+            id: Uuid,
+            revision_number: Option<u64>,
+        }
+        let header: Header = serde_json::from_str(self.data.get())?;
+        Ok(Object {
+            id: header.id,
+            version: self.version,
+            revision: header.revision_number.unwrap_or_default(),
+            body,
+        })
+    }
+}

@@ -1,0 +1,273 @@
+//! Port objects.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use model::{
+    AddressPair, Binding, BindingLevel, DeviceOwner, FixedIps, GroupId, MacAddr, NetworkId, Port,
+    PortId, QosPolicyId, SubnetId, TxSteering, VifType, parse_mac,
+};
+use serde::{Deserialize, Deserializer};
+use serde_with::{DefaultOnNull, FromInto, serde_as, serde_conv};
+
+use super::child::{Child, child, children};
+use super::prefix::parse_prefix;
+use super::segment::WireSegment;
+
+serde_conv!(pub Mac, MacAddr, MacAddr::to_string, |text: String| parse_mac(&text));
+
+/// Reads a [`Port`] from the data of its object.
+#[serde_as]
+#[derive(Deserialize)]
+#[serde(remote = "Port")]
+pub struct WirePort {
+    id: PortId,
+    #[serde(rename = "network_id")]
+    network: NetworkId,
+    #[serde(rename = "mac_address", with = "Mac")]
+    mac: MacAddr,
+    admin_state_up: bool,
+    #[serde(rename = "status", deserialize_with = "is_active")]
+    active: bool,
+    #[serde_as(as = "FromInto<String>")]
+    device_owner: DeviceOwner,
+    #[serde(default, deserialize_with = "fixed_ips")]
+    fixed_ips: FixedIps,
+    #[serde(rename = "allowed_address_pairs")]
+    #[serde(default, deserialize_with = "address_pairs")]
+    address_pairs: Vec<Result<AddressPair, String>>,
+    #[serde(rename = "security")]
+    #[serde(default = "enabled", deserialize_with = "port_security")]
+    port_security: bool,
+    #[serde(default, rename = "security_group_ids")]
+    #[serde_as(as = "DefaultOnNull")]
+    security_groups: BTreeSet<GroupId>,
+    #[serde(rename = "qos_policy_id")]
+    qos_policy: Option<QosPolicyId>,
+    #[serde(default, deserialize_with = "children::<WireBinding, _, _>")]
+    bindings: Vec<Binding>,
+    #[serde(rename = "binding_levels")]
+    #[serde(default, deserialize_with = "children::<WireLevel, _, _>")]
+    levels: Vec<BindingLevel>,
+    #[serde(default, rename = "hints", deserialize_with = "tx_steering")]
+    tx_steering: Option<TxSteering>,
+}
+
+#[derive(Deserialize)]
+struct WireBinding {
+    host: String,
+    #[serde(deserialize_with = "is_active")]
+    status: bool,
+    #[serde(default, deserialize_with = "migrating_to")]
+    profile: Option<String>,
+    #[serde(default, deserialize_with = "vif_type")]
+    vif_type: VifType,
+}
+
+impl From<WireBinding> for Binding {
+    fn from(wire: WireBinding) -> Self {
+        Self {
+            host: wire.host,
+            active: wire.status,
+            migrating_to: wire.profile,
+            vif_type: wire.vif_type,
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct WireLevel {
+    host: String,
+    level: u32,
+    segment: Option<Child<WireSegment>>,
+}
+
+impl From<WireLevel> for BindingLevel {
+    fn from(wire: WireLevel) -> Self {
+        Self {
+            host: wire.host,
+            level: wire.level,
+            segment: wire.segment.map(|child| child.data.into()),
+        }
+    }
+}
+
+fn enabled() -> bool {
+    true
+}
+
+fn is_active<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+    Ok(Option::<String>::deserialize(deserializer)?.as_deref() == Some("ACTIVE"))
+}
+
+fn vif_type<'de, D: Deserializer<'de>>(deserializer: D) -> Result<VifType, D::Error> {
+    let name = Option::<String>::deserialize(deserializer)?;
+    Ok(match name.as_deref() {
+        Some("unbound") => VifType::Unbound,
+        Some("ovs" | "vhostuser") => VifType::Ovs,
+        _ => VifType::Other,
+    })
+}
+
+fn fixed_ips<'de, D: Deserializer<'de>>(deserializer: D) -> Result<FixedIps, D::Error> {
+    #[derive(Deserialize)]
+    struct Allocation {
+        ip_address: IpAddr,
+        subnet_id: Option<SubnetId>,
+    }
+    let allocations = children::<Allocation, Allocation, _>(deserializer)?.into_iter();
+    Ok(allocations
+        .map(|it| (it.ip_address, it.subnet_id))
+        .collect())
+}
+
+fn address_pairs<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<Result<AddressPair, String>>, D::Error> {
+    #[derive(Deserialize)]
+    struct WirePair {
+        mac_address: String,
+        ip_address: String,
+    }
+    let read = |wire: WirePair| {
+        Ok(AddressPair {
+            mac: parse_mac(&wire.mac_address)?,
+            prefix: parse_prefix(&wire.ip_address)?,
+        })
+    };
+    Ok(children::<WirePair, _, _>(deserializer)?
+        .into_iter()
+        .map(read)
+        .collect())
+}
+
+fn port_security<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+    #[derive(Deserialize)]
+    struct Security {
+        port_security_enabled: bool,
+    }
+    let security: Option<Security> = child(deserializer)?;
+    Ok(security.is_none_or(|security| security.port_security_enabled))
+}
+
+/// Hints are free-form JSON in a string, and one that cannot be read is no hint.
+fn tx_steering<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<TxSteering>, D::Error> {
+    #[derive(Deserialize)]
+    struct Hints {
+        hints: Option<String>,
+    }
+    let text = child::<Hints, _>(deserializer)?.and_then(|child| child.hints);
+    let hints: serde_json::Value = text
+        .and_then(|text| serde_json::from_str(&text).ok())
+        .unwrap_or_default();
+    let mode = &hints["openvswitch"]["other_config"]["tx-steering"];
+    Ok(mode.as_str().and_then(|mode| mode.parse().ok()))
+}
+
+/// The profile is free-form JSON in a string, so one that cannot be read only names no host.
+fn migrating_to<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    #[derive(Deserialize)]
+    struct Profile {
+        migrating_to: Option<String>,
+    }
+    let text = Option::<String>::deserialize(deserializer)?;
+    Ok(text.and_then(|text| serde_json::from_str::<Profile>(&text).ok()?.migrating_to))
+}
+
+#[cfg(test)]
+mod tests {
+    use model::Known;
+    use serde_json::{Value, json};
+
+    use crate::{Body, Objects, ResourceType};
+
+    fn wrap(data: Value) -> Value {
+        json!({"versioned_object.version": "1.11", "versioned_object.data": data})
+    }
+
+    fn level(host: &str, level: u32, vlan: u32) -> Value {
+        let segment = json!({"id": "00000000-0000-0000-0000-000000000003", "network_type": "vlan",
+            "physical_network": "physnet1", "segmentation_id": vlan});
+        wrap(json!({"host": host, "level": level, "segment": wrap(segment)}))
+    }
+
+    fn port(pair: &str) -> Value {
+        wrap(json!({
+            "id": "00000000-0000-0000-0000-000000000001",
+            "network_id": "00000000-0000-0000-0000-000000000002",
+            "revision_number": 4, "mac_address": "FA-16-3E-00-00-0A", "admin_state_up": true,
+            "status": "DOWN", "device_owner": "compute:nova", "security": null, "fixed_ips": null,
+            "allowed_address_pairs": [wrap(json!({"mac_address": "fa:16:3e:00:00:0b", "ip_address": pair}))],
+            "bindings": [wrap(json!({"host": "h1", "status": "ACTIVE", "profile": "{\"migrating_to\": \"h2\"}"}))],
+            "binding_levels": [level("h1", 1, 11), level("h1", 0, 10), level("h2", 0, 20)],
+        }))
+    }
+
+    fn read(list: Value) -> Vec<Body> {
+        let list = serde_json::value::to_raw_value(&list).unwrap();
+        let objects = Objects::read(ResourceType::Port, &list).unwrap();
+        objects.0.into_iter().map(|object| object.body).collect()
+    }
+
+    #[test]
+    fn a_port_is_read_in_the_servers_spelling() {
+        let [Body::Port(Known::Is(port))] = &read(json!([port("192.0.2.9/24")]))[..] else {
+            panic!("not one valid port");
+        };
+        assert_eq!(port.mac.into_array(), [0xfa, 0x16, 0x3e, 0, 0, 0x0a]);
+        let pair = port.pairs().next().unwrap();
+        assert_eq!(pair.prefix.to_string(), "192.0.2.0/24");
+        assert!(port.port_security, "a null security child means enabled");
+        assert!(port.concerns("h2") && !port.concerns("h3"));
+        let vlan = |host| {
+            port.segment(host)
+                .unwrap()
+                .segment_type
+                .clone()
+                .unwrap()
+                .segmentation_id()
+        };
+        assert_eq!(
+            [vlan("h1"), vlan("h2"), vlan("h3")],
+            [Some(11), Some(20), Some(11)]
+        );
+    }
+
+    #[test]
+    fn a_profile_may_nest_to_any_depth() {
+        let deep = "[".repeat(200_000) + &"]".repeat(200_000);
+        let profile = format!(r#"{{"junk": {deep}, "migrating_to": "h2"}}"#);
+        let binding = json!({"host": "h1", "status": "ACTIVE", "profile": profile});
+        let mut port = port("192.0.2.9");
+        port["versioned_object.data"]["bindings"] = json!([wrap(binding)]);
+        let bodies = read(json!([port]));
+        assert!(matches!(&bodies[..], [Body::Port(Known::Is(port))] if port.concerns("h2")));
+    }
+
+    #[test]
+    fn a_bad_pair_spoils_only_itself() {
+        let mut wire = port("junk");
+        let good = json!({"mac_address": "0:0:5e:0:1:1", "ip_address": "192.0.2.9"});
+        let pairs = wire["versioned_object.data"]["allowed_address_pairs"].as_array_mut();
+        pairs.unwrap().push(wrap(good));
+        let [Body::Port(Known::Is(port))] = &read(json!([wire]))[..] else {
+            panic!("not one valid port");
+        };
+        let reason = "\"junk\" is not an address or a CIDR";
+        assert_eq!(port.address_pairs[0], Err(reason.into()));
+        let members = Vec::from_iter(port.members().map(|member| member.prefix.to_string()));
+        assert_eq!(members, ["192.0.2.9/32"]);
+    }
+
+    #[test]
+    fn a_bad_port_spoils_only_itself() {
+        let mut bad = port("192.0.2.9");
+        bad["versioned_object.data"]["mac_address"] = "junk".into();
+        let [Body::Port(Known::Invalid(reason)), Body::Port(Known::Is(_))] =
+            &read(json!([bad, port("192.0.2.9")]))[..]
+        else {
+            panic!("not one invalid and one valid port");
+        };
+        assert!(reason.starts_with("\"junk\" is not a MAC"), "{reason}");
+    }
+}

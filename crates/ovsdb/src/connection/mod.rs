@@ -1,0 +1,15 @@
+//! The connection to ovsdb-server.
+
+mod client;
+mod endpoint;
+mod framing;
+mod session;
+mod tls;
+
+pub use ::tls::{File as TlsFile, FileError as TlsError};
+pub use client::{Client, Event, Updates};
+pub use endpoint::{Endpoint, EndpointError};
+#[cfg(feature = "fuzzing")]
+pub use session::fuzzing::fuzz;
+
+pub use self::tls::TlsFiles;

@@ -1,0 +1,197 @@
+//! Forwarding entries that the server supplies: straight to a MAC's host, and ARP answered locally.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr};
+
+use model::{FdbEntries, MacAddr, NetworkId, Peer, SegmentType};
+
+use super::fdb::{Fdb, FdbTable};
+use super::ports::{TunnelPorts, plan_flood, send};
+use crate::VlanRecord;
+use crate::features::prelude::*;
+use crate::pipeline::tunnel::{ARP_RESPONDER, FLOOD, OUTBOUND, UNICAST};
+
+const ARP_REQUEST: u16 = 1;
+const ARP_REPLY: u16 = 2;
+
+#[derive(Default)]
+pub(crate) struct L2population {
+    ports: TunnelPorts,
+    fdb: Fdb,
+}
+
+impl Feature for L2population {
+    fn is_on(config: &Config) -> bool {
+        config.l2_population()
+    }
+
+    fn learn(&mut self, fact: &Fact, config: &Config, stale: &mut Stale) {
+        self.ports.learn(fact, stale);
+        if let Some(tunnels) = &config.tunnels {
+            self.fdb.learn(fact, tunnels, stale);
+        }
+    }
+
+    fn settle(&mut self, facts: &Facts, changes: &Changes, stale: &mut Stale) {
+        for &vlan in &changes.vlans {
+            let network = facts.vlans.by_vlan.untracked().get(&vlan);
+            self.fdb.reset(vlan, network.map(|it| &it.record), stale);
+        }
+        self.ports
+            .settle(facts, |network| lacks_peers(&self.fdb, network), stale);
+    }
+
+    fn plan_bridge(&self, view: &View<'_>, bridge: BridgeId, plan: &mut OwnerPlan) {
+        if bridge == BridgeId::Tunnel && view.config().tunnels.iter().any(|it| it.arp_responder) {
+            let requests = Match::any().arp().eth_dst(MacAddr::broadcast());
+            let to_responder = OUTBOUND.goto(priority::PLAIN, requests, ARP_RESPONDER);
+            plan.add(bridge, [to_responder, ARP_RESPONDER.default_goto(FLOOD)]);
+        }
+    }
+
+    fn plan_network(&self, view: &View<'_>, network: &Assignment, plan: &mut OwnerPlan) {
+        let vlan = network.record.vlan;
+        let Some(table) = self.fdb.tables.get(&vlan) else {
+            return;
+        };
+        let mut tunnels = BTreeSet::from_iter(
+            table
+                .floods()
+                .filter_map(|peer| self.ports.ofport(view, peer)),
+        );
+        if lacks_peers(&self.fdb, network) {
+            plan.holds.push(HoldScope::Remote(vlan));
+            let inherited = view.read(&self.ports.inherited_floods, &());
+            tunnels.extend(inherited.and_then(|it| it.get(&vlan)).into_iter().flatten());
+        }
+        plan_flood(vlan, table.key, tunnels, plan);
+    }
+
+    fn plan_owner(&self, view: &View<'_>, _: &Features, owner: &Owner, plan: &mut OwnerPlan) {
+        match *owner {
+            Owner::Peer(peer) => {
+                let is_wanted = self.fdb.peers.contains(&peer);
+                self.ports.plan_peer(view, peer, is_wanted, || false, plan);
+            }
+            Owner::RemoteMac(vlan, mac) => {
+                plan.add(BridgeId::Tunnel, self.unicast(view, vlan, mac))
+            }
+            Owner::ArpEntry(vlan, address) => {
+                let mac = self.fdb.tables.get(&vlan).and_then(|it| it.mac_of(address));
+                plan.add(
+                    BridgeId::Tunnel,
+                    mac.map(|mac| arp_reply(vlan, address, mac)),
+                );
+            }
+            _ => {}
+        }
+    }
+
+    fn owners(&self, _: &Facts) -> Vec<Owner> {
+        let peers = self
+            .ports
+            .by_peer
+            .keys()
+            .chain(self.fdb.peers.keys().copied());
+        let entries = self.fdb.tables.values().flat_map(FdbTable::owners);
+        peers.map(Owner::Peer).chain(entries).collect()
+    }
+}
+
+impl L2population {
+    fn unicast(&self, view: &View<'_>, vlan: LocalVlan, mac: MacAddr) -> Option<Flow> {
+        let table = self.fdb.tables.get(&vlan)?;
+        let tunnel = self.ports.ofport(view, table.peer_of(mac)?)?;
+        let matches = Match::any().vlan(vlan.tag()).eth_dst(mac);
+        Some(UNICAST.flow(priority::POPULATED, matches, send(table.key, [tunnel])))
+    }
+}
+
+/// Whether an earlier agent's flows may lead to hosts that the network's table does not have yet.
+fn lacks_peers(fdb: &Fdb, network: &Assignment) -> bool {
+    network.inherited && fdb.incomplete.contains(&network.record.vlan)
+}
+
+/// Turns a request for `address` into its reply, and sends that back.
+fn arp_reply(vlan: LocalVlan, address: Ipv4Addr, mac: MacAddr) -> Flow {
+    let request = Match::any()
+        .vlan(vlan.tag())
+        .arp()
+        .arp_op(ARP_REQUEST)
+        .arp_tpa(address.into());
+    let reply = [
+        Action::copy(Field::EthSrc, Field::EthDst),
+        Action::copy(Field::ArpSha, Field::ArpTha),
+        Action::copy(Field::ArpSpa, Field::ArpTpa),
+        Action::set_mac(Field::EthSrc, mac),
+        Action::set_mac(Field::ArpSha, mac),
+        Action::set(Field::ArpSpa, address.to_bits().into()),
+        Action::set(Field::ArpOp, ARP_REPLY.into()),
+        Action::Output(OfPort::IN_PORT),
+    ];
+    ARP_RESPONDER.flow(priority::PLAIN, request, reply)
+}
+
+impl Planner {
+    fn fdb(&self) -> Option<&Fdb> {
+        Some(&self.feature::<L2population>()?.fdb)
+    }
+
+    fn fdb_table(&self, vlan: LocalVlan) -> Option<&FdbTable> {
+        self.fdb()?.tables.get(&vlan)
+    }
+
+    /// The segments whose l2population table has never come whole.
+    pub fn incomplete_fdb_tables(&self) -> impl Iterator<Item = &VlanRecord> {
+        let vlans = self.fdb().into_iter().flat_map(|fdb| &fdb.incomplete);
+        vlans.filter_map(|&vlan| self.segment_on(vlan))
+    }
+
+    /// The l2population tables that have come whole.
+    pub fn complete_fdb_tables(&self) -> impl Iterator<Item = FdbEntries> {
+        self.fdb().into_iter().flat_map(|fdb| {
+            let complete = fdb
+                .tables
+                .iter()
+                .filter(|(vlan, _)| !fdb.incomplete.contains(vlan));
+            complete.map(|(_, table)| table.entries())
+        })
+    }
+
+    /// The VLANs that have an l2population table.
+    pub fn fdb_vlans(&self) -> impl Iterator<Item = LocalVlan> {
+        self.fdb()
+            .into_iter()
+            .flat_map(|fdb| fdb.tables.keys().copied())
+    }
+
+    /// The VLAN of a segment that has an l2population table here.
+    pub fn fdb_vlan_of(&self, network: NetworkId, segment_type: &SegmentType) -> Option<LocalVlan> {
+        self.fdb()?.vlan_of(network, segment_type)
+    }
+
+    /// Whether the network's table is still on `vlan`, and does not lead to `mac`.
+    pub fn fdb_lacks(&self, vlan: LocalVlan, network: NetworkId, mac: MacAddr) -> bool {
+        let table = self.fdb_table(vlan);
+        table.is_some_and(|table| table.network == network && table.peer_of(mac).is_none())
+    }
+
+    /// The entries that are in force on `vlan`.
+    pub fn fdb_entries(&self, vlan: LocalVlan) -> Option<FdbEntries> {
+        Some(self.fdb_table(vlan)?.entries())
+    }
+
+    /// Whether the segment's l2population table has come whole, and the hosts that it floods to.
+    pub fn fdb_floods(&self, vlan: LocalVlan) -> Option<(bool, Vec<Peer>)> {
+        let floods = self.fdb_table(vlan)?.floods().collect();
+        Some((!self.fdb()?.incomplete.contains(&vlan), floods))
+    }
+
+    /// Known only with the ARP responder.
+    pub fn remote_mac(&self, vlan: LocalVlan, address: IpAddr) -> Option<MacAddr> {
+        match address {
+            IpAddr::V4(address) => self.fdb_table(vlan)?.mac_of(address),
+            IpAddr::V6(_) => None,
+        }
+    }
+}

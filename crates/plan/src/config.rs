@@ -201,6 +201,11 @@ impl Config {
             && !firewall.stock_multicast
     }
 
+    /// Whether a plan can have a [`HostItem`](crate::HostItem), which takes `CAP_NET_ADMIN` to make.
+    pub fn changes_devices(&self) -> bool {
+        self.veth_mtu.is_some()
+    }
+
     pub fn l2_population(&self) -> bool {
         self.tunnels
             .as_ref()

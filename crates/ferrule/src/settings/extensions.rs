@@ -1,10 +1,10 @@
-//! `[agent] extensions`.
+//! `[agent] extensions`, and the options of each.
 
 use std::collections::BTreeSet;
 
-use plan::Extension;
+use plan::{Config, Extension};
 
-use super::options::EXTENSIONS;
+use super::options::{self, EXTENSIONS};
 use super::reader::Reader;
 
 /// The stock agent's own, besides those that are built.
@@ -17,7 +17,17 @@ const UNBUILT: [&str; 6] = [
     "metadata_path",
 ];
 
-pub(super) fn read(reader: &mut Reader) -> BTreeSet<Extension> {
+/// Every other field has its default.
+pub(super) fn read(reader: &mut Reader) -> Config {
+    let extensions = names(reader);
+    Config {
+        qos_meter_bandwidth: reader.is_on(&options::QOS_METER_BANDWIDTH),
+        extensions,
+        ..Config::default()
+    }
+}
+
+fn names(reader: &mut Reader) -> BTreeSet<Extension> {
     let (mut extensions, mut faults) = (BTreeSet::new(), Vec::new());
     for (position, name) in (1..).zip(reader.list(&EXTENSIONS)) {
         let is_name = name

@@ -58,9 +58,8 @@ pub(super) fn plan(reader: &mut Reader, of_listen: SocketAddr) -> Config {
                 flood_unregistered: reader.is_on(&options::IGMP_FLOOD_UNREGISTERED),
             }),
         veth_mtu: veth_mtu(reader),
-        extensions: super::extensions::read(reader),
-        qos_meter_bandwidth: reader.is_on(&options::QOS_METER_BANDWIDTH),
         distributed_routing: reader.is_on(&options::ENABLE_DISTRIBUTED_ROUTING),
+        ..super::extensions::read(reader)
     }
 }
 

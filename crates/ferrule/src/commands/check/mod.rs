@@ -156,9 +156,15 @@ fn check_rights(settings: &Settings, findings: &mut Findings) {
         );
     }
     let state = StateDir::path_under(&settings.state_path);
-    match can_make(&state) {
-        true => findings.add("rights", Outcome::Ok, format!("{user} can write {state:?}")),
-        false => findings.add("rights", Notice, format!("{user} cannot write {state:?}, so no facts would be saved and `ferrule status` would not work")),
+    if can_make(&state) {
+        findings.add("rights", Outcome::Ok, format!("{user} can write {state:?}"));
+    } else {
+        let loss = "no facts would be saved and `ferrule status` would not work";
+        findings.add(
+            "rights",
+            Notice,
+            format!("{user} cannot write {state:?}, so {loss}"),
+        );
     }
     if let Some(file) = &settings.log.file {
         let is_writable = (file.exists()
@@ -174,11 +180,11 @@ fn check_rights(settings: &Settings, findings: &mut Findings) {
             ),
         }
     }
-    if settings.agent.plan.veth_mtu.is_some() {
+    if settings.agent.plan.changes_devices() {
         findings.add(
             "rights",
             NotChecked,
-            "CAP_NET_ADMIN, which use_veth_interconnection needs",
+            "CAP_NET_ADMIN or root_helper, which it takes to change network devices",
         );
     }
 }

@@ -2,9 +2,8 @@
 
 mod changes;
 mod helper;
-mod netlink;
+
 mod record;
-mod veth;
 
 use std::ffi::OsString;
 use std::io;

@@ -1,11 +1,12 @@
 //! Making changes to network devices, with whatever rights this process has.
 
+mod netlink;
+mod veth;
+
 use std::io;
 
 use agent::HostChange;
 use plan::HostItem;
-
-use super::veth;
 
 /// For each change, whether anything had to be written. What is already so needs no rights.
 pub(super) async fn apply(changes: &[HostChange]) -> io::Result<Vec<io::Result<bool>>> {

@@ -32,6 +32,8 @@ pub struct Config {
     pub extensions: BTreeSet<Extension>,
     /// Whether `qos` limits bandwidth with meters, rather than with policing and queues.
     pub qos_meter_bandwidth: bool,
+    /// For `fdb`, the NICs that each physical network shares with SR-IOV guests.
+    pub fdb_devices: BTreeMap<String, BTreeSet<String>>,
     /// With tunnels, only ever true together with their `arp_responder`.
     pub distributed_routing: bool,
 }
@@ -203,7 +205,7 @@ impl Config {
 
     /// Whether a plan can have a [`HostItem`](crate::HostItem), which takes `CAP_NET_ADMIN` to make.
     pub fn changes_devices(&self) -> bool {
-        self.veth_mtu.is_some()
+        self.veth_mtu.is_some() || !self.fdb_devices.is_empty()
     }
 
     pub fn l2_population(&self) -> bool {

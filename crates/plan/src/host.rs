@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use model::MacAddr;
 use serde::{Deserialize, Serialize};
 
 /// One that is not permanent is kept on disk in this form, which later releases must read.
@@ -10,6 +11,8 @@ use serde::{Deserialize, Serialize};
 pub enum HostItem {
     /// Both ends are up, with this MTU.
     Veth { ends: [String; 2], mtu: u32 },
+    /// The device takes frames for this MAC as its own.
+    FdbEntry { device: String, mac: [u8; 6] },
 }
 
 impl HostItem {
@@ -23,6 +26,10 @@ impl fmt::Display for HostItem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Veth { ends, mtu } => write!(f, "the veth pair {ends:?} with MTU {mtu}"),
+            Self::FdbEntry { device, mac } => {
+                let mac = MacAddr::from(*mac).to_string().to_lowercase();
+                write!(f, "the FDB entry for {mac} on {device}")
+            }
         }
     }
 }

@@ -1,6 +1,6 @@
 //! `[agent] extensions`, and the options of each.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use plan::{Config, Extension};
 
@@ -8,23 +8,63 @@ use super::options::{self, EXTENSIONS};
 use super::reader::Reader;
 
 /// The stock agent's own, besides those that are built.
-const UNBUILT: [&str; 6] = [
-    "dhcp",
-    "dns_forwarder",
-    "fdb",
-    "local_ip",
-    "log",
-    "metadata_path",
-];
+const UNBUILT: [&str; 5] = ["dhcp", "dns_forwarder", "local_ip", "log", "metadata_path"];
 
 /// Every other field has its default.
 pub(super) fn read(reader: &mut Reader) -> Config {
     let extensions = names(reader);
+    let is_on = |name| extensions.iter().any(|it| it.name() == name);
     Config {
+        fdb_devices: if is_on("fdb") {
+            fdb_devices(reader)
+        } else {
+            BTreeMap::new()
+        },
         qos_meter_bandwidth: reader.is_on(&options::QOS_METER_BANDWIDTH),
         extensions,
         ..Config::default()
     }
+}
+
+/// A faulty item is named by position: it may hold the indented lines that follow it.
+fn fdb_devices(reader: &mut Reader) -> BTreeMap<String, BTreeSet<String>> {
+    let option = &options::FDB_MAPPINGS;
+    let is_foreign = |c: char| c.is_control() || ":\"'".contains(c);
+    let is_device = |name: &str| {
+        (1..nix::libc::IFNAMSIZ).contains(&name.len())
+            && !name.contains(|c| is_foreign(c) || c.is_whitespace() || c == '/')
+    };
+    let mut devices = BTreeMap::<_, BTreeSet<_>>::new();
+    for (position, item) in (1..).zip(reader.list(option)) {
+        match item
+            .split_once(':')
+            .map(|(one, other)| (one.trim(), other.trim()))
+        {
+            Some((physnet, device))
+                if !physnet.is_empty() && !physnet.contains(is_foreign) && is_device(device) =>
+            {
+                devices
+                    .entry(physnet.into())
+                    .or_default()
+                    .insert(device.into());
+            }
+            None if item.is_empty() => {}
+            _ => {
+                let form = "write such pairs, unquoted, with commas between them";
+                reader.refuse(
+                    option,
+                    format!("item {position} is not physnet:device; {form}"),
+                );
+            }
+        }
+    }
+    if devices.is_empty() {
+        reader.refuse(
+            option,
+            "the fdb extension needs it; name each NIC that SR-IOV guests share, as physnet:device",
+        );
+    }
+    devices
 }
 
 fn names(reader: &mut Reader) -> BTreeSet<Extension> {

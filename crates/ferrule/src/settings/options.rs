@@ -184,7 +184,7 @@ options! {
     OF_INACTIVITY_PROBE = "of_inactivity_probe", SHORT_SECONDS, Is("10"), Works, "Idle seconds before a bridge probes the agent; 0 is never";
     OF_CONNECT_TIMEOUT = "of_connect_timeout", POSITIVE, Is("300"), NoEffect, "Seconds before giving up on a bridge";
     OPENFLOW_PROCESSED_PER_PORT = "openflow_processed_per_port", Bool, Is("false"), NoEffect, "One OpenFlow transaction for each port";
-    USE_VETH_INTERCONNECTION = "use_veth_interconnection", Bool, Is("false"), Works, "Join physical bridges by veth pairs, not patch ports; needs `CAP_NET_ADMIN`";
+    USE_VETH_INTERCONNECTION = "use_veth_interconnection", Bool, Is("false"), Works, "Join physical bridges by veth pairs, not patch ports; needs `CAP_NET_ADMIN` or `root_helper`";
     IGMP_SNOOPING_ENABLE = "igmp_snooping_enable", Bool, Is("false"), Works, "Send multicast only to the ports that have joined its group";
     IGMP_FLOOD = "igmp_flood", Bool, Is("false"), Works, "With snooping, send all multicast out of the host";
     IGMP_FLOOD_REPORTS = "igmp_flood_reports", Bool, Is("true"), Works, "With snooping, send reports out of the host";
@@ -215,7 +215,7 @@ options! {
     AUDIT_INTERVAL = "audit_interval", Integer(10, 86400), Is("1200"), Works, "The most seconds between audits, in which everything is pulled again; the stock agent has no such option";
     SAVED_FACTS_MAX_AGE = "saved_facts_max_age", COUNT, Is("3600"), Works, "Seconds for which saved facts may restore ports after a reboot; 0 saves none; the stock agent has no such option";
     METRICS_ADDRESS = "metrics_address", Text, Unset, Works, "`ADDRESS:PORT` on which to serve [metrics and health](operating.md#metrics-and-health); the stock agent has no such option";
-    EXTENSIONS = "extensions", List, Is(""), Works, "Only `qos` is built; any other name is refused";
+    EXTENSIONS = "extensions", List, Is(""), Works, "`qos` and [`fdb`](fdb.md) are built; any other name is refused";
     ENABLE_DISTRIBUTED_ROUTING = "enable_distributed_routing", Bool, Is("false"), Works, "[Distributed routing](routing.md); with tunnels it needs `l2_population` and turns `arp_responder` on";
     BAREMETAL_SMARTNIC = "baremetal_smartnic", Bool, Is("false"), Refused, "Wiring smart NIC ports";
     EXPLICITLY_EGRESS_DIRECT = "explicitly_egress_direct", Bool, Is("false"), Works, "Changes nothing under a firewall, which never floods unicast to filtered ports; refused without one";
@@ -225,8 +225,11 @@ options! {
     MINIMIZE_POLLING = "minimize_polling", Bool, Is("true"), NoEffect, "Use OVSDB events, which the agent always does";
     OVSDB_MONITOR_RESPAWN_INTERVAL = "ovsdb_monitor_respawn_interval", NUMBER, Is("30"), NoEffect, "Pause before restarting a monitor process";
     QUITTING_RPC_TIMEOUT = "quitting_rpc_timeout", NUMBER, Is("10"), NoEffect, "RPC timeout after SIGTERM";
-    ROOT_HELPER = "root_helper", Text, Is("sudo"), Works, "Starts the helper that writes iptables, if the agent lacks the capabilities";
+    ROOT_HELPER = "root_helper", Text, Is("sudo"), Works, "Starts the helpers that write iptables and change network devices, if the agent lacks the capabilities";
     ROOT_HELPER_DAEMON = "root_helper_daemon", Text, Unset, NoEffect, "Daemon for privileged commands";
+
+    ["fdb"]
+    FDB_MAPPINGS = "shared_physical_device_mappings", List, Is(""), Works, "For the [`fdb` extension](fdb.md), `physnet:device` pairs; a physical network may repeat";
 
     ["ml2"]
     RP_TUNNELLED_NAME = "tunnelled_network_rp_name", Text, Is("rp_tunnelled"), Works, "Stands for the tunnels in `resource_provider_bandwidths`; it must equal the server's";

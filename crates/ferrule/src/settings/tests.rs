@@ -131,20 +131,43 @@ fn the_tls_files_are_checked_only_for_an_ssl_connection() {
 }
 
 #[test]
+fn the_fdb_extension_needs_its_devices() {
+    let with = |extensions: &str, mappings: &str| {
+        format!(
+            "[agent]\nextensions = {extensions}\n[FDB]\nshared_physical_device_mappings = {mappings}"
+        )
+    };
+    let devices = |text: String| format!("{:?}", load(&text).unwrap().agent.plan.fdb_devices);
+    assert_eq!(
+        devices(with("fdb", "a:eth1, a : eth2,b:eth1.5,")),
+        r#"{"a": {"eth1", "eth2"}, "b": {"eth1.5"}}"#
+    );
+    assert_eq!(devices(with("qos", "a:eth1,stale")), "{}");
+    assert_refused(&with("fdb", ""), "the fdb extension needs it");
+    for item in [
+        "eth1",
+        "a:",
+        ":eth1",
+        "a:eth1 b:eth2",
+        "'a':eth1",
+        "a:../x",
+        "a:sixteen-letters0",
+    ] {
+        assert_refused(
+            &with("fdb", &format!("b:eth0,{item}")),
+            "item 2 is not physnet:device",
+        );
+    }
+}
+
+#[test]
 fn extensions_are_loaded_or_refused_by_name() {
     let settings = load("[agent]\nextensions = qos,,qos").unwrap();
     assert_eq!(
         settings.agent.plan.extensions,
         [plan::Extension::named("qos").unwrap()].into()
     );
-    for name in [
-        "dhcp",
-        "log",
-        "local_ip",
-        "metadata_path",
-        "dns_forwarder",
-        "fdb",
-    ] {
+    for name in ["dhcp", "log", "local_ip", "metadata_path", "dns_forwarder"] {
         let text = format!("[agent]\nextensions = qos,taas,{name}");
         assert_refused(&text, &format!("the {name} extension is not built yet"));
         assert_refused(&text, "taas is no extension of this agent");

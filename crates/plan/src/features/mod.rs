@@ -4,6 +4,7 @@
 mod ancillary;
 mod bridges;
 pub(crate) mod dvr;
+mod fdb;
 pub(crate) mod firewall;
 mod port_security;
 mod prelude;
@@ -36,6 +37,7 @@ const REGISTRY: &[Registration] = &[
     Registration::of::<trunks::Trunks>(),
     Registration::of::<ancillary::Ancillary>(),
     Registration::of::<qos::Qos>(),
+    Registration::of::<fdb::Fdb>(),
 ];
 
 impl Planner {

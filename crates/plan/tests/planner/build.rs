@@ -54,6 +54,7 @@ pub fn config(mode: Mode) -> Config {
             .into_iter()
             .collect(),
         qos_meter_bandwidth: false,
+        fdb_devices: [].into(),
         integration_bridge: "br-int".into(),
         bridge_mappings: [("physnet1".into(), "br-phys".into())].into(),
         datapath_type: DatapathType::System,

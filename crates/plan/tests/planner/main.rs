@@ -2,6 +2,7 @@
 
 mod build;
 mod engine;
+mod fdb;
 mod firewall;
 mod host;
 mod hybrid;

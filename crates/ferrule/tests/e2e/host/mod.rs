@@ -3,6 +3,7 @@
 mod agent_restarts;
 pub mod bridges;
 mod database;
+mod fdb;
 mod libvirt;
 mod local_vlans;
 mod options;
@@ -22,6 +23,7 @@ pub fn tests() -> Vec<lab::Test> {
         bridges::tests(),
         libvirt::tests(),
         database::tests(),
+        fdb::tests(),
         local_vlans::tests(),
         options::tests(),
         ports::tests(),

@@ -5,7 +5,7 @@ mod closed;
 mod foreign;
 mod policy;
 mod revoking;
-mod rights;
+pub mod rights;
 mod scene;
 mod takeover;
 mod writes;

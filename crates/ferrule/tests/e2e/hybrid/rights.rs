@@ -29,6 +29,33 @@ impl Unprivileged {
         Ok(Self { dir })
     }
 
+    /// With the filters that Neutron ships, and no others.
+    pub fn allow_rootwrap(&self, host: &Hypervisor) -> Result<()> {
+        let (dir, venv) = (&self.dir, venv().display().to_string());
+        let rootwrap = format!("{venv}/bin/neutron-rootwrap {dir}/rootwrap.conf");
+        fs::write(
+            format!("{dir}/rootwrap.conf"),
+            format!(
+                "[DEFAULT]\nfilters_path={dir}/rootwrap.d\nexec_dirs={dir},/usr/sbin,/usr/bin\n"
+            ),
+        )?;
+        shell(
+        host,
+        &format!(
+            "cp -r {venv}/etc/neutron/rootwrap.d {dir}
+             printf 'Defaults !fqdn\nnobody ALL = (root) NOPASSWD: {rootwrap} *\n' >/etc/sudoers.d/neutron
+             chmod 440 /etc/sudoers.d/neutron"
+        ),
+    )?;
+        host.set("agent", "root_helper", &format!("sudo {rootwrap}"))
+    }
+
+    pub fn install_filters(&self) -> Result<()> {
+        let filters = workspace().join("etc/rootwrap.d/ferrule.filters");
+        fs::copy(filters, format!("{}/rootwrap.d/ferrule.filters", self.dir))?;
+        Ok(())
+    }
+
     /// `capabilities` are ambient, and spelled as for setpriv.
     pub fn launch_with(&self, host: &Hypervisor, capabilities: &str) -> Result<()> {
         let (dir, launcher) = (&self.dir, Path::new(&self.dir).join("launch"));
@@ -107,21 +134,8 @@ pub fn runs_unprivileged_through_sudo_and_rootwrap(cloud: &Cloud) -> Result<()> 
         .ovsdb_over_tcp()
         .build()?;
     let user = Unprivileged::new(&host)?;
-    let (dir, venv) = (&user.dir, venv().display().to_string());
-    let rootwrap = format!("{venv}/bin/neutron-rootwrap {dir}/rootwrap.conf");
-    fs::write(
-        format!("{dir}/rootwrap.conf"),
-        format!("[DEFAULT]\nfilters_path={dir}/rootwrap.d\nexec_dirs={dir},/usr/sbin,/usr/bin\n"),
-    )?;
-    shell(
-        &host,
-        &format!(
-            "cp -r {venv}/etc/neutron/rootwrap.d {dir}
-             printf 'Defaults !fqdn\nnobody ALL = (root) NOPASSWD: {rootwrap} *\n' >/etc/sudoers.d/neutron
-             chmod 440 /etc/sudoers.d/neutron"
-        ),
-    )?;
-    host.set("agent", "root_helper", &format!("sudo {rootwrap}"))?;
+    let dir = &user.dir;
+    user.allow_rootwrap(&host)?;
     user.launch_with(&host, "")?;
     ensure_refuses_to_start(
         &host,
@@ -132,10 +146,7 @@ pub fn runs_unprivileged_through_sudo_and_rootwrap(cloud: &Cloud) -> Result<()> 
         ],
     )?;
 
-    fs::copy(
-        workspace().join("etc/rootwrap.d/ferrule.filters"),
-        format!("{dir}/rootwrap.d/ferrule.filters"),
-    )?;
+    user.install_filters()?;
     host.start_agent()?;
     ensure_not_root(&host)?;
     let helpers = || {

@@ -1,5 +1,6 @@
 //! Making changes to network devices, with whatever rights this process has.
 
+mod fdb;
 mod netlink;
 mod veth;
 
@@ -13,9 +14,13 @@ pub(super) async fn apply(changes: &[HostChange]) -> io::Result<Vec<io::Result<b
     let (connection, netlink, _) = rtnetlink::new_connection()?;
     let applying = async {
         let mut outcomes = Vec::new();
+        let mut fdb = fdb::Table::default();
         for change in changes {
             outcomes.push(match &change.item {
                 HostItem::Veth { ends, mtu } => veth::ensure(&netlink, ends, *mtu).await,
+                HostItem::FdbEntry { device, mac } => {
+                    fdb.set(&netlink, device, *mac, change.is_wanted).await
+                }
             });
         }
         outcomes

@@ -15,6 +15,9 @@ fn config(dir: &Path, words: &[&str]) -> Output {
     command.arg("config").args(words).output().unwrap()
 }
 
+/// All of the standard error, for a file that gets no note.
+const NO_NOTES: &str = "read: agent.ini\nrunning agent: none answers, so nothing is compared\n";
+
 fn of_text(text: &str, flags: &[&str]) -> (Option<i32>, String, String) {
     let dir = TempDir::new().unwrap();
     fs::write(dir.path().join("agent.ini"), text).unwrap();
@@ -193,7 +196,7 @@ fn blanks_and_marks_that_can_be_meant_are_kept() {
     ] {
         let text = format!("[DEFAULT]\ntransport_url = rabbit://{url}\nlog_dir = /logs/a#1;2");
         let (code, shown, error) = of_text(&text, &["--json"]);
-        assert_eq!((code, error.as_str()), (Some(0), ""), "{url}");
+        assert_eq!((code, error.as_str()), (Some(0), NO_NOTES), "{url}");
         let shown: Value = serde_json::from_str(&shown).unwrap();
         assert_eq!(shown["DEFAULT.transport_url"], format!("rabbit://{meant}"));
         assert_eq!(shown["DEFAULT.log_dir"], "/logs/a#1;2");
@@ -240,5 +243,5 @@ fn a_near_miss_gets_a_suggestion() {
 #[test]
 fn other_programs_options_get_no_suggestion() {
     let (code, _, error) = of_text(include_str!("../fixtures/other-options.ini"), &[]);
-    assert_eq!((code, error.as_str()), (Some(0), ""));
+    assert_eq!((code, error.as_str()), (Some(0), NO_NOTES));
 }

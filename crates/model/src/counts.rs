@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::ops::RangeBounds;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Counts<K>(BTreeMap<K, u32>);
@@ -40,9 +39,5 @@ impl<K: Ord> Counts<K> {
 
     pub fn keys(&self) -> impl Iterator<Item = &K> {
         self.0.keys()
-    }
-
-    pub fn range(&self, keys: impl RangeBounds<K>) -> impl Iterator<Item = &K> {
-        self.0.range(keys).map(|(key, _)| key)
     }
 }

@@ -34,5 +34,5 @@ pub use security_group::{
 };
 pub use subnet::FixedIps;
 pub use trunk::{Subport, Trunk};
-pub use tunnel::{Peer, TunnelType, UnknownTunnelType};
+pub use tunnel::{Peer, TunnelType};
 pub use uuid::Uuid;

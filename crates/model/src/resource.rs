@@ -91,15 +91,6 @@ impl Resources {
         let known = self.0.get(&ResourceKey::of::<T>(id));
         (known.and_then(|known| downcast(&**known))).unwrap_or(&Known::Unknown)
     }
-
-    /// Those of one type, in the order of their ids. It passes over those of every type.
-    pub fn iter<T: Resource>(&self) -> impl Iterator<Item = (T::Id, &Known<T>)> {
-        (self.0.iter()).filter_map(|(key, known)| key.id::<T>().zip(downcast(&**known)))
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
 }
 
 #[cfg(test)]
@@ -122,7 +113,7 @@ mod tests {
         assert!(resources.apply(Update::new::<Trunk>(port, Known::Absent)));
         assert_eq!(resources.get::<QosPolicy>(port), &rules);
         assert!(resources.apply(Update::new::<QosPolicy>(port, Known::Unknown)));
-        assert_eq!(resources.iter::<QosPolicy>().count(), 0);
+        assert_eq!(resources.0.len(), 1);
         assert_eq!(resources.get::<Trunk>(port), &Known::Absent);
     }
 }

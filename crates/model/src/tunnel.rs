@@ -10,7 +10,6 @@ use strum::{Display, EnumString, IntoStaticStr};
 #[serde(rename_all = "lowercase")]
 #[derive(Display, EnumString, IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
-#[strum(parse_err_ty = UnknownTunnelType, parse_err_fn = unknown)]
 pub enum TunnelType {
     Gre,
     Vxlan,
@@ -23,14 +22,6 @@ impl TunnelType {
     pub fn as_str(self) -> &'static str {
         self.into()
     }
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("{0:?} is not a tunnel type: use gre, vxlan or geneve")]
-pub struct UnknownTunnelType(String);
-
-fn unknown(text: &str) -> UnknownTunnelType {
-    UnknownTunnelType(text.to_owned())
 }
 
 /// Another host, as reached by one type of tunnel.

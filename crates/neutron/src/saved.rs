@@ -81,7 +81,7 @@ impl Snapshot {
                 }),
                 None => REGISTRY.iter().any(|kind| {
                     let saved = (kind.subject)(update).and_then(|id| self.published(kind, id));
-                    saved.is_some_and(|saved| (kind.revokes)(&saved, update) == Some(true))
+                    saved.is_some_and(|saved| saved != *update)
                 }),
             },
             Change::Policy(PolicyChange::Group(id, group)) => {
@@ -180,7 +180,7 @@ serde_conv!(
     }
 );
 
-// A station, or none for a flood entry.
+// A MAC and its address, or none for a flood entry.
 serde_conv!(
     StoredEntry,
     FdbEntry,
@@ -188,7 +188,7 @@ serde_conv!(
         FdbEntry::Flood => None,
         FdbEntry::Unicast(mac, address) => Some((mac.to_string(), address)),
     },
-    |station: Option<(String, IpAddr)>| match station {
+    |unicast: Option<(String, IpAddr)>| match unicast {
         None => Ok(FdbEntry::Flood),
         Some((mac, address)) => parse_mac(&mac).map(|mac| FdbEntry::Unicast(mac, address)),
     }

@@ -33,11 +33,6 @@ pub trait Kind: Sized + Debug + PartialEq + Send + Sync + 'static {
 
     /// Is given the one object with the id, or all that the port needs.
     fn publish(objects: Vec<Known<Self>>) -> Known<Self::Published>;
-
-    /// Whether saved facts that give `saved` could let through something that `now` forbids.
-    fn revokes(saved: &Self::Published, now: &Known<Self::Published>) -> bool {
-        now.value().is_none_or(|now| **now != *saved)
-    }
 }
 
 /// Under which key of the saved facts, and in which shape.
@@ -70,7 +65,6 @@ pub struct AnyKind {
     pub withdraw: fn(Uuid) -> Update,
     /// The id that an update is published under, if it is of this kind.
     pub subject: fn(&Update) -> Option<Uuid>,
-    pub revokes: fn(saved: &Update, now: &Update) -> Option<bool>,
 }
 
 impl AnyKind {
@@ -89,7 +83,6 @@ impl AnyKind {
             },
             withdraw: |id| Update::new::<K::Published>(id.into(), Known::Unknown),
             subject: |update| update.key().id::<K::Published>().map(Into::into),
-            revokes: |saved, now| Some(K::revokes(saved.get()?.1.value()?, now.get()?.1)),
         }
     }
 }

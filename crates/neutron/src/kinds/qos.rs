@@ -105,34 +105,30 @@ impl Kind for QosPolicy {
     }
 
     fn encode(&self) -> Value {
-        let rule =
-            |name, data| json!({"versioned_object.name": name, "versioned_object.data": data});
         let mut rules = Vec::new();
-        for (direction, bandwidth, packets) in [
+        let mut add = |name, data| {
+            rules.push(json!({"versioned_object.name": name, "versioned_object.data": data}));
+        };
+        for (way, bandwidth, packets) in [
             ("egress", self.egress_bandwidth, self.egress_packets),
             ("ingress", self.ingress_bandwidth, self.ingress_packets),
         ] {
-            rules.extend(bandwidth.map(|Limit { rate, burst }| {
-                let data =
-                    json!({"direction": direction, "max_kbps": rate, "max_burst_kbps": burst});
-                rule(BANDWIDTH_RULE, data)
-            }));
-            rules.extend(packets.map(|Limit { rate, burst }| {
-                let data =
-                    json!({"direction": direction, "max_kpps": rate, "max_burst_kpps": burst});
-                rule(PACKET_RULE, data)
-            }));
+            if let Some(Limit { rate, burst }) = bandwidth {
+                let data = json!({"direction": way, "max_kbps": rate, "max_burst_kbps": burst});
+                add(BANDWIDTH_RULE, data);
+            }
+            if let Some(Limit { rate, burst }) = packets {
+                let data = json!({"direction": way, "max_kpps": rate, "max_burst_kpps": burst});
+                add(PACKET_RULE, data);
+            }
         }
-        rules.extend(
-            self.dscp
-                .map(|mark| rule(DSCP_RULE, json!({"dscp_mark": mark}))),
-        );
-        rules.extend(self.minimum_bandwidth.map(|kbps| {
-            rule(
-                MINIMUM_RULE,
-                json!({"direction": "egress", "min_kbps": kbps}),
-            )
-        }));
+        if let Some(mark) = self.dscp {
+            add(DSCP_RULE, json!({"dscp_mark": mark}));
+        }
+        if let Some(kbps) = self.minimum_bandwidth {
+            let data = json!({"direction": "egress", "min_kbps": kbps});
+            add(MINIMUM_RULE, data);
+        }
         json!({"rules": rules})
     }
 

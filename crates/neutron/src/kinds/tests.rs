@@ -43,10 +43,6 @@ impl Kind for Pool {
     fn publish(mut pools: Vec<Known<Self>>) -> Known<Self> {
         pools.remove(0)
     }
-
-    fn revokes(saved: &Self, now: &Known<Self>) -> bool {
-        now.value().is_none_or(|now| now.size < saved.size)
-    }
 }
 
 #[test]
@@ -95,7 +91,7 @@ fn a_new_kind_is_pulled_pushed_saved_restored_and_released() {
     );
 
     let saved = Snapshot::deserialize(json!(cache.snapshot())).unwrap();
-    assert!(saved.is_revoked_by(&sized(1)) && !saved.is_revoked_by(&sized(3)));
+    assert!(saved.is_revoked_by(&sized(1)) && !saved.is_revoked_by(&sized(2)));
     let (mut restarted, _) = with_port();
     assert!(restarted.restore(&saved, query, id));
     assert_eq!(restarted.take_changes(), [sized(2)]);

@@ -23,15 +23,6 @@ where
         .collect())
 }
 
-/// Reads one that may be null.
-pub fn child<'de, W, D>(deserializer: D) -> Result<Option<W>, D::Error>
-where
-    W: Deserialize<'de>,
-    D: Deserializer<'de>,
-{
-    Ok(Option::<Child<W>>::deserialize(deserializer)?.map(|child| child.data))
-}
-
 pub fn write_child(data: Value) -> Value {
     json!({"versioned_object.data": data})
 }

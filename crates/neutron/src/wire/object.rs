@@ -49,7 +49,7 @@ impl Object {
             id,
             version: Version(0, 0),
             revision: 0,
-            body: Body::absent(kind),
+            body: Body::read(kind, None),
         }
     }
 }
@@ -76,37 +76,23 @@ impl Body {
         }
     }
 
-    pub(crate) fn absent(kind: ResourceType) -> Self {
-        match kind {
-            ResourceType::Port => Self::Port(Known::Absent),
-            ResourceType::Subnet => Self::Subnet(Known::Absent),
-            ResourceType::SecurityGroup => Self::Group(Known::Absent),
-            ResourceType::SecurityGroupRule => Self::Rule(Known::Absent),
-            ResourceType::AddressGroup => Self::AddressGroup(Known::Absent),
-            ResourceType::Registered(name) => Self::Registered(name, Known::Absent),
-        }
-    }
-
-    fn read(kind: ResourceType, data: &RawValue) -> Self {
-        fn known<T>(read: serde_json::Result<T>) -> Known<T> {
+    /// Without `data`, the object is absent.
+    fn read(kind: ResourceType, data: Option<&RawValue>) -> Self {
+        fn known<T>(read: Option<serde_json::Result<impl Into<T>>>) -> Known<T> {
             match read {
-                Ok(value) => Known::Is(Arc::new(value)),
-                Err(error) => Known::Invalid(error.to_string().into()),
+                None => Known::Absent,
+                Some(Ok(value)) => Known::Is(Arc::new(value.into())),
+                Some(Err(error)) => Known::Invalid(error.to_string().into()),
             }
         }
+        use ResourceType as Type;
         match kind {
-            ResourceType::Port => Self::Port(known(WirePort::deserialize(data))),
-            ResourceType::Subnet => Self::Subnet(known(Subnet::deserialize(data))),
-            ResourceType::SecurityGroup => Self::Group(known(GroupObject::deserialize(data))),
-            ResourceType::SecurityGroupRule => {
-                Self::Rule(known(WireRule::deserialize(data).map(Rule::from)))
-            }
-            ResourceType::AddressGroup => {
-                Self::AddressGroup(known(AddressGroup::deserialize(data)))
-            }
-            ResourceType::Registered(name) => {
-                Self::Registered(name, known((name.kind().decode)(data)))
-            }
+            Type::Port => Self::Port(known(data.map(WirePort::deserialize))),
+            Type::Subnet => Self::Subnet(known(data.map(Subnet::deserialize))),
+            Type::SecurityGroup => Self::Group(known(data.map(GroupObject::deserialize))),
+            Type::SecurityGroupRule => Self::Rule(known(data.map(WireRule::deserialize))),
+            Type::AddressGroup => Self::AddressGroup(known(data.map(AddressGroup::deserialize))),
+            Type::Registered(name) => Self::Registered(name, known(data.map(name.kind().decode))),
         }
     }
 }
@@ -135,11 +121,11 @@ pub(crate) struct Wrapped<'a> {
 
 impl Wrapped<'_> {
     pub fn read(&self, kind: ResourceType) -> serde_json::Result<Object> {
-        self.with_body(Body::read(kind, self.data))
+        self.with_body(Body::read(kind, Some(self.data)))
     }
 
     pub fn read_as_deleted(&self, kind: ResourceType) -> serde_json::Result<Object> {
-        self.with_body(Body::absent(kind))
+        self.with_body(Body::read(kind, None))
     }
 
     fn with_body(&self, body: Body) -> serde_json::Result<Object> {

@@ -10,7 +10,7 @@ use model::{
 use serde::{Deserialize, Deserializer};
 use serde_with::{DefaultOnNull, FromInto, serde_as, serde_conv};
 
-use super::child::{Child, child, children};
+use super::child::{Child, children};
 use super::prefix::parse_prefix;
 use super::segment::WireSegment;
 
@@ -135,10 +135,8 @@ fn address_pairs<'de, D: Deserializer<'de>>(
             prefix: parse_prefix(&wire.ip_address)?,
         })
     };
-    Ok(children::<WirePair, _, _>(deserializer)?
-        .into_iter()
-        .map(read)
-        .collect())
+    let pairs = children::<WirePair, _, _>(deserializer)?;
+    Ok(pairs.into_iter().map(read).collect())
 }
 
 fn port_security<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
@@ -146,8 +144,8 @@ fn port_security<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::
     struct Security {
         port_security_enabled: bool,
     }
-    let security: Option<Security> = child(deserializer)?;
-    Ok(security.is_none_or(|security| security.port_security_enabled))
+    let security = Option::<Child<Security>>::deserialize(deserializer)?;
+    Ok(security.is_none_or(|security| security.data.port_security_enabled))
 }
 
 /// Hints are free-form JSON in a string, and one that cannot be read is no hint.
@@ -156,9 +154,9 @@ fn tx_steering<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<TxSt
     struct Hints {
         hints: Option<String>,
     }
-    let text = child::<Hints, _>(deserializer)?.and_then(|child| child.hints);
-    let hints: serde_json::Value = text
-        .and_then(|text| serde_json::from_str(&text).ok())
+    let child = Option::<Child<Hints>>::deserialize(deserializer)?;
+    let hints: serde_json::Value = child
+        .and_then(|child| serde_json::from_str(&child.data.hints?).ok())
         .unwrap_or_default();
     let mode = &hints["openvswitch"]["other_config"]["tx-steering"];
     Ok(mode.as_str().and_then(|mode| mode.parse().ok()))

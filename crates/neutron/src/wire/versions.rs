@@ -46,7 +46,8 @@ impl Versions {
             in_doubt: false,
         };
         let agreement = self.0.entry(kind).or_insert_with(fresh);
-        (agreement.servers_own, agreement.in_doubt) = (servers_own, false);
+        agreement.servers_own = servers_own;
+        agreement.in_doubt = false;
         if best <= agreement.chosen
             || now >= *agreement.newer_since.get_or_insert(now) + UPGRADE_SETTLING
         {
@@ -100,11 +101,7 @@ impl Versions {
                     .map(|minor| Version(1, minor))
                     .collect(),
             };
-            topics.extend(
-                versions
-                    .into_iter()
-                    .map(|version| topics::pushes(kind, version)),
-            );
+            topics.extend(versions.into_iter().map(|it| topics::pushes(kind, it)));
         }
         topics
     }

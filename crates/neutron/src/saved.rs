@@ -13,6 +13,7 @@ use model::{
     Network, NetworkId, PolicyChange, Port, PortId, Rule, RuleId, RuleSpec, SegmentType, SetId,
     TunnelType, Update, VifType, parse_mac,
 };
+use serde::de::Error as _;
 use serde::{Deserialize, Serialize};
 use serde_json::value::to_raw_value;
 use serde_json::{Value, json};
@@ -248,14 +249,18 @@ impl TryFrom<Stored> for Snapshot {
             snapshot.ports.insert(port.id, port.into());
         }
         for kind in REGISTRY {
-            let (SavedAs::List(key) | SavedAs::Map(key)) = kind.saved_as;
-            let objects: BTreeMap<Uuid, Value> = match stored.kinds.remove(key) {
-                None => continue,
-                Some(Value::Array(list)) => {
+            let objects: BTreeMap<Uuid, Value> = match kind.saved_as {
+                SavedAs::List(key) => {
+                    let list = stored.kinds.remove(key);
+                    let list = list.ok_or_else(|| Self::Error::missing_field(key))?;
+                    let list: Vec<Value> = serde_json::from_value(list)?;
                     let by_id = |it: Value| Uuid::deserialize(&it["id"]).map(|id| (id, it));
                     list.into_iter().map(by_id).collect::<Result<_, _>>()?
                 }
-                Some(map) => serde_json::from_value(map)?,
+                SavedAs::Map(key) => match stored.kinds.remove(key) {
+                    Some(map) => serde_json::from_value(map)?,
+                    None => continue,
+                },
             };
             for (id, object) in objects {
                 let object = (kind.decode)(&to_raw_value(&object)?)?;

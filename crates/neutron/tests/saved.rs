@@ -14,3 +14,20 @@ fn format_1_is_read_whole_and_written_in_the_same_shape() {
         assert_eq!(json!(read), file.parse::<Value>().unwrap());
     }
 }
+
+#[test]
+fn facts_that_lack_a_part_or_have_it_in_another_shape_are_refused() {
+    let whole: Value = FORMAT_1.parse().unwrap();
+    for key in ["ports", "networks", "groups", "sets", "tables"] {
+        let mut file = whole.clone();
+        file.as_object_mut().unwrap().remove(key);
+        let error = serde_json::from_value::<Snapshot>(file).err();
+        let wanted = format!("missing field `{key}`");
+        assert_eq!(error.map(|it| it.to_string()), Some(wanted));
+    }
+    for (key, shape) in [("networks", json!({})), ("qos_policies", json!([]))] {
+        let mut file = whole.clone();
+        file[key] = shape;
+        assert!(serde_json::from_value::<Snapshot>(file).is_err(), "{key}");
+    }
+}

@@ -38,9 +38,9 @@ pub trait Kind: Sized + Debug + PartialEq + Send + Sync + 'static {
 /// Under which key of the saved facts, and in which shape.
 #[derive(Clone, Copy)]
 pub enum SavedAs {
-    /// Each object holds its `id`. Written even if empty, since earlier releases insist on it.
+    /// Each object holds its `id`. Written even if empty: facts without the key are damaged.
     List(&'static str),
-    /// By id. Left out if empty.
+    /// By id. Left out if empty, so this is for a kind that earlier releases did not save.
     Map(&'static str),
 }
 

@@ -31,10 +31,10 @@ pub struct FirewallOptions {
 
 impl Status {
     pub fn summary(&self) -> String {
-        match self.ready {
-            true => "ready".into(),
-            false => format!("awaiting {}", self.awaiting.join(", ")),
+        if self.ready {
+            return "ready".into();
         }
+        format!("awaiting {}", self.awaiting.join(", "))
     }
 }
 
@@ -64,25 +64,15 @@ pub struct PortCounts {
     pub down: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum State {
     Up,
     Waiting,
     Down,
     /// It is no longer on the switch.
     Removed,
-}
-
-impl State {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Up => "up",
-            Self::Waiting => "waiting",
-            Self::Down => "down",
-            Self::Removed => "removed",
-        }
-    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -103,6 +93,17 @@ pub struct Port {
     pub active_on_server: Option<bool>,
     /// `None` if no group applies.
     pub security_groups: Option<Vec<GroupId>>,
+}
+
+impl Port {
+    pub fn label(&self) -> String {
+        (self.id).map_or_else(|| self.name.clone(), |id| format!("{id} ({})", self.name))
+    }
+
+    /// Its state, and why.
+    pub fn condition(&self) -> String {
+        format!("{}: {}", self.state, self.reason)
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -7,5 +7,6 @@ mod admin;
 pub mod cli;
 pub mod commands;
 pub mod daemon;
+pub mod error;
 pub mod settings;
 mod state_dir;

@@ -2,17 +2,17 @@ use std::process::ExitCode;
 
 use agent::report::FlowFilter;
 use ferrule::cli::{self, Command};
-use ferrule::commands::{self, Answer};
-use ferrule::daemon;
+use ferrule::error::Error;
+use ferrule::{commands, daemon};
 
 /// The command worked, and its answer is no.
 const NO: u8 = 3;
 
 fn main() -> ExitCode {
-    let outcome = match cli::parse() {
-        Command::Run(args) => return exit(daemon::run(&args)),
-        Command::NetfilterHelper => return exit(daemon::run_netfilter_helper()),
-        Command::HostHelper => return exit(daemon::run_host_helper()),
+    let answer = match cli::parse() {
+        Command::Run(args) => daemon::run(&args).map(|()| true),
+        Command::NetfilterHelper => daemon::run_netfilter_helper().map(|()| true),
+        Command::HostHelper => daemon::run_host_helper().map(|()| true),
         Command::Reload(query) => commands::reload(&query),
         Command::Config(query) => commands::config(&query),
         Command::Check { traffic, query } => commands::check(&query, &traffic),
@@ -40,34 +40,24 @@ fn main() -> ExitCode {
                 .or(group.map(FlowFilter::Group));
             commands::flows(&query, filter.unwrap_or(FlowFilter::All))
         }
-        Command::Pause { duration, config } => commands::pause(&config, duration),
-        Command::ForgetRevoked => commands::forget_revoked(),
+        Command::Pause { duration, config } => commands::pause(&config, duration).map(|()| true),
+        Command::ForgetRevoked => commands::forget_revoked().map(|()| true),
     };
-    match outcome {
-        Ok(Answer::Yes) => ExitCode::SUCCESS,
-        Ok(Answer::No) => ExitCode::from(NO),
-        // A list of faults, which escape what they quote.
-        Err(error @ (commands::Error::Settings(_) | commands::Error::NotReloaded(_))) => {
-            fail(error)
+    match answer {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::from(NO),
+        Err(error) => {
+            eprintln!("ferrule: {}", last_words(&error));
+            ExitCode::FAILURE
         }
-        Err(error) => fail(oslo::log::escape(error)),
     }
 }
 
-fn exit(outcome: Result<(), daemon::Error>) -> ExitCode {
-    outcome.map_or_else(|error| fail(last_words(&error)), |()| ExitCode::SUCCESS)
-}
-
-fn fail(error: impl std::fmt::Display) -> ExitCode {
-    eprintln!("ferrule: {error}");
-    ExitCode::FAILURE
-}
-
 /// Standard error often ends up in the journal, so outside text may start no line there either.
-fn last_words(error: &daemon::Error) -> String {
+fn last_words(error: &Error) -> String {
     match error {
         // A list of faults, which escape what they quote.
-        daemon::Error::Settings(faults) => faults.to_string(),
+        Error::Settings(_) | Error::NotReloaded(_) => error.to_string(),
         other => oslo::log::escape(other),
     }
 }

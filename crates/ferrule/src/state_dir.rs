@@ -1,6 +1,6 @@
 //! The agent's own folder under `state_path`, which only its user may enter.
 
-use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
@@ -29,10 +29,7 @@ impl StateDir {
             .mode(PRIVATE)
             .create(&path)?;
         let dir = Self::open(state_path)?;
-        dir.handle.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => io::ErrorKind::WouldBlock.into(),
-            TryLockError::Error(error) => error,
-        })?;
+        dir.handle.try_lock()?;
         // This also fails if the folder is another user's, or on a read-only file system.
         dir.handle
             .set_permissions(Permissions::from_mode(PRIVATE))?;

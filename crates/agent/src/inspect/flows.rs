@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use plan::Owner;
 use plan::pipeline::table_name;
 
-use super::matching::{is_prefix, only};
+use super::matching::only_id;
 use crate::agent::Agent;
 use crate::report::{Flow, FlowFilter};
 
@@ -18,9 +18,8 @@ impl Agent {
                 self.flows_of(|owner| *owner == port)
             }
             FlowFilter::Network(text) => {
-                let ids = BTreeSet::from_iter(self.planner.segments().map(|it| it.network));
-                let ids = ids.into_iter().filter(|id| is_prefix(text, id));
-                let network = only("network", text, ids.collect(), ToString::to_string)?;
+                let ids = self.planner.segments().map(|it| it.network);
+                let network = only_id("network", text, ids)?;
                 let is_its =
                     |vlan| (self.planner.segment_on(vlan)).is_some_and(|it| it.network == network);
                 self.flows_of(|owner| match owner {
@@ -33,21 +32,10 @@ impl Agent {
                 })
             }
             FlowFilter::Group(text) => {
-                let ids = self
-                    .ports()
-                    .into_iter()
-                    .flat_map(|port| port.security_groups)
-                    .flatten();
-                let ids = BTreeSet::from_iter(ids.filter(|id| is_prefix(text, id)));
-                let id = only(
-                    "security group",
-                    text,
-                    Vec::from_iter(ids),
-                    ToString::to_string,
-                )?;
-                let sets = BTreeSet::from_iter(
-                    self.planner.group(id).into_iter().flat_map(|it| it.sets()),
-                );
+                let groups = self.ports().into_iter().flat_map(|it| it.security_groups);
+                let id = only_id("security group", text, groups.flatten())?;
+                let group = self.planner.group(id);
+                let sets = BTreeSet::from_iter(group.into_iter().flat_map(|it| it.sets()));
                 self.flows_of(|owner| match owner {
                     Owner::Rule(group, _) => *group == id,
                     Owner::Set(set) | Owner::Member(set, _) => sets.contains(set),
@@ -64,21 +52,19 @@ impl Agent {
     fn list_flows(&self, is_wanted: impl Fn(&[&Owner]) -> bool) -> Vec<Flow> {
         let mut flows = Vec::new();
         for (id, bridge) in self.planner.config().bridges() {
-            flows.extend(
-                self.targets
-                    .flows
-                    .table(id)
-                    .into_iter()
-                    .flat_map(|table| table.list(&is_wanted))
-                    .map(|listed| Flow {
-                        bridge: bridge.to_owned(),
-                        table: listed.flow.key.table,
-                        table_name: table_name(id, listed.flow.key.table).map(str::to_owned),
-                        flow: listed.flow.to_string(),
-                        owners: listed.owners.iter().map(ToString::to_string).collect(),
-                        installed: listed.is_installed,
-                    }),
-            );
+            let Some(table) = self.targets.flows.table(id) else {
+                continue;
+            };
+            for listed in table.list(&is_wanted) {
+                flows.push(Flow {
+                    bridge: bridge.to_owned(),
+                    table: listed.flow.key.table,
+                    table_name: table_name(id, listed.flow.key.table).map(str::to_owned),
+                    flow: listed.flow.to_string(),
+                    owners: listed.owners.iter().map(ToString::to_string).collect(),
+                    installed: listed.is_installed,
+                });
+            }
         }
         flows
     }

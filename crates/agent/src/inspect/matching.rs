@@ -1,5 +1,7 @@
 //! Finding what an operator has named.
 
+use std::collections::BTreeSet;
+
 use crate::support::drift;
 
 /// The one thing that `text` names.
@@ -16,6 +18,16 @@ pub(super) fn only<T>(
     found
         .pop()
         .ok_or_else(|| format!("no {kind} on this host fits {text:?}"))
+}
+
+/// The one of `ids` that starts with `text`. They may hold repeats.
+pub(super) fn only_id<T: Ord + ToString>(
+    kind: &str,
+    text: &str,
+    ids: impl Iterator<Item = T>,
+) -> Result<T, String> {
+    let ids = BTreeSet::from_iter(ids.filter(|id| is_prefix(text, id.to_string())));
+    only(kind, text, Vec::from_iter(ids), T::to_string)
 }
 
 pub(super) fn is_prefix(text: &str, id: impl ToString) -> bool {

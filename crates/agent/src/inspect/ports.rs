@@ -12,26 +12,20 @@ use crate::report::{Explanation, Group, Port, Rule, State};
 
 impl Agent {
     pub(super) fn port_statuses(&self) -> impl Iterator<Item = (&PortName, &PortStatus)> {
-        let ports =
-            self.plans
-                .range(Owner::Port("".into())..)
-                .map_while(|(owner, plan)| match owner {
-                    Owner::Port(name) => Some((name, plan)),
-                    _ => None,
-                });
+        let plans = self.plans.range(Owner::Port("".into())..);
+        let ports = plans.map_while(|(owner, plan)| match owner {
+            Owner::Port(name) => Some((name, plan)),
+            _ => None,
+        });
         ports.filter_map(|(name, plan)| Some((name, plan.status.as_ref()?)))
     }
 
     pub(super) fn state_of(&self, name: &str, status: &PortStatus) -> State {
+        let awaits_flows = |id| self.server.statuses.awaits_flows(id, name);
         match status.state {
             PortState::Closed(_) => State::Down,
             PortState::Awaiting(_) => State::Waiting,
-            _ if status
-                .id
-                .is_some_and(|id| self.server.statuses.awaits_flows(id, name)) =>
-            {
-                State::Waiting
-            }
+            _ if status.id.is_some_and(awaits_flows) => State::Waiting,
             _ => State::Up,
         }
     }
@@ -113,23 +107,25 @@ impl Agent {
     }
 
     pub(super) fn find_port(&self, text: &str) -> Result<Port, String> {
-        only("port", text, self.ports_fitting(text, self.ports()), label)
+        only(
+            "port",
+            text,
+            self.ports_fitting(text, self.ports()),
+            Port::label,
+        )
     }
 
     pub fn explain(&self, text: &str, now: Instant) -> Result<Explanation, String> {
+        let history = &self.server.statuses.history;
         let mut found = self.ports_fitting(text, self.ports());
-        if found.is_empty() {
-            let removed = self
-                .server
-                .statuses
-                .history
-                .removed_ports()
-                .map(|(id, name)| removed(id, name));
+        let is_plugged = !found.is_empty();
+        if !is_plugged {
+            let removed = history.removed_ports().map(|(id, name)| removed(id, name));
             found = self.ports_fitting(text, removed.collect());
         }
-        let port = only("port", text, found, label).map_err(|error| {
+        let port = only("port", text, found, Port::label).map_err(|error| {
             match text.parse().ok().and_then(|id| self.planner.port(id)) {
-                Some(_) if self.ports_fitting(text, self.ports()).is_empty() => format!(
+                Some(_) if !is_plugged => format!(
                     "port {text} is bound to this host, but no interface on the switch has it as its \
                      iface-id, with an attached-mac: it has not been plugged"
                 ),
@@ -148,10 +144,7 @@ impl Agent {
         Ok(Explanation {
             warnings: self.warnings_for(&port),
             groups: groups.collect(),
-            history: port
-                .id
-                .map(|id| self.server.statuses.history.of(id, now))
-                .unwrap_or_default(),
+            history: port.id.map(|id| history.of(id, now)).unwrap_or_default(),
             flows: self.flows_of(|other| *other == owner && port.state != State::Removed),
             port,
         })
@@ -160,10 +153,6 @@ impl Agent {
 
 pub(super) fn mac_text(mac: MacAddr) -> String {
     mac.to_string().to_lowercase()
-}
-
-pub(super) fn label(port: &Port) -> String {
-    (port.id).map_or_else(|| port.name.clone(), |id| format!("{id} ({})", port.name))
 }
 
 pub(super) fn rule(rule: &model::Rule) -> Rule {

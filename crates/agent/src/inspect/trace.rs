@@ -6,7 +6,7 @@ use model::{Direction, MacAddr, Packet, Probe, SegmentType};
 use plan::{Enforcer, LocalVlan, Planner};
 
 use super::matching::only;
-use super::ports::{label, mac_text, rule};
+use super::ports::{mac_text, rule};
 use crate::agent::Agent;
 use crate::report::{End, Leg, Port, State, TracePlan};
 
@@ -22,43 +22,33 @@ struct Endpoint {
 impl Agent {
     pub fn plan_trace(&self, from: &str, to: &str, probe: Probe) -> Result<TracePlan, String> {
         // Tenants reuse addresses, so the end that is a port tells on which network the other is.
-        let network_of = |text: &str| self.find_port(text).ok().and_then(|port| port.network);
-        let named_network = |text: &str| {
-            if text.parse::<IpAddr>().is_ok() {
-                None
-            } else {
-                network_of(text)
-            }
+        let network_of = |text: &str| match text.parse::<IpAddr>() {
+            Ok(_) => None,
+            Err(_) => self.find_port(text).ok()?.network,
         };
-        let (from, to) = (
-            self.party(from, named_network(to))?,
-            self.party(to, named_network(from))?,
-        );
-        let mut pairs = (from.addresses.iter())
-            .flat_map(|&source| {
-                to.addresses
-                    .iter()
-                    .map(move |&destination| (source, destination))
-            })
-            .filter(|(source, destination)| source.is_ipv4() == destination.is_ipv4());
-        let (source, destination) = (pairs
-            .clone()
-            .find(|pair| pair.0.is_ipv4())
-            .or_else(|| pairs.next()))
-        .ok_or("the two ends have no addresses of one family")?;
+        let sender = self.endpoint(from, network_of(to))?;
+        let receiver = self.endpoint(to, network_of(from))?;
+        let first_of = |end: &Endpoint, is_ipv4| {
+            end.addresses
+                .iter()
+                .copied()
+                .find(|it| it.is_ipv4() == is_ipv4)
+        };
+        let pair = |is_ipv4| first_of(&sender, is_ipv4).zip(first_of(&receiver, is_ipv4));
+        let (source, destination) = (pair(true).or_else(|| pair(false)))
+            .ok_or("the two ends have no addresses of one family")?;
         let packet = Packet {
             source,
             destination,
             probe,
         };
         let mut notes = Vec::new();
-        for party in [&from, &to]
-            .into_iter()
-            .filter(|party| party.port.is_none())
-        {
-            notes.extend(self.possible_holders(party.addresses[0]));
+        for end in [&sender, &receiver] {
+            if end.port.is_none() {
+                notes.extend(self.possible_holders(end.addresses[0]));
+            }
         }
-        let ends = match (from.port, to.port) {
+        let ends = match (sender.port, receiver.port) {
             (None, None) => return Err("neither end is a port on this host".into()),
             (Some(from), Some(to)) if from.network != to.network => {
                 vec![(Some(from), None), (None, Some(to))]
@@ -93,12 +83,12 @@ impl Agent {
             port.addresses.contains(&address) || pairs.any(|pair| pair.prefix == address.into())
         };
         self.ports().into_iter().filter(may_hold).map(move |port| {
-            let port = label(&port);
+            let port = port.label();
             format!("{address} is taken to be elsewhere. If port {port} is meant, name that.")
         })
     }
 
-    fn party(&self, text: &str, network: Option<model::NetworkId>) -> Result<Endpoint, String> {
+    fn endpoint(&self, text: &str, network: Option<model::NetworkId>) -> Result<Endpoint, String> {
         let mut ports = self.ports_fitting(text, self.ports());
         let address = text.parse::<IpAddr>().ok();
         if address.is_some() && network.is_some() {
@@ -106,17 +96,13 @@ impl Agent {
         }
         let port = match address {
             Some(_) if ports.is_empty() => None,
-            _ => Some(only("port", text, ports, label)?),
+            _ => Some(only("port", text, ports, Port::label)?),
         };
-        let own = || {
-            port.iter()
-                .flat_map(|port| port.addresses.clone())
-                .collect()
+        let addresses = match (address, &port) {
+            (None, Some(port)) => port.addresses.clone(),
+            _ => Vec::from_iter(address),
         };
-        Ok(Endpoint {
-            addresses: address.map_or_else(own, |address| vec![address]),
-            port,
-        })
+        Ok(Endpoint { port, addresses })
     }
 
     fn leg(
@@ -140,27 +126,22 @@ impl Agent {
         let source_mac = mac_of(&sender, packet.source);
         let destination_mac = mac_of(&receiver, packet.destination);
         let unusable = |what: &str| {
-            let port = local.map(|port| {
-                format!(
-                    "{} is {}: {}",
-                    label(port),
-                    port.state.as_str(),
-                    port.reason
-                )
-            });
+            let port = local.map(|port| format!("{} is {}", port.label(), port.condition()));
             format!("{what}; port {}", port.unwrap_or_default())
         };
         let is_unknown = |port: &Port| {
             port.state == State::Waiting && self.enforcer_of(port) == Some(Enforcer::Iptables)
         };
         if let Some(port) = sender.iter().chain(&receiver).find(|port| is_unknown(port)) {
-            return Err(format!(
-                "the rules of port {} are not known yet",
-                label(port)
-            ));
+            let port = port.label();
+            return Err(format!("the rules of port {port} are not known yet"));
         }
-        let has_uplink = segment.is_some_and(|it| self.planner.uplink_ofport(it).is_some());
-        let way_in = if has_uplink { None } else { router.as_ref() };
+        let uplink = segment.and_then(|it| self.planner.uplink_ofport(it));
+        let way_in = if uplink.is_some() {
+            None
+        } else {
+            router.as_ref()
+        };
         let (in_port, tag) = match sender.as_ref().or(way_in) {
             Some(port) => (
                 port.ofport
@@ -169,7 +150,6 @@ impl Agent {
             ),
             None => {
                 let segment = segment.ok_or_else(|| unusable("the receiver is on no network"))?;
-                let uplink = self.planner.uplink_ofport(segment);
                 let uplink = uplink
                     .ok_or_else(|| unusable("nothing from other hosts can reach the network"))?;
                 match segment.segment_type {

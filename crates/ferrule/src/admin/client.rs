@@ -8,9 +8,20 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 
 use super::protocol::{Request, SOCKET};
+use crate::error::Error;
+use crate::settings::{self, ConfigArgs};
 use crate::state_dir::StateDir;
 
 const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Asks the agent that runs with this configuration.
+pub fn ask<T: DeserializeOwned>(args: &ConfigArgs, request: &Request) -> Result<T, Error> {
+    let state_path = settings::load_state_path(args)?;
+    let socket = StateDir::path_under(&state_path).join(SOCKET);
+    let answer =
+        exchange(&state_path, request).map_err(|cause| Error::Unreachable { socket, cause })?;
+    answer.map_err(Error::Declined)
+}
 
 pub fn exchange<T: DeserializeOwned>(
     state_path: &Path,

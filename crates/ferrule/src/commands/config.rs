@@ -2,16 +2,16 @@
 
 use oslo::config::Environment;
 
-use super::error::{Answer, Error};
 use super::output::{listed, show};
-use super::query::ask;
+use crate::admin::client::ask;
 use crate::admin::protocol::Request;
 use crate::cli::QueryArgs;
+use crate::error::Error;
 use crate::settings::{Effective, Reloaded, Resolved, differences};
 
 /// Shows what it can even of a configuration that the agent would refuse, and then fails. The
 /// notes go to standard error, so that the output is the options alone.
-pub fn config(query: &QueryArgs) -> Result<Answer, Error> {
+pub fn config(query: &QueryArgs) -> Result<bool, Error> {
     let Effective {
         files,
         options,
@@ -29,55 +29,46 @@ pub fn config(query: &QueryArgs) -> Result<Answer, Error> {
     }
     // The command must work where no agent runs, and for users who may not ask it.
     match ask::<Vec<Resolved>>(&query.config, &Request::Config) {
-        Ok(running) if differences(&options, &running).next().is_none() => {
-            eprintln!("running agent: has the same values")
-        }
-        Ok(running) => {
-            for (
-                written,
-                Resolved {
-                    key, value, origin, ..
-                },
-            ) in differences(&options, &running)
-            {
-                let other = if written.value == *value {
-                    " with another secret"
-                } else {
-                    ""
-                };
-                eprintln!(
-                    "running agent: {}",
-                    oslo::log::escape(format!("{key} is {value}{other}, from {origin}"))
-                );
-            }
-        }
+        Ok(running) => compare(&options, &running),
         Err(_) => eprintln!("running agent: none answers, so nothing is compared"),
     }
     for notice in verdict? {
         eprintln!("note: {notice}");
     }
-    Ok(Answer::Yes)
+    Ok(true)
 }
 
-pub fn reload(query: &QueryArgs) -> Result<Answer, Error> {
+fn compare(written: &[Resolved], running: &[Resolved]) {
+    if differences(written, running).next().is_none() {
+        eprintln!("running agent: has the same values");
+    }
+    for (written, running) in differences(written, running) {
+        let mut text = format!("{} is {}", running.key, running.value);
+        if written.value == running.value {
+            text += " with another secret";
+        }
+        text += &format!(", from {}", running.origin);
+        eprintln!("running agent: {}", oslo::log::escape(text));
+    }
+}
+
+pub fn reload(query: &QueryArgs) -> Result<bool, Error> {
     let outcome: Reloaded = ask(&query.config, &Request::Reload).map_err(|error| match error {
         Error::Declined(reason) => Error::NotReloaded(reason),
         other => other,
     })?;
     show(query, &outcome, |page, outcome| {
         match &outcome.changed[..] {
-            [] => page.row(&[&"Reloaded. Nothing has changed."]),
-            changed => page.row(&[&format_args!("Reloaded. Changed: {}", listed(changed))]),
+            [] => page.line("Reloaded. Nothing has changed."),
+            changed => page.line(format!("Reloaded. Changed: {}", listed(changed))),
         }
         if !outcome.needs_restart.is_empty() {
-            page.row(&[&format_args!(
-                "Unchanged until a restart: {}",
-                listed(&outcome.needs_restart)
-            )]);
+            let options = listed(&outcome.needs_restart);
+            page.line(format!("Unchanged until a restart: {options}"));
         }
         for notice in &outcome.notices {
-            page.row(&[&format_args!("note: {notice}")]);
+            page.line(format!("note: {notice}"));
         }
     })?;
-    Ok(outcome.needs_restart.is_empty().into())
+    Ok(outcome.needs_restart.is_empty())
 }

@@ -1,10 +1,9 @@
-//! The commands that an operator runs beside the agent.
+//! The commands that an operator runs beside the agent. Those that ask a question return whether
+//! its answer is yes, for the exit status.
 
 mod check;
 mod config;
-mod error;
 mod output;
-mod query;
 mod show;
 mod trace;
 
@@ -13,15 +12,15 @@ use std::time::Duration;
 
 pub use check::check;
 pub use config::{config, reload};
-pub use error::{Answer, Error};
 pub use show::{explain, flows, networks, ports, status, tunnels};
 pub use trace::trace;
 
-use self::query::ask;
+use crate::admin::client::ask;
 use crate::admin::protocol::Request;
+use crate::error::Error;
 use crate::settings::ConfigArgs;
 
-pub fn pause(args: &ConfigArgs, duration: Duration) -> Result<Answer, Error> {
+pub fn pause(args: &ConfigArgs, duration: Duration) -> Result<(), Error> {
     let seconds = duration.as_secs();
     ask::<()>(args, &Request::Pause { seconds })?;
     output::print(&match seconds {
@@ -29,11 +28,10 @@ pub fn pause(args: &ConfigArgs, duration: Duration) -> Result<Answer, Error> {
         _ => format!(
             "Repairs are paused for {seconds} s. `ferrule pause 0` ends the pause sooner.\n"
         ),
-    })?;
-    Ok(Answer::Yes)
+    })
 }
 
-pub fn forget_revoked() -> Result<Answer, Error> {
+pub fn forget_revoked() -> Result<(), Error> {
     if let Some(missing) = netfilter::missing_capabilities() {
         let advice = format!("this process lacks {missing}: run it as root");
         return Err(Error::Forget(netfilter::Error::Unavailable(advice)));
@@ -42,6 +40,5 @@ pub fn forget_revoked() -> Result<Answer, Error> {
     let forgetting = netfilter::forget_revoked(|fate, connection| {
         _ = writeln!(std::io::stdout(), "{fate:?} {connection}");
     });
-    crate::daemon::block_on(forgetting)?.map_err(Error::Forget)?;
-    Ok(Answer::Yes)
+    crate::daemon::block_on(forgetting)?.map_err(Error::Forget)
 }

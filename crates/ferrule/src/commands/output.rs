@@ -6,8 +6,8 @@ use std::io::{self, Write};
 use serde::Serialize;
 use tabwriter::TabWriter;
 
-use super::error::Error;
 use crate::cli::QueryArgs;
+use crate::error::Error;
 
 /// Text in which cells line up, until a line has none. No cell can start a line or steer a terminal.
 #[derive(Default)]
@@ -21,6 +21,10 @@ impl Page {
         self.0.push('\n');
     }
 
+    pub fn line(&mut self, text: impl Display) {
+        self.row(&[&text]);
+    }
+
     /// The names of columns, with spaces between them.
     pub fn header(&mut self, names: &str) {
         self.0 += &(names.replace(' ', "\t") + "\n");
@@ -28,7 +32,7 @@ impl Page {
 
     pub fn section(&mut self, title: impl Display) {
         self.0.push('\n');
-        self.row(&[&title]);
+        self.line(title);
     }
 
     fn aligned(&self) -> io::Result<String> {
@@ -59,10 +63,8 @@ pub(super) fn show<T: Serialize>(
 /// A reader that has seen enough, as `head` does, is no error.
 pub(super) fn print(text: &str) -> Result<(), Error> {
     let mut stdout = io::stdout();
-    match stdout
-        .write_all(text.as_bytes())
-        .and_then(|()| stdout.flush())
-    {
+    let written = stdout.write_all(text.as_bytes());
+    match written.and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::Output(error)),
         _ => Ok(()),
     }

@@ -19,7 +19,7 @@ const SUBSCRIBING: Duration = Duration::from_secs(10);
 const PING: &str = "oslo_rpc_server_ping";
 
 pub(super) struct Broker {
-    bus: Bus,
+    pub bus: Bus,
     host: Arc<str>,
     answers_pings: bool,
     topics: watch::Sender<BTreeSet<String>>,
@@ -67,12 +67,8 @@ impl Broker {
             let sent = Instant::now();
             let result = exchange(&bus, &host, &request).await;
             metrics::call_ended(request.method(), sent.elapsed(), result.is_err());
-            inputs
-                .send(Input::Event(Event::Server(ServerEvent::Answered(
-                    id, result,
-                ))))
-                .await
-                .ok();
+            let event = Event::Server(ServerEvent::Answered(id, result));
+            inputs.send(Input::Event(event)).await.ok();
         });
     }
 
@@ -110,15 +106,7 @@ impl Broker {
         }
         let accepted = outcome.is_ok();
         self.bus.reply(request, outcome);
-        read.ok().filter(|_| accepted)
-    }
-
-    pub fn condition(&self) -> Option<String> {
-        self.bus.condition()
-    }
-
-    pub async fn shutdown(&self) {
-        self.bus.shutdown().await;
+        if accepted { read.ok() } else { None }
     }
 }
 
@@ -163,10 +151,8 @@ async fn follow_topics(
     mut wanted: watch::Receiver<BTreeSet<String>>,
 ) {
     while wanted.changed().await.is_ok() {
-        let (current, next) = (
-            subscribed.borrow().clone(),
-            wanted.borrow_and_update().clone(),
-        );
+        let current = subscribed.borrow().clone();
+        let next = wanted.borrow_and_update().clone();
         for topic in next.difference(&current) {
             if let Err(error) = subscribe(&bus, topic).await {
                 tracing::error!("Cannot subscribe to {topic}: {error}");

@@ -4,7 +4,7 @@ use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::time::{Duration, Instant};
 
-use ovsdb::{Client, Endpoint, Replica, Transaction, Update, Updates};
+use ovsdb::{Client, Endpoint, Replica, Update, Updates};
 use tokio::sync::mpsc::error::SendError;
 use tokio::sync::oneshot;
 
@@ -20,35 +20,17 @@ const LOCK_PATIENCE_AT_START: Duration = Duration::from_secs(1);
 /// Longer than ovsdb-server takes to give up a silent connection, which may be this agent's last.
 const LOCK_PATIENCE: Duration = Duration::from_secs(60);
 
-pub(super) struct Database {
-    client: Option<Client>,
-}
-
-impl Database {
-    /// Returns once the switch has been reached, and has no other agent.
-    pub async fn connect(settings: &Settings, inputs: Inputs) -> Result<Self, Refusal> {
-        let (admit, admitted) = oneshot::channel();
-        tokio::spawn(stay_connected(
-            settings.ovsdb.clone(),
-            settings.ovsdb_timeout,
-            settings.agent.plan.clone(),
-            admit,
-            inputs,
-        ));
-        admitted.await.unwrap_or(Ok(()))?;
-        Ok(Self { client: None })
-    }
-
-    pub fn connected(&mut self, client: Client) {
-        self.client = Some(client);
-    }
-
-    /// On a connection that has ended this does nothing, and the agent hears that it was lost.
-    pub fn submit(&self, transaction: Transaction) {
-        if let Some(client) = &self.client {
-            client.submit(transaction, 0);
-        }
-    }
+/// Returns once the switch has been reached, and has no other agent.
+pub(super) async fn start(settings: &Settings, inputs: Inputs) -> Result<(), Refusal> {
+    let (admit, admitted) = oneshot::channel();
+    tokio::spawn(stay_connected(
+        settings.ovsdb.clone(),
+        settings.ovsdb_timeout,
+        settings.agent.plan.clone(),
+        admit,
+        inputs,
+    ));
+    admitted.await.unwrap_or(Ok(()))
 }
 
 /// Connects, takes the lock and reads the database.
@@ -123,15 +105,12 @@ async fn stay_connected(
                 inputs.send(Input::DatabaseConnected(client)).await?;
                 tell(DatabaseEvent::Update(snapshot)).await?;
                 let error = loop {
-                    match updates.next().await {
-                        Ok(ovsdb::Event::Update(update)) => {
-                            tell(DatabaseEvent::Update(update)).await?
-                        }
-                        Ok(ovsdb::Event::Done { result, .. }) => {
-                            tell(DatabaseEvent::Transacted(result)).await?
-                        }
+                    let event = match updates.next().await {
+                        Ok(ovsdb::Event::Update(update)) => DatabaseEvent::Update(update),
+                        Ok(ovsdb::Event::Done { result, .. }) => DatabaseEvent::Transacted(result),
                         Err(error) => break error,
-                    }
+                    };
+                    tell(event).await?;
                 };
                 tracing::warn!("Lost OVSDB: {error}");
                 tell(DatabaseEvent::Lost).await?;

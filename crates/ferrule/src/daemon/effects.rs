@@ -2,10 +2,9 @@
 
 use std::time::Instant;
 
-use agent::{DiskEvent, Effect, Event, Refusal};
+use agent::{BridgeEvent, DiskEvent, Effect, Event, Refusal};
 use futures_util::future::OptionFuture;
 
-use super::database::Database;
 use super::handle::Running;
 use super::host::Host;
 use super::input::Input;
@@ -16,7 +15,8 @@ use super::saved_facts::{FactsFile, report_stuck};
 pub(super) struct Daemon {
     pub running: Running,
     pub connections: Connections,
-    pub database: Database,
+    /// On a connection that has ended a transaction is lost, and the agent hears of that end.
+    pub database: Option<ovsdb::Client>,
     pub netfilter: Netfilter,
     pub host: Host,
     pub facts_file: Option<FactsFile>,
@@ -27,10 +27,12 @@ impl Daemon {
     pub fn take(&mut self, input: Input) {
         match input {
             Input::Event(event) => {
-                self.connections.note(&event);
+                if let Event::Bridge(id, BridgeEvent::Closed { .. }) = event {
+                    self.connections.disconnect(id);
+                }
                 self.running.handle(event);
             }
-            Input::DatabaseConnected(client) => self.database.connected(client),
+            Input::DatabaseConnected(client) => self.database = Some(client),
             Input::BridgeConnected(id, switch) => {
                 self.running.handle(self.connections.connected(id, switch))
             }
@@ -63,7 +65,7 @@ impl Daemon {
         self.running.agent.stop(&mut self.running.cx);
         self.carry_out().await;
         let saving = OptionFuture::from(self.facts_file.map(FactsFile::finish));
-        let leaving = OptionFuture::from(self.running.broker.as_ref().map(|it| it.shutdown()));
+        let leaving = OptionFuture::from(self.running.broker.as_ref().map(|it| it.bus.shutdown()));
         tokio::join!(saving, leaving, self.netfilter.finish());
     }
 
@@ -72,7 +74,11 @@ impl Daemon {
         let mut has_news = false;
         for effect in std::mem::take(&mut self.running.cx.effects) {
             match effect {
-                Effect::Transact(transaction) => self.database.submit(transaction),
+                Effect::Transact(transaction) => {
+                    if let Some(client) = &self.database {
+                        client.submit(transaction, 0);
+                    }
+                }
                 Effect::Dump(id) => self.connections.dump(id),
                 Effect::Commit(id, changes) => self.connections.commit(id, changes),
                 Effect::FlushZone(id, zone) => self.connections.flush_zone(id, zone),

@@ -56,16 +56,10 @@ impl AdminHandle {
     }
 
     pub async fn status(&self) -> Result<Status, String> {
-        self.run(
-            |Running {
-                 agent,
-                 cx,
-                 started,
-                 broker,
-             }| {
-                Ok(agent.status(*started, cx, broker.as_ref().and_then(Broker::condition)))
-            },
-        )
-        .await
+        let status = |it: &mut Running| {
+            let broker = it.broker.as_ref().and_then(|broker| broker.bus.condition());
+            Ok(it.agent.status(it.started, &it.cx, broker))
+        };
+        self.run(status).await
     }
 }

@@ -4,7 +4,6 @@ mod admin;
 pub(crate) mod broker;
 pub(crate) mod database;
 mod effects;
-mod error;
 mod handle;
 mod host;
 mod input;
@@ -22,19 +21,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use agent::{Agent, DiskEvent, Event, Options, Refusal, SavedFacts, StepContext};
+use futures_util::future::OptionFuture;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
 use self::broker::Broker;
-use self::database::Database;
 use self::effects::Daemon;
-pub use self::error::Error;
 use self::handle::{AdminHandle, Running};
 use self::host::Host;
 use self::netfilter::Netfilter;
 use self::openflow::Connections;
 use self::reload::Reloader;
 use self::saved_facts::{FactsFile, report_stuck};
+use crate::error::Error;
 use crate::settings::{self, ConfigArgs, Settings};
 use crate::state_dir::StateDir;
 
@@ -120,12 +119,10 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
     // A second agent is refused before it can take a message that was meant for the first.
     let mut starting = std::pin::pin!(async {
         let netfilter = Netfilter::start(&settings, sender.clone()).await?;
-        Ok::<_, Error>((
-            netfilter,
-            Database::connect(&settings, sender.clone()).await?,
-        ))
+        database::start(&settings, sender.clone()).await?;
+        Ok::<_, Error>(netfilter)
     });
-    let ((netfilter, first_events), database) = loop {
+    let (netfilter, first_events) = loop {
         tokio::select! {
             started = &mut starting => break started?,
             Some(visit) = visits.recv() => visit(&mut running),
@@ -147,7 +144,7 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
     let mut daemon = Daemon {
         running,
         connections,
-        database,
+        database: None,
         netfilter,
         host,
         facts_file,
@@ -155,8 +152,8 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
     };
 
     let outcome = loop {
-        let wake_at = match daemon.step().await {
-            Ok(wake_at) => wake_at,
+        let timer = match daemon.step().await {
+            Ok(wake_at) => wake_at.map(|time| tokio::time::sleep_until(time.into())),
             Err(refusal) => break Err(refusal.into()),
         };
         tokio::select! {
@@ -165,7 +162,7 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
             Some(input) = inputs.recv() => daemon.take(input),
             Some(message) = messages.recv() => daemon.take_message(message),
             Some(visit) = visits.recv() => visit(&mut daemon.running),
-            () = sleep_until(wake_at) => {}
+            Some(()) = OptionFuture::from(timer) => {}
         }
         for input in std::iter::from_fn(|| inputs.try_recv().ok()).take(EVENTS_PER_STEP) {
             daemon.take(input);
@@ -228,11 +225,4 @@ async fn open_facts_file(
     };
     let found = found.inspect_err(report_stuck).ok()??;
     Some((facts_file, found))
-}
-
-async fn sleep_until(time: Option<Instant>) {
-    match time {
-        Some(time) => tokio::time::sleep_until(time.into()).await,
-        None => std::future::pending().await,
-    }
 }

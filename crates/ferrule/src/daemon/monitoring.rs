@@ -1,6 +1,5 @@
 //! Metrics and health over HTTP.
 
-use std::convert::Infallible;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::net::SocketAddr;
@@ -8,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::header::CONTENT_TYPE;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Response, StatusCode};
@@ -38,12 +37,8 @@ pub(super) async fn listen(address: SocketAddr, dir: Option<Arc<StateDir>>, hand
             );
         })
     });
-    listener::serve(
-        "the metrics address",
-        || socket.accept(),
-        |(stream, _)| serve(stream, handle.clone()),
-    )
-    .await;
+    let attend = |(stream, _)| serve(stream, handle.clone());
+    listener::serve("the metrics address", || socket.accept(), attend).await;
 }
 
 async fn bind_patiently(address: SocketAddr) -> TcpListener {
@@ -113,12 +108,8 @@ async fn serve(stream: TcpStream, handle: AdminHandle) -> hyper::Result<()> {
             let (code, body) = page(request.method(), request.uri().path(), &handle)
                 .await
                 .unwrap_or_else(|error| (StatusCode::INTERNAL_SERVER_ERROR, error + "\n"));
-            let mut response = Response::new(body);
-            *response.status_mut() = code;
-            response
-                .headers_mut()
-                .insert(CONTENT_TYPE, HeaderValue::from_static(TEXT));
-            Ok::<_, Infallible>(response)
+            let response = Response::builder().status(code);
+            response.header(CONTENT_TYPE, TEXT).body(body)
         }
     });
     let mut http = http1::Builder::new();

@@ -8,9 +8,8 @@ use tokio::sync::mpsc;
 use tokio::sync::mpsc::error::SendError;
 use tokio::task::JoinHandle;
 
-use super::error::Error;
 use super::input::{Input, Inputs};
-
+use crate::error::Error;
 use crate::settings::Settings;
 use agent::{Event, NetfilterEvent, NetfilterRequest};
 
@@ -120,11 +119,8 @@ async fn watch_bridging(inputs: Inputs) -> Result<(), SendError<Input>> {
         tokio::time::sleep(BRIDGING_POLL).await;
         let state = bridges_are_filtered();
         if told.replace(state.clone()).as_ref() != Some(&state) {
-            inputs
-                .send(Input::Event(Event::Netfilter(NetfilterEvent::Bridging(
-                    state,
-                ))))
-                .await?;
+            let event = Event::Netfilter(NetfilterEvent::Bridging(state));
+            inputs.send(Input::Event(event)).await?;
         }
     }
 }

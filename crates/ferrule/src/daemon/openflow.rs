@@ -7,9 +7,9 @@ use std::time::Duration;
 use openflow::{CommitError, FlowMod, FlowNews, Incoming, Listener, MeterMod, Switch, Timeouts};
 use tokio::sync::Semaphore;
 
-use super::error::Error;
 use super::input::{Input, Inputs};
 use super::snooping::Inbox;
+use crate::error::Error;
 use crate::settings::Settings;
 use agent::{BridgeEvent, BridgeIdentity, ConnectionId, Event};
 
@@ -28,15 +28,9 @@ impl Connections {
             .await
             .map_err(|cause| Error::Listen { address, cause })?;
         let probe = Some(settings.agent.plan.inactivity_probe).filter(|probe| !probe.is_zero());
-        tokio::spawn(accept(
-            listener,
-            Timeouts {
-                request: settings.of_request_timeout,
-                probe,
-            },
-            inputs.clone(),
-            Inbox::open(inputs.clone()),
-        ));
+        let request = settings.of_request_timeout;
+        let timeouts = Timeouts { request, probe };
+        tokio::spawn(accept(listener, timeouts, inputs.clone()));
         Ok(Self {
             switches: BTreeMap::new(),
             inputs,
@@ -50,13 +44,6 @@ impl Connections {
         };
         self.switches.insert(id, switch);
         Event::Bridge(id, BridgeEvent::Connected(identity))
-    }
-
-    /// Lets go of a connection whose end `event` tells.
-    pub fn note(&mut self, event: &Event) {
-        if let Event::Bridge(id, BridgeEvent::Closed { .. }) = event {
-            self.disconnect(*id);
-        }
     }
 
     pub fn disconnect(&mut self, id: ConnectionId) {
@@ -114,15 +101,14 @@ impl Connections {
             let event = request.await.unwrap_or_else(|error| BridgeEvent::Closed {
                 reason: error.to_string(),
             });
-            inputs
-                .send(Input::Event(Event::Bridge(id, event)))
-                .await
-                .ok();
+            let input = Input::Event(Event::Bridge(id, event));
+            inputs.send(input).await.ok();
         });
     }
 }
 
-async fn accept(listener: Listener, timeouts: Timeouts, inputs: Inputs, inbox: Inbox) {
+async fn accept(listener: Listener, timeouts: Timeouts, inputs: Inputs) {
+    let inbox = Inbox::open(inputs.clone());
     let room = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     for id in (0..).map(ConnectionId) {
         let Ok(place) = room.clone().acquire_owned().await else {
@@ -162,10 +148,8 @@ async fn attend(
     if let Err(openflow::Error::Refused { .. }) = watch {
         tell(BridgeEvent::Unwatched).await.ok();
     }
-    inputs
-        .send(Input::BridgeConnected(id, switch.clone()))
-        .await
-        .ok();
+    let connected = Input::BridgeConnected(id, switch.clone());
+    inputs.send(connected).await.ok();
     if let Ok(mut watch) = watch {
         while let Some(news) = watch.next().await {
             let flow = match news {

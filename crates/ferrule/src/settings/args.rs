@@ -35,20 +35,9 @@ const FLAGS: &[(&str, &[&str], &Declared)] = &[
     ("state_path", &[], &options::STATE_PATH),
 ];
 
-/// Each boolean flag and the flag that turns it off.
-const NEGATIONS: &[(&str, &str)] = &[
-    ("debug", "nodebug"),
-    ("use-syslog", "nouse-syslog"),
-    ("use-journal", "nouse-journal"),
-    ("use-json", "nouse-json"),
-    ("watch-log-file", "nowatch-log-file"),
-];
-
-fn negation(flag: &str) -> Option<&'static str> {
-    NEGATIONS
-        .iter()
-        .find(|(on, _)| *on == flag)
-        .map(|(_, off)| *off)
+/// The flag that turns a boolean one off.
+fn negation(flag: &str, option: &Declared) -> Option<String> {
+    (option.spec.kind == Kind::Bool).then(|| format!("no{flag}"))
 }
 
 #[cfg(test)]
@@ -64,28 +53,26 @@ impl ConfigArgs {
 
 impl Args for ConfigArgs {
     fn augment_args(command: clap::Command) -> clap::Command {
-        let repeatable = |name| Arg::new(name).long(name).action(ArgAction::Append);
+        let repeatable = |name: &str| {
+            let name = clap::builder::Str::from(name.to_owned());
+            Arg::new(&name).long(name).action(ArgAction::Append)
+        };
         let path = |name| repeatable(name).value_parser(value_parser!(PathBuf));
-        let switch = |name, value| repeatable(name).num_args(0).default_missing_value(value);
-        let mut command =
-            command
-                .arg(path(CONFIG_FILE).value_name("PATH").help(
-                    "Read this file. May be repeated; later files, directories and flags win",
-                ))
-                .arg(
-                    path(CONFIG_DIR).value_name("DIR").help(
-                        "Read this directory's *.conf files, sorted by name. May be repeated",
-                    ),
-                );
+        let switch = |name: &str, value| repeatable(name).num_args(0).default_missing_value(value);
+        let file = "Read this file. May be repeated; later files, directories and flags win";
+        let dir = "Read this directory's *.conf files, sorted by name. May be repeated";
+        let mut command = command
+            .arg(path(CONFIG_FILE).value_name("PATH").help(file))
+            .arg(path(CONFIG_DIR).value_name("DIR").help(dir));
         for &(flag, aliases, option) in FLAGS {
             let arg = match option.spec.kind {
                 Kind::Bool => switch(flag, "true"),
                 _ => repeatable(flag).value_name("VALUE"),
             };
             command = command.arg(arg.aliases(aliases).help(option.describe()));
-            if let Some(off) = negation(flag) {
+            if let Some(off) = negation(flag, option) {
                 command =
-                    command.arg(switch(off, "false").help(format!("The opposite of --{flag}")));
+                    command.arg(switch(&off, "false").help(format!("The opposite of --{flag}")));
             }
         }
         command.mut_arg("debug", |debug| debug.short('d'))
@@ -111,7 +98,7 @@ impl FromArgMatches for ConfigArgs {
         placed.extend(uses(matches, CONFIG_FILE).map(|(at, path)| (at, Argument::File(path))));
         placed.extend(uses(matches, CONFIG_DIR).map(|(at, path)| (at, Argument::Dir(path))));
         for &(flag, _, option) in FLAGS {
-            for flag in std::iter::once(flag).chain(negation(flag)) {
+            for flag in std::iter::once(flag).chain(negation(flag, option).as_deref()) {
                 placed.extend(uses(matches, flag).map(|(at, text)| {
                     let (flag, option) = (format!("--{flag}"), option.spec);
                     (at, Argument::Flag { flag, option, text })
@@ -137,9 +124,15 @@ mod tests {
 
     #[test]
     fn every_boolean_flag_can_be_turned_off() {
-        for (flag, _, option) in FLAGS {
-            let expected = (option.spec.kind == Kind::Bool).then(|| format!("no{flag}"));
-            assert_eq!(negation(flag), expected.as_deref());
-        }
+        let off = "--nodebug --nouse-syslog --nouse-journal --nouse-json --nowatch-log-file";
+        let arguments = ConfigArgs::from_words(off.split(' ')).unwrap().arguments;
+        let booleans = FLAGS.iter().filter(|it| it.2.spec.kind == Kind::Bool);
+        let wanted = booleans.map(|(flag, _, option)| Argument::Flag {
+            flag: format!("--no{flag}"),
+            option: option.spec,
+            text: "false".into(),
+        });
+        assert_eq!(arguments, Vec::from_iter(wanted));
+        assert!(ConfigArgs::from_words(["--nolog-file"]).is_err());
     }
 }

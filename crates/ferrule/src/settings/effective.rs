@@ -41,12 +41,8 @@ pub fn differences<'a>(
     other: &'a [Resolved],
 ) -> impl Iterator<Item = (&'a Resolved, &'a Resolved)> {
     one.iter().filter_map(|it| {
-        Some((
-            it,
-            other
-                .iter()
-                .find(|same| same.key == it.key && same.digest != it.digest)?,
-        ))
+        let differs = |same: &&Resolved| same.key == it.key && same.digest != it.digest;
+        Some((it, other.iter().find(differs)?))
     })
 }
 

@@ -15,12 +15,13 @@ pub struct SettingsError {
 impl fmt::Display for SettingsError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("the configuration cannot be used:")?;
-        self.faults
-            .iter()
-            .try_for_each(|fault| write!(f, "\n  {fault}"))?;
-        self.notices
-            .iter()
-            .try_for_each(|notice| write!(f, "\n  note: {notice}"))
+        for fault in &self.faults {
+            write!(f, "\n  {fault}")?;
+        }
+        for notice in &self.notices {
+            write!(f, "\n  note: {notice}")?;
+        }
+        Ok(())
     }
 }
 

@@ -26,7 +26,6 @@ pub use args::ConfigArgs;
 pub use effective::{Resolved, differences};
 pub use error::SettingsError;
 use options::PROGRAM;
-
 pub use placement::name_hypervisors;
 use reader::Reader;
 
@@ -47,10 +46,8 @@ pub struct Settings {
     pub ovsdb_timeout: Duration,
     pub of_listen: SocketAddr,
     pub of_request_timeout: Duration,
-
     pub rpc_ping_enabled: bool,
     pub metrics_address: Option<SocketAddr>,
-
     /// Every option as it was read.
     pub resolved: Vec<Resolved>,
     /// The words that go before a command to run it as root.

@@ -113,15 +113,6 @@ pub enum Reply {
     HostMacs(Vec<HostMac>),
 }
 
-impl Reply {
-    pub fn into_objects(self) -> Option<Objects> {
-        match self {
-            Self::Objects(objects) => Some(objects),
-            _ => None,
-        }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum AgentStatus {
@@ -146,14 +137,14 @@ impl Request {
     /// The call for the agent on `host`, in API versions that servers 21 to 29 all serve. A state
     /// report carries `now`, and `random` for the logs of both ends to name it by.
     pub fn to_call(&self, host: &str, now: Timestamp, random: Uuid) -> Call {
-        let (topic, version, args, timeout) = match self {
+        let (mut topic, mut timeout) = (PLUGIN_TOPIC, None);
+        let (version, args) = match self {
             Self::Trunk(request) => return request.to_call(),
-            Self::ReportState(report) => (
-                REPORTS_TOPIC,
-                "1.2",
-                report.to_args(host, now, random),
-                Some(report.timeout),
-            ),
+            Self::ReportState(report) => {
+                topic = REPORTS_TOPIC;
+                timeout = Some(report.timeout);
+                ("1.2", report.to_args(host, now, random))
+            }
             Self::Pull {
                 kind,
                 version,
@@ -176,7 +167,7 @@ impl Request {
                 };
                 let version = version.map(|version| version.to_string());
                 let args = json!({"resource_type": kind.as_str(), "version": version, "filter_kwargs": filter});
-                (PLUGIN_TOPIC, "1.1", args, None)
+                ("1.1", args)
             }
             Self::UpdateDevices {
                 up,
@@ -190,16 +181,14 @@ impl Request {
                     "host": host,
                     "refresh_tunnels": refresh_tunnels,
                 });
-                (PLUGIN_TOPIC, "1.9", args, None)
+                ("1.9", args)
             }
-            Self::HostMacs => (PLUGIN_TOPIC, "1.0", json!({}), None),
-            Self::OwnHostMac => (PLUGIN_TOPIC, "1.0", json!({"host": host}), None),
-            Self::TunnelSync { kind, address } => (
-                PLUGIN_TOPIC,
-                "1.4",
-                json!({"tunnel_ip": address, "tunnel_type": kind, "host": host}),
-                None,
-            ),
+            Self::HostMacs => ("1.0", json!({})),
+            Self::OwnHostMac => ("1.0", json!({"host": host})),
+            Self::TunnelSync { kind, address } => {
+                let args = json!({"tunnel_ip": address, "tunnel_type": kind, "host": host});
+                ("1.4", args)
+            }
         };
         Call {
             topic,
@@ -214,8 +203,8 @@ impl Request {
     pub fn read_reply(&self, reply: &RawValue) -> serde_json::Result<Reply> {
         #[derive(Deserialize)]
         struct Devices {
-            failed_devices_up: Vec<PortId>,
-            failed_devices_down: Vec<PortId>,
+            failed_devices_up: BTreeSet<PortId>,
+            failed_devices_down: BTreeSet<PortId>,
         }
         #[derive(Deserialize)]
         struct Tunnels {
@@ -233,11 +222,7 @@ impl Request {
             Self::Pull { kind, .. } => Reply::Objects(Objects::read(*kind, reply)?),
             Self::UpdateDevices { .. } => {
                 let devices: Devices = serde_json::from_str(reply.get())?;
-                let failed = devices
-                    .failed_devices_up
-                    .into_iter()
-                    .chain(devices.failed_devices_down);
-                Reply::FailedDevices(failed.collect())
+                Reply::FailedDevices(&devices.failed_devices_up | &devices.failed_devices_down)
             }
             Self::HostMacs => Reply::HostMacs(HostMac::read_list(reply)?),
             Self::OwnHostMac => Reply::HostMacs(vec![serde_json::from_str(reply.get())?]),

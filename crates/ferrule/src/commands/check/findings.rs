@@ -1,11 +1,7 @@
 //! What `ferrule check` has found so far.
 
-use std::time::Duration;
-
 use agent::report::Finding;
 use agent::report::Outcome::{self, Problem};
-
-pub(super) const SERVER_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub(super) struct Findings(pub Vec<Finding>);
@@ -21,21 +17,18 @@ impl Findings {
         });
     }
 
-    /// An error is a problem.
-    pub fn judge<T>(
-        &mut self,
-        subject: &'static str,
-        outcome: Result<(T, String), impl ToString>,
-    ) -> Option<T> {
-        match outcome {
-            Ok((value, detail)) => {
-                self.add(subject, Outcome::Ok, detail);
-                Some(value)
-            }
-            Err(error) => {
-                self.add(subject, Problem, error);
-                None
-            }
+    pub fn add_each(&mut self, subject: &'static str, outcome: Outcome, details: &[impl ToString]) {
+        for detail in details {
+            self.add(subject, outcome, detail.to_string());
         }
+    }
+
+    /// An error is a problem. Returns whether there was none.
+    pub fn judge(&mut self, subject: &'static str, outcome: Result<String, String>) -> bool {
+        match &outcome {
+            Ok(detail) => self.add(subject, Outcome::Ok, detail),
+            Err(error) => self.add(subject, Problem, error),
+        }
+        outcome.is_ok()
     }
 }

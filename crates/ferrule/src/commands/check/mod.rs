@@ -2,30 +2,29 @@
 
 mod findings;
 mod rehearsal;
+mod server;
 mod traffic;
 
 use std::io;
 use std::path::Path;
-use std::time::Duration;
 
 use nix::unistd::{AccessFlags, Uid, User, access};
-use oslo::messaging::{self, Bus, Call};
+use oslo::messaging::Bus;
 use plan::FirewallDriver;
 use tokio::sync::mpsc;
 
-use self::findings::{Findings, SERVER_PATIENCE};
-use super::error::{Answer, Error};
+use self::findings::Findings;
+use self::server::{reach_broker, reach_server};
 use super::output::show;
 use crate::cli::{QueryArgs, TrafficArgs};
 use crate::daemon::netfilter::Netfilter;
-use crate::daemon::{block_on, broker, database, monitoring};
+use crate::daemon::{block_on, database, monitoring};
+use crate::error::Error;
 use crate::settings::{ConfigArgs, Settings};
 use crate::state_dir::StateDir;
 use agent::NetfilterEvent;
 use agent::report::Finding;
 use agent::report::Outcome::{self, NotChecked, Notice, Problem};
-
-const BROKER_POLL: Duration = Duration::from_millis(50);
 
 #[derive(serde::Serialize)]
 struct Verdict {
@@ -33,12 +32,9 @@ struct Verdict {
     findings: Vec<Finding>,
 }
 
-pub fn check(query: &QueryArgs, traffic: &TrafficArgs) -> Result<Answer, Error> {
+pub fn check(query: &QueryArgs, traffic: &TrafficArgs) -> Result<bool, Error> {
     let findings = run(&query.config, traffic)?;
-    let problems = findings
-        .iter()
-        .filter(|it| it.outcome == Outcome::Problem)
-        .count();
+    let problems = findings.iter().filter(|it| it.outcome == Problem).count();
     let verdict = Verdict {
         fit: problems == 0,
         findings,
@@ -62,7 +58,7 @@ pub fn check(query: &QueryArgs, traffic: &TrafficArgs) -> Result<Answer, Error> 
             _ => format!("{problems} problem(s) must be solved first."),
         });
     })?;
-    Ok(verdict.fit.into())
+    Ok(verdict.fit)
 }
 
 fn run(args: &ConfigArgs, traffic: &TrafficArgs) -> io::Result<Vec<Finding>> {
@@ -70,14 +66,8 @@ fn run(args: &ConfigArgs, traffic: &TrafficArgs) -> io::Result<Vec<Finding>> {
     match Settings::load(args) {
         Ok(settings) => block_on(check_host(&settings, traffic, &mut findings))?,
         Err(error) => {
-            error
-                .faults
-                .iter()
-                .for_each(|fault| findings.add("config", Problem, fault));
-            error
-                .notices
-                .iter()
-                .for_each(|notice| findings.add("config", Notice, notice));
+            findings.add_each("config", Problem, &error.faults);
+            findings.add_each("config", Notice, &error.notices);
             for subject in ["rights", "switch", "broker", "server", "ports"] {
                 findings.add(subject, NotChecked, "the configuration cannot be used");
             }
@@ -88,50 +78,38 @@ fn run(args: &ConfigArgs, traffic: &TrafficArgs) -> io::Result<Vec<Finding>> {
 
 async fn check_host(settings: &Settings, args: &TrafficArgs, findings: &mut Findings) {
     match settings.check_host() {
-        Ok(()) => findings.add(
-            "config",
-            Outcome::Ok,
-            format!(
-                "{} file(s), for host {}",
-                settings.files.len(),
-                settings.agent.host
-            ),
-        ),
-        Err(error) => error
-            .faults
-            .iter()
-            .for_each(|fault| findings.add("config", Problem, fault)),
+        Ok(()) => {
+            let (files, host) = (settings.files.len(), &settings.agent.host);
+            let detail = format!("{files} file(s), for host {host}");
+            findings.add("config", Outcome::Ok, detail);
+        }
+        Err(error) => findings.add_each("config", Problem, &error.faults),
     }
-    (settings.notices.iter()).for_each(|notice| findings.add("config", Notice, notice));
+    findings.add_each("config", Notice, &settings.notices);
     check_rights(settings, findings);
     if let Some(address) = settings.metrics_address {
-        let outcome = monitoring::check(address, &settings.state_path);
-        findings.judge("metrics", outcome.map(|detail| ((), detail)));
+        findings.judge("metrics", monitoring::check(address, &settings.state_path));
     }
     let filters = read_filters(settings, findings).await;
-    let snapshot = findings.judge("switch", read_switch(settings).await);
+    let switch = read_switch(settings, findings).await;
+    let switch = switch.map_err(|error| findings.add("switch", Problem, error));
 
     // A random name keeps our reply queue apart from a running agent's.
     let mut options = settings.messaging.clone();
     options.queues.stable_name = None;
     let (bus, mut events) = Bus::start(options);
-    let mut server = findings.judge("broker", reach_broker(&bus, &mut events, settings).await);
-    match server {
-        Some(()) => {
-            findings.add(
-                "broker",
-                NotChecked,
-                "whether the queue options agree with the queues that the running agent reads",
-            );
-            server = findings.judge("server", reach_server(&bus).await);
-        }
-        None => findings.add("server", NotChecked, "the broker cannot be reached"),
+    let hosts = settings.messaging.url.hosts().len();
+    let mut answers = false;
+    if findings.judge("broker", reach_broker(&bus, &mut events, hosts).await) {
+        let detail = "whether the queue options agree with the queues that the running agent reads";
+        findings.add("broker", NotChecked, detail);
+        answers = findings.judge("server", reach_server(&bus).await);
+    } else {
+        findings.add("server", NotChecked, "the broker cannot be reached");
     }
-    match (snapshot, filters) {
-        (Some(snapshot), Some(filters)) => {
-            let bus = server.map(|()| &bus);
-            let mut replica = ovsdb::Replica::default();
-            replica.apply(snapshot.clone());
+    match (switch, filters) {
+        (Ok((snapshot, replica)), Some(filters)) => {
+            let bus = answers.then_some(&bus);
             let agent = rehearsal::run(settings, snapshot, filters, bus, findings).await;
             if let Some((agent, bus)) = agent.zip(bus) {
                 traffic::run(settings, args, &agent, &replica, bus, findings).await;
@@ -149,43 +127,29 @@ fn check_rights(settings: &Settings, findings: &mut Findings) {
         .flatten()
         .map_or(uid.to_string(), |user| user.name);
     if uid.is_root() {
-        findings.add(
-            "rights",
-            NotChecked,
-            "those of any user but root: run this as the agent's user",
-        );
+        let detail = "those of any user but root: run this as the agent's user";
+        findings.add("rights", NotChecked, detail);
     }
     let state = StateDir::path_under(&settings.state_path);
     if can_make(&state) {
         findings.add("rights", Outcome::Ok, format!("{user} can write {state:?}"));
     } else {
         let loss = "no facts would be saved and `ferrule status` would not work";
-        findings.add(
-            "rights",
-            Notice,
-            format!("{user} cannot write {state:?}, so {loss}"),
-        );
+        let detail = format!("{user} cannot write {state:?}, so {loss}");
+        findings.add("rights", Notice, detail);
     }
     if let Some(file) = &settings.log.file {
-        let is_writable = (file.exists()
-            || file.parent().is_some_and(Path::is_dir)
-            || file.parent() == Some(Path::new("")))
-            && can_make(file);
-        match is_writable {
-            true => findings.add("rights", Outcome::Ok, format!("{user} can write {file:?}")),
-            false => findings.add(
-                "rights",
-                Problem,
-                format!("{user} cannot write the log file {file:?}"),
-            ),
+        let has_folder = |dir: &Path| dir.is_dir() || dir == Path::new("");
+        if (file.exists() || file.parent().is_some_and(has_folder)) && can_make(file) {
+            findings.add("rights", Outcome::Ok, format!("{user} can write {file:?}"));
+        } else {
+            let detail = format!("{user} cannot write the log file {file:?}");
+            findings.add("rights", Problem, detail);
         }
     }
     if settings.agent.plan.changes_devices() {
-        findings.add(
-            "rights",
-            NotChecked,
-            "CAP_NET_ADMIN or root_helper, which it takes to change network devices",
-        );
+        let detail = "CAP_NET_ADMIN or root_helper, which it takes to change network devices";
+        findings.add("rights", NotChecked, detail);
     }
 }
 
@@ -201,13 +165,17 @@ async fn read_filters(settings: &Settings, findings: &mut Findings) -> Option<Ve
     }
     let (unheard, _) = mpsc::channel(1);
     let started = Netfilter::start(settings, unheard).await;
-    findings.judge(
-        "rights",
-        started.map(|(_, events)| (events, "iptables can be read".into())),
-    )
+    match &started {
+        Ok(_) => findings.add("rights", Outcome::Ok, "iptables can be read"),
+        Err(error) => findings.add("rights", Problem, error),
+    }
+    started.ok().map(|(_, events)| events)
 }
 
-async fn read_switch(settings: &Settings) -> Result<(ovsdb::Update, String), ovsdb::Error> {
+async fn read_switch(
+    settings: &Settings,
+    findings: &mut Findings,
+) -> Result<(ovsdb::Update, ovsdb::Replica), ovsdb::Error> {
     let (_client, mut updates) =
         ovsdb::Client::connect(&settings.ovsdb, settings.ovsdb_timeout).await?;
     let snapshot = database::snapshot(&mut updates).await?;
@@ -215,45 +183,7 @@ async fn read_switch(settings: &Settings) -> Result<(ovsdb::Update, String), ovs
     replica.apply(snapshot.clone());
     let version = replica.root().and_then(|root| root.ovs_version.as_deref());
     let version = version.unwrap_or("of an unknown version");
-    Ok((
-        snapshot,
-        format!("Open vSwitch {version} at {}", settings.ovsdb),
-    ))
-}
-
-/// Gives up once every broker has refused, or has had its time.
-async fn reach_broker(
-    bus: &Bus,
-    events: &mut mpsc::Receiver<messaging::Event>,
-    settings: &Settings,
-) -> Result<((), String), String> {
-    let hosts = settings.messaging.url.hosts().len();
-    let mut failures = std::collections::BTreeSet::new();
-    while bus.failed_attempts() < hosts {
-        if tokio::time::timeout(BROKER_POLL, events.recv())
-            .await
-            .is_ok()
-        {
-            return Ok((
-                (),
-                format!("logged in at {}", bus.condition().unwrap_or_default()),
-            ));
-        }
-        failures.extend(bus.condition());
-    }
-    failures.extend(bus.condition());
-    Err(Vec::from_iter(failures).join("; "))
-}
-
-async fn reach_server(bus: &Bus) -> Result<((), String), String> {
-    let call = Call {
-        timeout: Some(SERVER_PATIENCE),
-        ..broker::for_bus(neutron::api::liveness_call())
-    };
-    // An alarm on the broker looks like a silent server.
-    let explain = |error| format!("{error} (broker: {})", bus.condition().unwrap_or_default());
-    match bus.call(call).await.map_err(explain)?.get() {
-        "false" => Err("it answers, but cannot reach its database".into()),
-        _ => Ok(((), "it answers".into())),
-    }
+    let detail = format!("Open vSwitch {version} at {}", settings.ovsdb);
+    findings.add("switch", Outcome::Ok, detail);
+    Ok((snapshot, replica))
 }

@@ -7,14 +7,12 @@ use neutron::api::Request;
 use neutron::trunk;
 use oslo::messaging::Bus;
 
-use super::findings::{Findings, SERVER_PATIENCE};
-use crate::daemon::broker;
+use super::findings::Findings;
+use super::server::pull;
 use crate::settings::Settings;
 use agent::report::Outcome::{self, Change, NotChecked, Notice, Problem};
-use agent::report::{Port, State};
-use agent::{
-    Agent, CallError, DatabaseEvent, Effect, Event, NetfilterEvent, ServerEvent, StepContext,
-};
+use agent::report::State;
+use agent::{Agent, DatabaseEvent, Effect, Event, NetfilterEvent, ServerEvent, StepContext};
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 
@@ -31,12 +29,14 @@ pub(super) async fn run(
     let deadline = cx.now + TIME_LIMIT;
     let mut events = Vec::from_iter(filters.into_iter().map(Event::Netfilter));
     events.push(Event::Database(DatabaseEvent::Update(snapshot)));
-    events.extend(bus.map(|_| Event::Server(ServerEvent::Connected)));
+    if bus.is_some() {
+        events.push(Event::Server(ServerEvent::Connected));
+    }
     let mut edits = BTreeSet::new();
     while !events.is_empty() {
-        events
-            .drain(..)
-            .for_each(|event| agent.handle(event, &mut cx));
+        for event in events.drain(..) {
+            agent.handle(event, &mut cx);
+        }
         agent.step(&mut cx);
         for effect in std::mem::take(&mut cx.effects) {
             match (effect, bus) {
@@ -48,9 +48,7 @@ pub(super) async fn run(
                 (Effect::Call(id, request), Some(bus))
                     if only_reads(&request) && Instant::now() < deadline =>
                 {
-                    let call = broker::exchange(bus, &settings.agent.host, &request);
-                    let result = (tokio::time::timeout(SERVER_PATIENCE, call).await)
-                        .unwrap_or(Err(CallError::TimedOut));
+                    let result = pull(bus, &settings.agent.host, &request).await;
                     if let Err(error) = &result {
                         findings.add("server", Problem, format!("a pull failed: {error}"));
                     }
@@ -73,14 +71,11 @@ pub(super) async fn run(
         );
         findings.add("ports", Problem, detail);
     }
-    edits
-        .into_iter()
-        .for_each(|edit| findings.add("takeover", Change, edit));
-    let flows = match settings.agent.drop_flows_on_start {
-        true => {
-            "drop_flows_on_start is set, so all flows go at start and traffic stops until the server has answered"
-        }
-        false => "another agent's flows are replaced, as each port's facts come",
+    findings.add_each("takeover", Change, &Vec::from_iter(edits));
+    let flows = if settings.agent.drop_flows_on_start {
+        "drop_flows_on_start is set, so all flows go at start and traffic stops until the server has answered"
+    } else {
+        "another agent's flows are replaced, as each port's facts come"
     };
     findings.add("takeover", Change, flows);
     findings.add("takeover", NotChecked, "the flows on the bridges; any that other programs put in the agent's tables would be deleted");
@@ -109,18 +104,11 @@ fn describe(operation: &serde_json::Value) -> Option<String> {
 
 fn judge_ports(agent: &Agent, findings: &mut Findings) {
     let mut unchanged = 0;
-    for Port {
-        id,
-        name,
-        state,
-        reason,
-        ofport,
-        ..
-    } in agent.ports()
-    {
-        let port = id.map_or_else(|| name.clone(), |id| format!("{id} ({name})"));
-        let (outcome, detail) = match (state, agent.vlan_of(&name), agent.intended_vlan_of(&name)) {
-            (State::Down, Some(_), _) if ofport.is_some() => (
+    for it in agent.ports() {
+        let (port, reason) = (it.label(), &it.reason);
+        let (now, planned) = (agent.vlan_of(&it.name), agent.intended_vlan_of(&it.name));
+        let (outcome, detail) = match (it.state, now, planned) {
+            (State::Down, Some(_), _) if it.ofport.is_some() => (
                 Problem,
                 format!("{port} is open and would be closed: {reason}"),
             ),
@@ -139,9 +127,6 @@ fn judge_ports(agent: &Agent, findings: &mut Findings) {
         };
         findings.add("ports", outcome, detail);
     }
-    findings.add(
-        "ports",
-        Outcome::Ok,
-        format!("{unchanged} port(s) would stay open, with the same tags"),
-    );
+    let detail = format!("{unchanged} port(s) would stay open, with the same tags");
+    findings.add("ports", Outcome::Ok, detail);
 }

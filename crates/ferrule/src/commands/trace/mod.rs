@@ -4,24 +4,23 @@ mod vswitchd;
 
 use std::path::Path;
 
-use model::{Direction, Packet, Probe};
+use model::{Direction, Family, Packet, Probe};
 use plan::pipeline::integration::{EGRESS_RULES, INGRESS_RULES};
 use plan::pipeline::{drop_reason, is_rule, skips_group, table_name};
 use serde::Serialize;
 use vswitchd::Trace;
 
-use super::error::{Answer, Error};
 use super::output::{Page, or_dash, show};
-use super::query::ask;
-use crate::cli::QueryArgs;
-
+use crate::admin::client::ask;
 use crate::admin::protocol::Request;
+use crate::cli::QueryArgs;
+use crate::error::Error;
 use agent::report::{End, Leg, Rule, State, TracePlan};
 
 /// An ephemeral port, as a client would pick.
 const SOURCE_PORT: u16 = 49152;
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Verdict {
     packet: String,
     allowed: bool,
@@ -47,7 +46,7 @@ pub fn trace(
     to: String,
     probe: Probe,
     run_dir: &Path,
-) -> Result<Answer, Error> {
+) -> Result<bool, Error> {
     let plan: TracePlan = ask(&query.config, &Request::Trace { from, to, probe })?;
     let ask_switch = |command, arguments: &[&str]| {
         vswitchd::ask(run_dir, command, arguments).map_err(|cause| Error::Switch {
@@ -56,7 +55,11 @@ pub fn trace(
         })
     };
     let datapath = ask_switch("dpif/show", &[])?;
-    let mut verdict = Verdict::new(&plan);
+    let mut verdict = Verdict {
+        packet: plan.packet.to_string(),
+        notes: caveats(&plan),
+        ..Verdict::default()
+    };
     for leg in &plan.legs {
         let bridge = plan.bridges.first().map_or("", |(_, name)| name);
         let trace_to = |mac| {
@@ -78,14 +81,14 @@ pub fn trace(
         }
     }
     show(query, &verdict, draw)?;
-    Ok(verdict.allowed.into())
+    Ok(verdict.allowed)
 }
 
 /// The frame in the switch's syntax.
 fn frame(leg: &Leg, destination_mac: &str, packet: &Packet) -> String {
-    let (ethertype, ip, icmp) = match packet.source.is_ipv4() {
-        true => ("ip", "nw", "icmp"),
-        false => ("ipv6", "ipv6", "icmpv6"),
+    let (ethertype, ip, icmp) = match packet.family() {
+        Family::V4 => ("ip", "nw", "icmp"),
+        Family::V6 => ("ipv6", "ipv6", "icmpv6"),
     };
     let vlan = leg
         .vlan
@@ -111,42 +114,28 @@ fn frame(leg: &Leg, destination_mac: &str, packet: &Packet) -> String {
     )
 }
 
-impl Verdict {
-    fn new(plan: &TracePlan) -> Self {
-        let mut ends = (plan.legs.iter()).flat_map(|leg| leg.sender.iter().chain(&leg.receiver));
-        let notes = [
-            (
-                plan.legs.len() > 1,
-                "The ports are on different networks, and the router between them is not traced.",
-            ),
-            (
-                ends.any(|end| end.is_filtered_by_iptables),
-                "iptables is not traced: its verdict is worked out from the security groups.",
-            ),
-            (
-                plan.legs.last().is_some_and(|leg| leg.receiver.is_none()),
-                "The receiver is not on this host, so its filters are not traced.",
-            ),
-            (
-                plan.legs.first().is_some_and(|leg| leg.sender.is_none()),
-                "The sender is not on this host, so its filters are not traced.",
-            ),
-        ];
-        Self {
-            packet: plan.packet.to_string(),
-            allowed: false,
-            outcome: String::new(),
-            rules: Vec::new(),
-            notes: notes
-                .iter()
-                .filter(|note| note.0)
-                .map(|note| note.1.into())
-                .chain(plan.notes.iter().cloned())
-                .collect(),
-            steps: Vec::new(),
-        }
+/// What the trace cannot show.
+fn caveats(plan: &TracePlan) -> Vec<String> {
+    let mut ends = (plan.legs.iter()).flat_map(|leg| leg.sender.iter().chain(&leg.receiver));
+    let mut notes = Vec::new();
+    let mut note = |text: &str| notes.push(text.to_owned());
+    if plan.legs.len() > 1 {
+        note("The ports are on different networks, and the router between them is not traced.");
     }
+    if ends.any(|end| end.is_filtered_by_iptables) {
+        note("iptables is not traced: its verdict is worked out from the security groups.");
+    }
+    if plan.legs.last().is_some_and(|leg| leg.receiver.is_none()) {
+        note("The receiver is not on this host, so its filters are not traced.");
+    }
+    if plan.legs.first().is_some_and(|leg| leg.sender.is_none()) {
+        note("The sender is not on this host, so its filters are not traced.");
+    }
+    notes.extend_from_slice(&plan.notes);
+    notes
+}
 
+impl Verdict {
     /// Where the packet arrives, or what drops it.
     fn follow(
         &mut self,
@@ -174,12 +163,7 @@ impl Verdict {
 
         let mut ends = leg.sender.iter().chain(&leg.receiver).map(|end| &end.port);
         if let Some(port) = ends.find(|port| port.state != State::Up) {
-            return Err(format!(
-                "port {} is {}: {}",
-                or_dash(port.id),
-                port.state.as_str(),
-                port.reason
-            ));
+            return Err(format!("port {} is {}", or_dash(port.id), port.condition()));
         }
         // A flood also tries bridges that have nothing to do with the network.
         let is_on_its_way = |step: &&vswitchd::Step| {
@@ -202,9 +186,9 @@ impl Verdict {
         }
         let reason =
             bridge_id(&last.bridge).and_then(|id| drop_reason(id, last.table, last.priority));
-        Err(match reason.filter(|_| last.is_the_agents) {
-            Some(reason) => format!("{reason} ({place})"),
-            None => format!(
+        Err(match reason {
+            Some(reason) if last.is_the_agents => format!("{reason} ({place})"),
+            _ => format!(
                 "it goes no further than the flow {:?} in {place}",
                 last.text
             ),
@@ -225,14 +209,17 @@ impl Verdict {
         if end.port.security_groups.is_none() {
             self.notes
                 .push(format!("No security group applies to {}.", end.port.name));
-        } else if let Some(passes) = end.fixed_verdict.filter(|_| end.is_filtered_by_iptables) {
-            if !passes {
-                return Err("port security: no guest may send such a packet (iptables)".into());
-            }
         } else if end.is_filtered_by_iptables {
-            let rule = (end.allowing.first())
-                .ok_or_else(|| format!("no {side} security groups allows it (iptables)"))?;
-            self.rules.push(rule.clone());
+            match (end.fixed_verdict, end.allowing.first()) {
+                (Some(true), _) => {}
+                (Some(false), _) => {
+                    return Err("port security: no guest may send such a packet (iptables)".into());
+                }
+                (None, Some(rule)) => self.rules.push(rule.clone()),
+                (None, None) => {
+                    return Err(format!("no {side} security groups allows it (iptables)"));
+                }
+            }
         } else if (trace.steps.iter()).any(|step| step.table == table && is_rule(step.priority)) {
             self.rules.extend(end.allowing.first().cloned());
         }
@@ -264,17 +251,13 @@ fn draw(page: &mut Page, verdict: &Verdict) {
     } else {
         "dropped"
     };
-    page.row(&[&format_args!(
-        "{} is {word}: {}",
-        verdict.packet, verdict.outcome
-    )]);
+    page.line(format!("{} is {word}: {}", verdict.packet, verdict.outcome));
     for Rule { id, group, text } in &verdict.rules {
-        page.row(&[&format_args!("  Rule {id} of group {group}: {text}")]);
+        page.line(format!("  Rule {id} of group {group}: {text}"));
     }
-    verdict
-        .notes
-        .iter()
-        .for_each(|note| page.row(&[&format_args!("  {note}")]));
+    for note in &verdict.notes {
+        page.line(format!("  {note}"));
+    }
     page.section("Flows that it met");
     for step in &verdict.steps {
         page.row(&[

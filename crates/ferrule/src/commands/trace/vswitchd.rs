@@ -26,11 +26,8 @@ pub(super) fn ask(run_dir: &Path, command: &str, arguments: &[&str]) -> io::Resu
         .map_err(|_| io::Error::other("its pid file holds no pid"))?;
     let mut stream = UnixStream::connect(run_dir.join(format!("ovs-vswitchd.{pid}.ctl")))?;
     stream.set_read_timeout(Some(PATIENCE))?;
-    stream.write_all(
-        json!({"id": 0, "method": command, "params": arguments})
-            .to_string()
-            .as_bytes(),
-    )?;
+    let request = json!({"id": 0, "method": command, "params": arguments});
+    stream.write_all(request.to_string().as_bytes())?;
     let answer = BufReader::new(stream.take(LONGEST_ANSWER));
     let reply = Reply::deserialize(&mut serde_json::Deserializer::from_reader(answer))?;
     (reply.result).ok_or_else(|| io::Error::other(reply.error.unwrap_or_default()))
@@ -82,11 +79,9 @@ impl Trace {
             } else if let Some(actions) = content.strip_prefix("Datapath actions: ") {
                 trace.outputs.extend(outputs(actions));
             } else if content == "NORMAL" {
-                trace
-                    .steps
-                    .last_mut()
-                    .into_iter()
-                    .for_each(|step| step.switches = true);
+                if let Some(step) = trace.steps.last_mut() {
+                    step.switches = true;
+                }
             } else if content.starts_with("-> output to") && content.ends_with("tunnel") {
                 trace.enters_tunnel = true;
             } else if let Some((table, flow)) = content.split_once(". ")
@@ -96,7 +91,7 @@ impl Trace {
                 trace.steps.push(Step {
                     bridge: (*bridge).to_owned(),
                     table,
-                    priority: number_after(flow, "priority ").unwrap_or_default(),
+                    priority: priority(flow).unwrap_or_default(),
                     is_the_agents: flow.ends_with(&format!("cookie {COOKIE:#x}")),
                     switches: false,
                     text: flow.split(", cookie").next().unwrap_or(flow).to_owned(),
@@ -107,12 +102,9 @@ impl Trace {
     }
 }
 
-fn number_after<T: std::str::FromStr>(text: &str, label: &str) -> Option<T> {
-    let digits = text
-        .split_once(label)?
-        .1
-        .split(|c: char| !c.is_ascii_digit())
-        .next()?;
+fn priority(flow: &str) -> Option<u16> {
+    let (_, rest) = flow.split_once("priority ")?;
+    let digits = rest.split(|c: char| !c.is_ascii_digit()).next()?;
     digits.parse().ok()
 }
 

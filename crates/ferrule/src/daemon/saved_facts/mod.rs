@@ -33,7 +33,7 @@ struct Disk {
     /// How often the file was removed. A write that was asked for before a removal must not land.
     removals: AtomicU64,
     /// Held while the file is replaced or removed.
-    cx: Mutex<()>,
+    turn: Mutex<()>,
 }
 
 #[derive(Clone)]
@@ -55,7 +55,7 @@ impl FactsFile {
         let disk = Arc::new(Disk {
             dir,
             removals: AtomicU64::new(0),
-            cx: Mutex::new(()),
+            turn: Mutex::new(()),
         });
         let (jobs, queue) = watch::channel(None);
         let writer = tokio::spawn(write_in_turn(disk.clone(), queue));
@@ -129,7 +129,9 @@ async fn write_in_turn(disk: Arc<Disk>, mut queue: watch::Receiver<Option<Job>>)
             .ok()
             .and_then(Result::err)
             .map(|error| error.to_string());
-        if let Some(error) = complaint.as_ref().filter(|_| complaint != last_complaint) {
+        if let Some(error) = &complaint
+            && complaint != last_complaint
+        {
             tracing::error!(
                 "Cannot save the facts to {}: {error}. After a reboot, ports may have to wait for the server",
                 disk.path(FILE).display()
@@ -145,7 +147,7 @@ impl Disk {
     }
 
     fn remove(&self) -> io::Result<()> {
-        let _turn = self.cx.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
         match fs::remove_file(self.path(FILE)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             removed => removed.and_then(|()| self.dir.sync()),
@@ -187,7 +189,7 @@ impl Disk {
         file.write_all(&content)?;
         file.sync_all()?;
         {
-            let _turn = self.cx.lock().unwrap_or_else(PoisonError::into_inner);
+            let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
             if self.removals.load(Ordering::SeqCst) != job.removals {
                 return fs::remove_file(unfinished);
             }

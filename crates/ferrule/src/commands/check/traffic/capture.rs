@@ -123,7 +123,10 @@ fn read(frame: &[u8], is_outgoing: bool) -> Option<CapturedFrame> {
         }
         LaxNetSlice::Arp(_) => return None,
     };
-    let payload = sliced.ip_payload().filter(|_| !is_later_fragment)?;
+    if is_later_fragment {
+        return None;
+    }
+    let payload = sliced.ip_payload()?;
     let probe = match (payload.ip_number.0, source.is_ipv4(), payload.payload) {
         // Multicast listeners and neighbour discovery.
         (IGMP, true, _) | (ICMPV6, false, [130..=137 | 143, ..]) => return None,
@@ -160,9 +163,10 @@ mod tests {
 
     fn frame(is_ipv4: bool, protocol: u8, payload: &[u8]) -> Vec<u8> {
         let link = PacketBuilder::ethernet2([2; 6], [0xff; 6]);
-        let builder = match is_ipv4 {
-            true => link.ipv4([192, 0, 2, 1], [224, 0, 0, 18], 1),
-            false => link.ipv6([0xfe; 16], [0xff; 16], 1),
+        let builder = if is_ipv4 {
+            link.ipv4([192, 0, 2, 1], [224, 0, 0, 18], 1)
+        } else {
+            link.ipv6([0xfe; 16], [0xff; 16], 1)
         };
         let mut frame = Vec::new();
         (builder.write(&mut frame, IpNumber(protocol), payload)).unwrap();

@@ -16,7 +16,7 @@ use super::findings::Findings;
 use crate::cli::TrafficArgs;
 use crate::settings::Settings;
 use agent::Agent;
-use agent::report::Outcome::{self, Change, NotChecked, Notice, Problem};
+use agent::report::Outcome::{self, Change, NotChecked, Problem};
 use agent::report::{Finding, State};
 
 const SUBJECT: &str = "traffic";
@@ -44,9 +44,10 @@ pub(super) async fn run(
     if guests.is_empty() {
         return;
     }
-    let severity = match args.accept_stopped_traffic {
-        true => Change,
-        false => Problem,
+    let severity = if args.accept_stopped_traffic {
+        Change
+    } else {
+        Problem
     };
     let mut watched = Vec::new();
     let predecessor = Predecessor::find(settings, replica);
@@ -75,7 +76,9 @@ pub(super) async fn run(
             }
             None => true,
         };
-        watched.extend((is_watched && guest.enforcer == Enforcer::Flows).then_some(guest));
+        if is_watched && guest.enforcer == Enforcer::Flows {
+            watched.push(guest);
+        }
     }
     let watch = multicast::Watch {
         planner,
@@ -83,10 +86,7 @@ pub(super) async fn run(
         bus,
         host: &settings.agent.host,
         time: args.listen,
-        severity: match settings.agent.plan.firewall.stock_multicast {
-            true => Notice,
-            false => severity,
-        },
+        severity,
     };
     watch.run(&watched, findings).await;
 }
@@ -97,7 +97,10 @@ fn guests(agent: &Agent) -> Vec<Guest<'_>> {
         let is_open = shown.local_vlan.and(shown.ofport).is_some();
         let stays_open =
             shown.state != State::Down && agent.intended_vlan_of(&shown.name).is_some();
-        let groups = shown.security_groups.filter(|_| is_open && stays_open)?;
+        if !is_open || !stays_open {
+            return None;
+        }
+        let groups = shown.security_groups?;
         let rules = groups.iter().filter_map(|&id| planner.group(id));
         let rules = rules.flat_map(|group| &group.rules);
         let rules = rules.filter_map(|rule| Some((rule.group, rule.allows.as_ref().ok()?)));
@@ -168,14 +171,9 @@ impl Guest<'_> {
         };
         let opened = self.rules.iter().filter(|(_, rule)| is_opened(rule));
         let wanted = opened.map(|&(group, rule)| {
-            let remote = Remote::Anywhere;
-            (
-                group,
-                RuleSpec {
-                    remote,
-                    ..rule.clone()
-                },
-            )
+            let mut rule = rule.clone();
+            rule.remote = Remote::Anywhere;
+            (group, rule)
         });
         let detail = format!(
             "{self} has rules for a remote group that a member's /0 address pair opens to everyone \

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ipnet::{IpNet, Ipv6Net};
 use model::{Direction, Known, Probe, Remote, RuleSpec, Service, Uuid};
-use neutron::api::{Filter, Request};
+use neutron::api::{Filter, Reply, Request};
 use neutron::{Body, Object, ResourceType};
 use openflow::ip_proto::{SCTP, TCP, UDP};
 use oslo::messaging::Bus;
@@ -15,9 +15,9 @@ use plan::Planner;
 use super::capture::{self, CapturedFrame};
 use super::rules::{self, VRRP};
 use super::{Guest, SUBJECT};
-use crate::commands::check::findings::{Findings, SERVER_PATIENCE};
-use crate::daemon::broker;
-use agent::report::Outcome::{self, NotChecked};
+use crate::commands::check::findings::Findings;
+use crate::commands::check::server::pull;
+use agent::report::Outcome::{self, NotChecked, Notice};
 
 const LINK_LOCAL: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0), 64);
 const EXAMPLES: usize = 3;
@@ -28,6 +28,7 @@ pub(super) struct Watch<'a> {
     pub bus: &'a Bus,
     pub host: &'a str,
     pub time: Duration,
+    /// Of a loss, if multicast is to be filtered.
     pub severity: Outcome,
 }
 
@@ -79,12 +80,13 @@ impl Watch<'_> {
             self.report(guest, refused, &own, findings);
         }
         let (count, seconds) = (watched.len(), time.as_secs());
-        let detail = match capture.is_partial {
-            true => format!("some of the multicast to {count} port(s): there was too much of it"),
-            false => format!(
+        let detail = if capture.is_partial {
+            format!("some of the multicast to {count} port(s): there was too much of it")
+        } else {
+            format!(
                 "multicast to {count} port(s) that did not come in these {seconds} s; \
                  --listen waits longer"
-            ),
+            )
         };
         findings.add(SUBJECT, NotChecked, detail);
     }
@@ -148,16 +150,20 @@ impl Watch<'_> {
         let kinds = BTreeSet::from_iter(refused.iter().map(|it| it.packet.to_string()));
         let more = kinds.len().saturating_sub(EXAMPLES);
         let mut examples = Vec::from_iter(kinds.into_iter().take(EXAMPLES));
-        examples.extend((more > 0).then(|| format!("{more} more")));
-        let remedy = match self.planner.config().firewall.stock_multicast {
-            true => "It would stop with [securitygroup] filter_multicast on. To keep it then, run",
-            false => "To keep it, set [securitygroup] filter_multicast = false, or run",
-        };
+        if more > 0 {
+            examples.push(format!("{more} more"));
+        }
+        let mut severity = self.severity;
+        let mut remedy = "To keep it, set [securitygroup] filter_multicast = false, or run";
+        if self.planner.config().firewall.stock_multicast {
+            severity = Notice;
+            remedy = "It would stop with [securitygroup] filter_multicast on. To keep it then, run";
+        }
         let detail = format!(
             "{guest} has no ingress rule for multicast or broadcast that it takes part in: {}. {remedy}",
             examples.join(", ")
         );
-        guest.report(self.severity, detail, &wanted, findings);
+        guest.report(severity, detail, &wanted, findings);
     }
 
     /// If the server does not tell, the rules name single senders.
@@ -170,9 +176,8 @@ impl Watch<'_> {
             version: None,
             filter: Filter::Ids(subnets.into_iter().collect()),
         };
-        let call = broker::exchange(self.bus, self.host, &request);
-        let reply = tokio::time::timeout(SERVER_PATIENCE, call).await;
-        let objects = reply.ok().and_then(|reply| reply.ok()?.into_objects());
+        let reply = pull(self.bus, self.host, &request).await;
+        let objects = reply.ok().and_then(Reply::try_as_objects);
         let prefix = |object: Object| match object.body {
             Body::Subnet(Known::Is(subnet)) => Some((object.id, subnet.cidr)),
             _ => None,

@@ -32,7 +32,8 @@ pub(super) fn replies(rule: &RuleSpec) -> Vec<RuleSpec> {
             vec![echo_reply()]
         }
         Service::Protocol(protocol) => vec![Service::Protocol(protocol)],
-        Service::Icmp { kind, .. } => Vec::from_iter((kind == request).then(echo_reply)),
+        Service::Icmp { kind, .. } if kind == request => vec![echo_reply()],
+        Service::Icmp { .. } => vec![],
     };
     let direction = match rule.direction {
         Direction::Ingress => Direction::Egress,
@@ -85,8 +86,8 @@ pub(super) fn lacking(
 ) -> Vec<(GroupId, RuleSpec)> {
     let mut lacking = Vec::<(GroupId, RuleSpec)>::new();
     for (group, new) in wanted {
-        let rules = (present.iter().map(|it| it.1)).chain(lacking.iter().map(|it| &it.1));
-        if !{ rules }.any(|rule| covers(rule, &new)) {
+        let mut rules = (present.iter().map(|it| it.1)).chain(lacking.iter().map(|it| &it.1));
+        if !rules.any(|rule| covers(rule, &new)) {
             lacking.retain(|(_, old)| !covers(&new, old));
             lacking.push((group, new));
         }

@@ -1,7 +1,8 @@
-//! Why the agent, or one of its helpers, cannot run.
+//! Why a command fails: the agent itself, one of its helpers, or an operator's.
 
 use std::io;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 
 use agent::Refusal;
 
@@ -40,4 +41,22 @@ pub enum Error {
     Request(io::Error),
     #[error("{0}")]
     Refused(#[from] Refusal),
+    #[error("cannot forget the revoked connections: {0}")]
+    Forget(netfilter::Error),
+    #[error(
+        "cannot reach the agent at {}: {cause}. It must be running with this [DEFAULT] state_path, \
+         and only its user and root may ask",
+        socket.display()
+    )]
+    Unreachable { socket: PathBuf, cause: io::Error },
+    #[error("{0}")]
+    Declined(String),
+    #[error("the agent keeps its configuration: {0}")]
+    NotReloaded(String),
+    #[error(
+        "cannot ask ovs-vswitchd by its control socket in {dir:?}: {cause}. That usually needs root; see also --ovs-rundir"
+    )]
+    Switch { dir: PathBuf, cause: io::Error },
+    #[error("cannot write the output: {0}")]
+    Output(io::Error),
 }

@@ -81,17 +81,9 @@ impl Resource for Port {
 }
 
 impl Port {
-    pub fn is_compute(&self) -> bool {
-        self.device_owner.is_compute()
-    }
-
-    pub fn is_trusted(&self) -> bool {
-        self.device_owner.is_trusted()
-    }
-
     /// Whether anti-spoofing and security groups apply.
     pub fn is_filtered(&self) -> bool {
-        self.port_security && !self.is_trusted()
+        self.port_security && !self.device_owner.is_trusted()
     }
 
     /// The address pairs that can be used.

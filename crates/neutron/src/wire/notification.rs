@@ -14,7 +14,7 @@ use super::{topics, trunk};
 pub enum Notification {
     /// Created, updated or deleted resources. A deleted one is absent.
     Push(Objects),
-    Trunks(trunk::News),
+    Trunks(trunk::TrunkPush),
     TunnelUpdate(Peer),
     TunnelDelete(Peer),
     /// Whole tables, which the server sends to one host.
@@ -43,9 +43,9 @@ impl Notification {
         args: &RawValue,
     ) -> Result<Self, NotificationError> {
         if method == "push"
-            && let Some(news) = trunk::News::read(topic, args)
+            && let Some(push) = trunk::TrunkPush::read(topic, args)
         {
-            return Ok(Self::Trunks(news?));
+            return Ok(Self::Trunks(push?));
         }
         Ok(match (method, topics::pushed_type(topic)) {
             ("push", Some(kind)) => Self::Push(pushed(kind, args)?),

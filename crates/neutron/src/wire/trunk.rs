@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use model::{PortId, TrunkId};
+use model::{PortId, Subport, Trunk, TrunkId};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use serde_json::value::RawValue;
@@ -15,8 +15,6 @@ use super::child::{Child, children};
 pub(crate) const VERSIONS: [(&str, &str); 2] = [TRUNK, SUBPORT];
 const TRUNK: (&str, &str) = ("Trunk", "1.1");
 const SUBPORT: (&str, &str) = ("SubPort", "1.0");
-
-use model::{Subport, Trunk};
 
 /// The fanout topics on which trunks and subports are pushed.
 pub fn topics() -> impl Iterator<Item = String> {
@@ -34,17 +32,17 @@ pub enum Status {
     Build,
 }
 
-/// What a push says. Subports carry no revision, so their pushes cannot be put in order: each is
-/// only a reason to pull the trunk.
+/// A push of trunks or subports. Subports carry no revision, so their pushes cannot be put in order:
+/// each is only a reason to pull the trunk.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct News {
+pub struct TrunkPush {
     pub changed: BTreeSet<TrunkId>,
     /// The parents of trunks that were created or deleted.
     pub parents: BTreeSet<PortId>,
     pub deleted: BTreeSet<TrunkId>,
 }
 
-impl News {
+impl TrunkPush {
     /// `None` if the topic is not one of [`topics`].
     pub(crate) fn read(topic: &str, args: &RawValue) -> Option<serde_json::Result<Self>> {
         #[derive(Deserialize)]
@@ -61,19 +59,19 @@ impl News {
 
         topics().find(|ours| ours == topic)?;
         Some(serde_json::from_str(args.get()).map(|args: Args| {
-            let mut news = Self::default();
+            let mut push = Self::default();
             for pushed in args.resource_list {
                 match pushed.data {
-                    Pushed::Subport { trunk_id } => news.changed.extend([trunk_id]),
+                    Pushed::Subport { trunk_id } => push.changed.extend([trunk_id]),
                     Pushed::Trunk { id, port_id } => {
-                        news.parents.insert(port_id);
+                        push.parents.insert(port_id);
                         if args.event_type == "deleted" {
-                            news.deleted.insert(id);
+                            push.deleted.insert(id);
                         }
                     }
                 }
             }
-            news
+            push
         }))
     }
 }
@@ -230,18 +228,18 @@ mod tests {
         let (trunk, port) = (TrunkId(Uuid::nil()), PortId(Uuid::max()));
         let deleted = |topic, data| {
             let args = json!({"resource_list": [wrap(data)], "event_type": "deleted"});
-            News::read(topic, &to_raw_value(&args).unwrap()).map(Result::unwrap)
+            TrunkPush::read(topic, &to_raw_value(&args).unwrap()).map(Result::unwrap)
         };
         let subport = json!({"trunk_id": trunk, "port_id": port});
-        let news = deleted("neutron-vo-SubPort-1.0", subport.clone()).unwrap();
-        assert_eq!((news.changed, news.deleted), ([trunk].into(), [].into()));
-        let news = deleted(
+        let push = deleted("neutron-vo-SubPort-1.0", subport.clone()).unwrap();
+        assert_eq!((push.changed, push.deleted), ([trunk].into(), [].into()));
+        let push = deleted(
             "neutron-vo-Trunk-1.1",
             json!({"id": trunk, "port_id": port}),
         )
         .unwrap();
         assert_eq!(
-            (news.parents, news.deleted),
+            (push.parents, push.deleted),
             ([port].into(), [trunk].into())
         );
         assert_eq!(deleted("neutron-vo-Port-1.9", subport), None);

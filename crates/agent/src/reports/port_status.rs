@@ -37,9 +37,9 @@ impl ServerPortState {
         Self {
             active: port.active,
             bound_here,
-            leaving: port.is_compute() && port.migrating_from() == Some(host),
+            leaving: port.device_owner.is_compute() && port.migrating_from() == Some(host),
             being_bound: port.is_being_bound(),
-            trusted: port.is_trusted(),
+            trusted: port.device_owner.is_trusted(),
         }
     }
 }

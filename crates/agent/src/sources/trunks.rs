@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use model::{Known, Port, PortId, Trunk, TrunkId, Update};
-use neutron::trunk::{News, Reply, Request, Status};
+use neutron::trunk::{Reply, Request, Status, TrunkPush};
 use neutron::{Notification, api};
 use plan::trunk::{ParentBinding, State, WiringState, bridge_name};
 use plan::{Config, Fact, Generation, Owner, Planner, PortName};
@@ -209,7 +209,7 @@ impl Trunks {
         }
     }
 
-    fn pushed(&mut self, news: &News, cx: &mut StepContext) {
+    fn pushed(&mut self, news: &TrunkPush, cx: &mut StepContext) {
         for &id in &news.deleted {
             cx.learn(Fact::TrunkAbandoned(bridge_name(id)));
         }

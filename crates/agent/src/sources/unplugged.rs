@@ -56,7 +56,7 @@ impl Source for Unplugged {
             self.suspects.remove(&id);
             return;
         };
-        let grace = if was_listed && !port.is_trusted() {
+        let grace = if was_listed && !port.device_owner.is_trusted() {
             GRACE
         } else {
             GRACE_FOR_NEW_PORTS

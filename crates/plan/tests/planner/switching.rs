@@ -194,7 +194,7 @@ fn a_port_that_may_be_a_bridge_or_live_elsewhere_is_found_by_learning() {
         let is_direct = !starting(&host, "table=73,priority=101,").is_empty();
         assert_eq!(
             is_direct,
-            !learns || !port.is_trusted() && !port.port_security
+            !learns || !port.device_owner.is_trusted() && !port.port_security
         );
     }
 }

@@ -131,9 +131,9 @@ impl Bench {
 
     fn push(&mut self) {
         self.trunks.pushed(
-            &News {
+            &TrunkPush {
                 changed: [TRUNK].into(),
-                ..News::default()
+                ..TrunkPush::default()
             },
             &mut self.cx,
         );

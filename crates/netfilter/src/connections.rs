@@ -98,7 +98,7 @@ impl fmt::Display for Connection {
 
 /// What a whole sweep of conntrack found.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Swept {
+pub struct SweepSummary {
     /// The entries that it deleted or cut.
     pub revoked: usize,
     pub has_tombstones: bool,

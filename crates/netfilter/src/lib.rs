@@ -22,7 +22,7 @@ mod snapshot;
 mod syntax;
 mod zones;
 
-pub use connections::{Connection, Swept};
+pub use connections::{Connection, SweepSummary};
 pub use edit::{Edit, Scripts};
 #[cfg(feature = "io")]
 pub use kernel::{
@@ -30,7 +30,7 @@ pub use kernel::{
 };
 pub use names::{BadName, Chain, ChainName, Device, Family, SetName, Table};
 pub use reconciler::{Diff, Piece, Reconciler};
-pub use rule::{End, Match, Opener, Reference, Rule, Target, Tracked};
+pub use rule::{CtMatch, End, Initiator, Match, Reference, Rule, Target};
 pub use snapshot::{BackendChoice, ForeignRule, Snapshot};
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error, serde::Serialize, serde::Deserialize)]

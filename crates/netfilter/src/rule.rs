@@ -14,7 +14,7 @@ pub enum End {
 
 /// A packet's place in its connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Tracked {
+pub enum CtMatch {
     /// It comes from the side that opened the connection.
     Original,
     /// It goes to the side that opened the connection.
@@ -28,12 +28,12 @@ pub enum Tracked {
 /// The side of a guest's bridge from which a connection was opened, as a bit of its mark. Addresses
 /// do not tell, since a guest's pairs may cover both ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Opener {
+pub enum Initiator {
     Guest = 0x1000,
     Network = 0x2000,
 }
 
-impl Opener {
+impl Initiator {
     pub(crate) const ALL: [Self; 2] = [Self::Guest, Self::Network];
 }
 
@@ -57,7 +57,7 @@ pub enum Match {
     SourceMac(MacAddr6),
     DestinationMac(MacAddr6),
     InSet(End, SetName),
-    Tracked(Tracked),
+    Tracked(CtMatch),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -70,7 +70,7 @@ pub enum Target {
     Zone(u16),
     Untracked,
     /// Marks the connection, and goes on to the next rule.
-    OpenedBy(Opener),
+    OpenedBy(Initiator),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

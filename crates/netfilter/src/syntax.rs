@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use macaddr::MacAddr6;
 
 use crate::rule::Reference;
-use crate::{ChainName, Device, End, Family, Match, Opener, Rule, SetName, Target, Tracked};
+use crate::{ChainName, CtMatch, Device, End, Family, Initiator, Match, Rule, SetName, Target};
 
 /// iptables takes protocol 0 and ICMP type 255 for "any", so those are matched in the raw header.
 const PROTOCOL_0: &str = "0x6&0xff=0x0";
@@ -33,13 +33,13 @@ pub(crate) fn write(rule: &Rule, family: Family) -> Result<String, &'static str>
         Target::Jump(chain) => format!("-j {chain}"),
         Target::Zone(zone) => format!("-j CT --zone {zone}"),
         Target::Untracked => "-j CT --notrack".into(),
-        Target::OpenedBy(opener) => format!("-j CONNMARK --set-xmark {}", mark_of(opener)),
+        Target::OpenedBy(initiator) => format!("-j CONNMARK --set-xmark {}", mark_of(initiator)),
     });
     Ok(words.join(" "))
 }
 
-fn mark_of(opener: Opener) -> String {
-    format!("{0:#x}/{0:#x}", opener as u32)
+fn mark_of(initiator: Initiator) -> String {
+    format!("{0:#x}/{0:#x}", initiator as u32)
 }
 
 fn write_match(
@@ -90,10 +90,10 @@ fn write_match(
         Match::DestinationMac(mac) => format!("-m bpf --bytecode \"{}\"", sent_to(mac)),
         Match::InSet(End::Source, set) => format!("-m set --match-set {} src", set.as_str()),
         Match::InSet(End::Destination, set) => format!("-m set --match-set {} dst", set.as_str()),
-        Match::Tracked(Tracked::Original) => "-m conntrack --ctdir ORIGINAL".into(),
-        Match::Tracked(Tracked::Reply) => "-m conntrack --ctstate ESTABLISHED --ctdir REPLY".into(),
-        Match::Tracked(Tracked::Related) => "-m conntrack --ctstate RELATED".into(),
-        Match::Tracked(Tracked::Expected) => {
+        Match::Tracked(CtMatch::Original) => "-m conntrack --ctdir ORIGINAL".into(),
+        Match::Tracked(CtMatch::Reply) => "-m conntrack --ctstate ESTABLISHED --ctdir REPLY".into(),
+        Match::Tracked(CtMatch::Related) => "-m conntrack --ctstate RELATED".into(),
+        Match::Tracked(CtMatch::Expected) => {
             "-m conntrack --ctstate ESTABLISHED --ctstatus EXPECTED".into()
         }
     })
@@ -149,7 +149,9 @@ pub(crate) fn read(words: &[String], protocols: &Protocols) -> Option<Rule> {
             ["-j", "CT", "--zone", zone] => break Target::Zone(zone.parse().ok()?),
             ["-j", "CT", "--notrack"] => break Target::Untracked,
             ["-j", "CONNMARK", "--set-xmark", mark] => {
-                break Target::OpenedBy(Opener::ALL.into_iter().find(|&it| mark_of(it) == mark)?);
+                break Target::OpenedBy(
+                    Initiator::ALL.into_iter().find(|&it| mark_of(it) == mark)?,
+                );
             }
             ["-m", "comment", "--comment", _, ..] => (None, 4),
             [
@@ -168,10 +170,10 @@ pub(crate) fn read(words: &[String], protocols: &Protocols) -> Option<Rule> {
                 3,
             ),
             ["--ctstate", "ESTABLISHED", "--ctdir", "REPLY", ..] => {
-                (Some(Match::Tracked(Tracked::Reply)), 4)
+                (Some(Match::Tracked(CtMatch::Reply)), 4)
             }
             ["--ctstate", "ESTABLISHED", "--ctstatus", "EXPECTED", ..] => {
-                (Some(Match::Tracked(Tracked::Expected)), 4)
+                (Some(Match::Tracked(CtMatch::Expected)), 4)
             }
             [option, value, ..] => (Some(read_option(option, value, protocols)?), 2),
             _ => return None,
@@ -202,8 +204,8 @@ fn read_option(option: &str, value: &str, protocols: &Protocols) -> Option<Match
         ("--physdev-out", _) => Match::To(Device::new(value).ok()?),
         ("--mac-source", _) => Match::SourceMac(value.parse().ok()?),
         ("--bytecode", _) => Match::DestinationMac(read_sent_to(value)?),
-        ("--ctdir", "ORIGINAL") => Match::Tracked(Tracked::Original),
-        ("--ctstate", "RELATED") => Match::Tracked(Tracked::Related),
+        ("--ctdir", "ORIGINAL") => Match::Tracked(CtMatch::Original),
+        ("--ctstate", "RELATED") => Match::Tracked(CtMatch::Related),
         ("--u32", PROTOCOL_0) => Match::Protocol(0),
         ("--u32", ICMP_TYPE) => Match::Icmp(255, None),
         ("--u32", _) => {

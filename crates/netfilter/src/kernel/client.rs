@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use super::executor::Executor;
 use super::protocol::{self, Answer, Reply, Request};
 use super::{host, tools};
-use crate::{Edit, Error, Snapshot, Swept};
+use crate::{Edit, Error, Snapshot, SweepSummary};
 
 /// The helper bounds each tool that it runs. This is for a helper that hangs itself.
 const LONGEST_REQUEST: Duration = Duration::from_secs(180);
@@ -47,9 +47,9 @@ impl Client {
     }
 
     /// Does a short slice of [`crate::forget_revoked`]'s work. `None` if there is more to do.
-    pub async fn sweep(&mut self, afresh: bool) -> Result<Option<Swept>, Error> {
+    pub async fn sweep(&mut self, afresh: bool) -> Result<Option<SweepSummary>, Error> {
         match self.request(&Request::Sweep { afresh }).await? {
-            Answer::Swept(swept) => Ok(swept),
+            Answer::Swept(summary) => Ok(summary),
             _ => Err(Error::Unavailable("the helper did not sweep".into())),
         }
     }

@@ -10,7 +10,7 @@ use netlink_packet_core::{
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
-use crate::Opener;
+use crate::Initiator;
 use crate::connections::{Connection, Service};
 
 // The numbers are those of linux/netfilter/nfnetlink_conntrack.h and its neighbours.
@@ -102,8 +102,8 @@ impl Entry {
                 service: (ports.or_else(|| icmp(CTA_PROTO_ICMP)))
                     .or_else(|| icmp(CTA_PROTO_ICMPV6))
                     .unwrap_or(Service::Other),
-                from_guest: mark & Opener::Guest as u32 != 0,
-                from_network: mark & Opener::Network as u32 != 0,
+                from_guest: mark & Initiator::Guest as u32 != 0,
+                from_network: mark & Initiator::Network as u32 != 0,
             },
             status: u32::from_be_bytes(fixed(all, CTA_STATUS)?),
             tcp_state: tcp.and_then(|tcp| byte(tcp, CTA_PROTOINFO_TCP_STATE)),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::protocol::{Answer, Reply, Request, VERSION, lines, receive, send};
 use super::sweep::Sweep;
 use super::tools::Tools;
-use crate::{Edit, Error, Snapshot, Swept};
+use crate::{Edit, Error, Snapshot, SweepSummary};
 
 /// The longest that a sweep holds up a change of the rules.
 const SLICE: Duration = Duration::from_millis(20);
@@ -112,7 +112,7 @@ impl Kernel {
         }
     }
 
-    async fn advance(&mut self, slice: Duration) -> Result<Option<Swept>, Error> {
+    async fn advance(&mut self, slice: Duration) -> Result<Option<SweepSummary>, Error> {
         let (sweep, rules) = (self.sweep.take(), std::mem::take(&mut self.rules));
         let work = tokio::task::spawn_blocking(move || {
             let outcome = sweep.map_or_else(Sweep::start, Ok).and_then(|mut sweep| {
@@ -124,11 +124,11 @@ impl Kernel {
         let ended = |error| Error::Unavailable(format!("the sweep ended early: {error}"));
         let (rules, outcome) = work.await.map_err(ended)?;
         self.rules = rules;
-        let (swept, sweep) = outcome?;
-        match swept {
+        let (summary, sweep) = outcome?;
+        match summary {
             Some(_) => self.rules.occupied = sweep.zones,
             None => self.sweep = Some(sweep),
         }
-        Ok(swept)
+        Ok(summary)
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio_util::codec::{FramedRead, LinesCodec, LinesCodecError};
 
-use crate::{Edit, Error, Snapshot, Swept};
+use crate::{Edit, Error, Snapshot, SweepSummary};
 
 const LONGEST_MESSAGE: usize = 64 << 20;
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -26,7 +26,7 @@ pub(crate) enum Request<'a> {
 pub(crate) enum Answer {
     Done,
     Rules(Box<Snapshot>),
-    Swept(Option<Swept>),
+    Swept(Option<SweepSummary>),
 }
 
 pub(crate) type Reply = Result<Answer, Error>;

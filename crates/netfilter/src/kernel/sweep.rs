@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use super::conntrack::{Dump, Entry, EntryWriter, IPS_ASSURED, IPS_EXPECTED, tcp};
 use super::tools::Tools;
 use crate::connections::{Connection, RuleEvaluator};
-use crate::{Error, Snapshot, Swept};
+use crate::{Error, Snapshot, SweepSummary};
 
 /// Segments do not renew a tombstone, and it must outlast their retransmissions.
 const SHORTEST_TOMBSTONE_SECONDS: u32 = 3600;
@@ -38,7 +38,7 @@ pub(crate) struct Sweep {
     writer: EntryWriter,
     /// Those that have an entry.
     pub zones: BTreeSet<u16>,
-    swept: Swept,
+    summary: SweepSummary,
 }
 
 impl Sweep {
@@ -47,7 +47,7 @@ impl Sweep {
             dump: Dump::start().map_err(unavailable)?,
             writer: EntryWriter::open().map_err(unavailable)?,
             zones: BTreeSet::new(),
-            swept: Swept::default(),
+            summary: SweepSummary::default(),
         })
     }
 
@@ -57,7 +57,7 @@ impl Sweep {
         rules: &Snapshot,
         slice: Duration,
         mut on_change: impl FnMut(SweepAction, &Connection),
-    ) -> Result<Option<Swept>, Error> {
+    ) -> Result<Option<SweepSummary>, Error> {
         let (evaluator, started) = (RuleEvaluator::new(rules), Instant::now());
         loop {
             let mut entries = Vec::new();
@@ -69,7 +69,7 @@ impl Sweep {
                 }
             }
             if is_last || started.elapsed() >= slice {
-                return Ok(is_last.then_some(self.swept));
+                return Ok(is_last.then_some(self.summary));
             }
         }
     }
@@ -91,11 +91,11 @@ impl Sweep {
             }
         };
         let action = if is_done { action } else { None };
-        self.swept.revoked += usize::from(matches!(
+        self.summary.revoked += usize::from(matches!(
             action,
             Some(SweepAction::Deleted | SweepAction::Cut)
         ));
-        self.swept.has_tombstones |=
+        self.summary.has_tombstones |=
             action.map_or(is_tombstone(entry), |action| action == SweepAction::Cut);
         Ok(action)
     }

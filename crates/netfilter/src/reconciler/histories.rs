@@ -60,11 +60,11 @@ fn piece(rng: &mut Rng) -> Piece {
         ),
         8..11 => Piece::Rule(chain(rng, 1), accept(Match::InSet(End::Source, set(rng)))),
         11 => Piece::Rule(chain(rng, 1), jump(rng, 2)),
-        12 => Piece::Detour(chain(rng, 1), jump(rng, 2)),
+        12 => Piece::JumpIfUsed(chain(rng, 1), jump(rng, 2)),
         13 => Piece::Rule(chain(rng, 2), accept(Match::Protocol(rng.u8(..3)))),
         14 | 17 => Piece::Zone([device(rng), Device::new("qvb").unwrap()]),
         15 => Piece::Hold(device(rng)),
-        16 => Piece::Claim(reference(rng), [rng.u8(..2); 16]),
+        16 => Piece::NameClaim(reference(rng), [rng.u8(..2); 16]),
         _ => Piece::Member(
             set(rng),
             std::net::IpAddr::V4(Ipv4Addr::from_bits(rng.u32(..8))).into(),

@@ -15,14 +15,14 @@ pub enum Piece {
     /// One rule of a chain in which order does not matter, such as an entry chain.
     Rule(Chain, Rule),
     /// Like `Rule`, for a jump that is left out while the chain that it leads to has no rules.
-    Detour(Chain, Rule),
+    JumpIfUsed(Chain, Rule),
     Member(SetName, IpNet),
     /// Packets from these two ports of a bridge are tracked in a zone of their own.
     Zone([Device; 2]),
     /// The entry chains' rules for this device stay as they are, with all that they lead to.
     Hold(Device),
     /// The name is a short form of this id. Nothing is written that leads to a name with two ids.
-    Claim(Reference, [u8; 16]),
+    NameClaim(Reference, [u8; 16]),
 }
 
 /// An owner, and the rules that it wants in an ordered chain.
@@ -35,8 +35,8 @@ pub(super) struct Pieces<K> {
     /// The ordered chains whose owners disagree.
     disputed: BTreeSet<Chain>,
     pub rules: CountsBy<Chain, (Rule, K)>,
-    pub detours: CountsBy<Chain, (Rule, K)>,
-    /// The chains whose rules depend on whether a set overflows, or a detour's chain has rules.
+    pub jumps_if_used: CountsBy<Chain, (Rule, K)>,
+    /// The chains whose rules depend on whether a set overflows, or a jump's chain has rules.
     pub dependents: CountsBy<Node, Chain>,
     pub members: CountsBy<SetName, IpNet>,
     pub zones: Counts<([Device; 2], K)>,
@@ -52,7 +52,7 @@ impl<K: Ord + Clone> Pieces<K> {
             ordered: BTreeMap::new(),
             disputed: BTreeSet::new(),
             rules: CountsBy::new(),
-            detours: CountsBy::new(),
+            jumps_if_used: CountsBy::new(),
             dependents: CountsBy::new(),
             members: CountsBy::new(),
             zones: Counts::new(),
@@ -91,9 +91,9 @@ impl<K: Ord + Clone> Pieces<K> {
                     marked.extend(dependents.copied().map(Node::Chain));
                 }
             }
-            Piece::Detour(chain, rule) => {
+            Piece::JumpIfUsed(chain, rule) => {
                 self.change_dependents(*chain, rule.references(), change);
-                if (self.detours).change(*chain, (rule.clone(), owner.clone()), change) {
+                if (self.jumps_if_used).change(*chain, (rule.clone(), owner.clone()), change) {
                     marked.insert(Node::Chain(*chain));
                 }
             }
@@ -114,7 +114,7 @@ impl<K: Ord + Clone> Pieces<K> {
                     marked.extend(Chain::entries().map(Node::Chain));
                 }
             }
-            Piece::Claim(name, id) => {
+            Piece::NameClaim(name, id) => {
                 self.claims.change(*name, *id, change);
                 if self.claims.len_of(*name) > 1 {
                     self.contested.insert(*name);
@@ -171,9 +171,9 @@ impl<K: Ord + Clone> Pieces<K> {
         self.rules.len_of(chain) > 0
     }
 
-    /// Those of a chain's detours that lead to some rule.
-    pub fn open_detours(&self, chain: Chain) -> impl Iterator<Item = &(Rule, K)> {
-        self.detours.get(chain).filter(move |(rule, _)| {
+    /// Those of a chain's conditional jumps that lead to some rule.
+    pub fn used_jumps(&self, chain: Chain) -> impl Iterator<Item = &(Rule, K)> {
+        self.jumps_if_used.get(chain).filter(move |(rule, _)| {
             matches!(rule.target(), Target::Jump(name) if self.has_rules(chain.sibling(name)))
         })
     }
@@ -189,7 +189,9 @@ impl<K: Ord + Clone> Pieces<K> {
 
     pub fn nodes(&self) -> impl Iterator<Item = Node> {
         let chains = self.ordered.keys().copied();
-        let chains = chains.chain(self.rules.keys()).chain(self.detours.keys());
+        let chains = chains
+            .chain(self.rules.keys())
+            .chain(self.jumps_if_used.keys());
         chains
             .map(Node::Chain)
             .chain(self.members.keys().map(Node::Set))

@@ -404,7 +404,7 @@ fn a_changed_member_or_rule_touches_nothing_else() {
 fn only_the_ports_that_lead_to_a_name_with_two_ids_clash() {
     let mut pieces = [port("a", anything()), port("b", from_members())].concat();
     let name = Reference::Set(SetName::new(SET).unwrap());
-    pieces.extend([1, 2].map(|id| ("group", Piece::Claim(name, [id; 16]))));
+    pieces.extend([1, 2].map(|id| ("group", Piece::NameClaim(name, [id; 16]))));
     let clashes = wanted(&pieces, &Snapshot::default()).clashes();
     assert_eq!(Vec::from_iter(clashes.into_keys()), ["b"]);
 }

@@ -97,7 +97,7 @@ impl<K: Ord + Clone> Wanted<K> {
         if chain.family == Family::V6 && snapshot.without_ipv6 {
             return Vec::new();
         }
-        let given = (self.pieces.rules.get(chain)).chain(self.pieces.open_detours(chain));
+        let given = (self.pieces.rules.get(chain)).chain(self.pieces.used_jumps(chain));
         let mut rules = Vec::from_iter(given.map(|(rule, owner)| (Cow::Borrowed(rule), owner)));
         if Chain::of_zones().contains(&chain) {
             for (devices, owner) in self.pieces.zones.iter() {

@@ -122,7 +122,7 @@ impl<'a> RuleEvaluator<'a> {
     pub fn new(snapshot: &'a Snapshot) -> Self {
         let mut guests = BTreeMap::<_, Vec<_>>::new();
         for family in Family::ALL {
-            for rule in rules(snapshot, Chain::prerouting(family, Table::Raw)) {
+            for rule in snapshot.rules(Chain::prerouting(family, Table::Raw)) {
                 if let (Some(zone), Some(device)) = (rule.zone(), rule.device())
                     && zone >= zones::LOWEST
                     && let Some(guest) = guest_chains(snapshot, family, device)
@@ -203,13 +203,6 @@ impl<'a> RuleEvaluator<'a> {
     }
 }
 
-fn rules(snapshot: &Snapshot, chain: Chain) -> &[Rule] {
-    snapshot
-        .chains
-        .get(&chain)
-        .map_or(&[], |found| &found.rules)
-}
-
 fn jump(from: Chain, rule: &Rule) -> Option<Chain> {
     match rule.target() {
         Target::Jump(name) => Some(from.sibling(name)),
@@ -220,17 +213,17 @@ fn jump(from: Chain, rule: &Rule) -> Option<Chain> {
 fn guest_chains(snapshot: &Snapshot, family: Family, device: Device) -> Option<GuestChains> {
     let entry = Chain::forward(family);
     let chain_for = |side| {
-        let mut entries = rules(snapshot, entry).iter();
+        let mut entries = snapshot.rules(entry).iter();
         jump(entry, entries.find(|rule| rule.matches().contains(&side))?)
     };
     let (ingress, egress) = (
         chain_for(Match::To(device))?,
         chain_for(Match::From(device))?,
     );
-    let checks = rules(snapshot, egress).iter();
+    let checks = snapshot.rules(egress).iter();
     let checks = checks.filter_map(|rule| jump(egress, rule));
     let addresses = checks
-        .flat_map(|chain| rules(snapshot, chain))
+        .flat_map(|chain| snapshot.rules(chain))
         .filter_map(|rule| match rule.matches() {
             [Match::Address(End::Source, prefix), Match::SourceMac(_)] => Some(*prefix),
             [Match::SourceMac(_)] => Some(everything(family)),

@@ -174,14 +174,11 @@ fn is_guests(device: &str) -> bool {
 /// The stock agent fails on a set that was created with other parameters than these. It never
 /// looks at an overflow.
 fn fill(set: SetName, add: &[IpNet], remove: &[IpNet]) -> String {
-    let (name, family) = (
-        set.as_str(),
-        if set.family() == Family::V4 {
-            "inet"
-        } else {
-            "inet6"
-        },
-    );
+    let name = set.as_str();
+    let family = match set.family() {
+        Family::V4 => "inet",
+        Family::V6 => "inet6",
+    };
     let size = if set.is_overflow() {
         " maxelem 16777216"
     } else {

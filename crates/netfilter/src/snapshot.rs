@@ -90,6 +90,10 @@ impl InstalledChain {
 }
 
 impl Snapshot {
+    pub(crate) fn rules(&self, chain: Chain) -> &[Rule] {
+        self.chains.get(&chain).map_or(&[], |found| &found.rules)
+    }
+
     /// The devices whose forwarded packets our rules decide on, and whether those are filtered
     /// or simply accepted. IPv4 is written last, so it speaks for both families.
     pub fn guarded(&self) -> BTreeMap<Device, bool> {
@@ -104,8 +108,7 @@ impl Snapshot {
     }
 
     pub(crate) fn zones(&self) -> BTreeMap<Device, u16> {
-        let chains = Chain::of_zones().map(|chain| self.chains.get(&chain));
-        let rules = chains.into_iter().flatten().flat_map(|found| &found.rules);
+        let rules = Chain::of_zones().into_iter().flat_map(|it| self.rules(it));
         rules
             .filter_map(|rule| rule.device().zip(rule.zone()))
             .collect()

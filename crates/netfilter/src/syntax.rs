@@ -219,13 +219,9 @@ fn read_option(option: &str, value: &str, protocols: &Protocols) -> Option<Match
 }
 
 pub(crate) fn prefix(text: &str) -> Option<IpNet> {
-    let (address, length) = text
-        .split_once('/')
-        .map_or((text, None), |(address, length)| (address, Some(length)));
-    let address: IpAddr = address.parse().ok()?;
-    match length {
-        Some(length) => IpNet::new(address, length.parse().ok()?).ok(),
-        None => Some(address.into()),
+    match text.split_once('/') {
+        Some((address, length)) => IpNet::new(address.parse().ok()?, length.parse().ok()?).ok(),
+        None => text.parse::<IpAddr>().ok().map(IpNet::from),
     }
 }
 

@@ -1,7 +1,6 @@
 //! Reaches netfilter with this process's own capabilities, or else through the helper.
 
 use std::ffi::OsString;
-use std::process::Stdio;
 use std::time::Duration;
 
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
@@ -114,18 +113,8 @@ impl Helper {
         let (program, arguments) = words
             .split_first()
             .ok_or_else(|| failed(&"the command is empty"))?;
-        let mut child = Command::new(program)
-            .args(arguments)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .map_err(|cause| failed(&cause))?;
-        let (Some(input), Some(output), Some(stderr)) =
-            (child.stdin.take(), child.stdout.take(), child.stderr.take())
-        else {
-            return Err(failed(&"it has no pipes"));
-        };
+        let spawned = tools::spawn_piped(Command::new(program).args(arguments));
+        let (child, input, output, stderr) = spawned.map_err(|cause| failed(&cause))?;
         Ok(Self {
             command,
             child,

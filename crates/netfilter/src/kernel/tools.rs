@@ -1,12 +1,13 @@
 //! Runs the host's iptables and ipset.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
-use tokio::process::Command;
+use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio_util::codec::{AnyDelimiterCodec, AnyDelimiterCodecError, FramedRead};
 
 use super::host;
@@ -214,6 +215,19 @@ fn not_installed(names: &str) -> Error {
     ))
 }
 
+pub(crate) fn spawn_piped(
+    command: &mut Command,
+) -> io::Result<(Child, ChildStdin, ChildStdout, ChildStderr)> {
+    command.stdin(Stdio::piped());
+    command.stdout(Stdio::piped());
+    command.stderr(Stdio::piped());
+    let mut child = command.spawn()?;
+    match (child.stdin.take(), child.stdout.take(), child.stderr.take()) {
+        (Some(stdin), Some(stdout), Some(stderr)) => Ok((child, stdin, stdout, stderr)),
+        _ => Err(io::ErrorKind::BrokenPipe.into()),
+    }
+}
+
 /// Hands over the output line by line, since other programs' rules and sets can be huge.
 async fn run(
     name: &str,
@@ -221,22 +235,10 @@ async fn run(
     input: &str,
     on_line: impl FnMut(&str),
 ) -> Result<(), Error> {
-    let unavailable =
-        |cause: std::io::Error| Error::Unavailable(format!("cannot run {name}: {cause}"));
-    let mut child = Command::new(locate(name).ok_or_else(|| not_installed(name))?)
-        .args(arguments)
-        .env_clear()
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .kill_on_drop(true)
-        .spawn()
-        .map_err(unavailable)?;
-    let (Some(mut stdin), Some(stdout), Some(stderr)) =
-        (child.stdin.take(), child.stdout.take(), child.stderr.take())
-    else {
-        return Err(unavailable(std::io::ErrorKind::BrokenPipe.into()));
-    };
+    let unavailable = |cause: io::Error| Error::Unavailable(format!("cannot run {name}: {cause}"));
+    let mut command = Command::new(locate(name).ok_or_else(|| not_installed(name))?);
+    command.args(arguments).env_clear().kill_on_drop(true);
+    let (mut child, mut stdin, stdout, stderr) = spawn_piped(&mut command).map_err(unavailable)?;
     // A tool that stops reading says why by itself.
     let feed = async move { _ = stdin.write_all(input.as_bytes()).await };
     let drain = async {
@@ -266,7 +268,7 @@ async fn run(
 async fn read_lines(
     output: impl AsyncRead + Unpin,
     mut on_line: impl FnMut(&str),
-) -> std::io::Result<()> {
+) -> io::Result<()> {
     let codec = AnyDelimiterCodec::new_with_max_length(b"\n".into(), Vec::new(), LONGEST_LINE);
     let mut lines = FramedRead::new(output, codec);
     loop {
@@ -274,7 +276,7 @@ async fn read_lines(
             Ok(Some(line)) => on_line(&String::from_utf8_lossy(&line)),
             Ok(None) => return Ok(()),
             Err(AnyDelimiterCodecError::Io(cause)) => return Err(cause),
-            Err(_) => return Err(std::io::Error::other("it prints a line of over 1 MiB")),
+            Err(_) => return Err(io::Error::other("it prints a line of over 1 MiB")),
         }
     }
 }

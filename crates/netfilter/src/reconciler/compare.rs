@@ -28,7 +28,7 @@ pub(super) fn edits<K: Ord + Clone>(
     }
 
     let is_held = |rule: &&Rule| (rule.device()).is_some_and(|it| wanted.pieces.held.contains(&it));
-    let held = found.iter().flat_map(|found| &found.rules).filter(is_held);
+    let held = snapshot.rules(chain).iter().filter(is_held);
     let rules = Vec::from_iter(held.chain(own));
     if rules.is_empty() && found.is_none() {
         return Vec::new();

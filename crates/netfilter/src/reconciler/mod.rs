@@ -160,8 +160,7 @@ impl<K: Ord + Clone> Reconciler<K> {
             match *edit {
                 Edit::Hook(entry, _) => owners.extend(self.owners_in(entry, |_| true)),
                 Edit::Write(chain, _) | Edit::Amend { chain, .. } if chain.hook().is_some() => {
-                    let found = self.snapshot.chains.get(&chain);
-                    let present = BTreeSet::from_iter(found.iter().flat_map(|it| &it.rules));
+                    let present = BTreeSet::from_iter(self.snapshot.rules(chain));
                     owners.extend(self.owners_in(chain, |rule| !present.contains(rule)));
                 }
                 Edit::Fill { .. } | Edit::Write(..) | Edit::Amend { .. } => {
@@ -285,7 +284,5 @@ fn subject(edit: &Edit) -> Node {
     }
 }
 
-#[cfg(test)]
-mod histories;
 #[cfg(test)]
 mod tests;

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ipnet::IpNet;
+use model::Counts;
 
-use super::counts::{Change, Counts, CountsBy};
+use super::counts::{Change, CountsBy};
 use super::graph::Node;
 use crate::{Chain, Device, Reference, Rule, SetName, Target};
 
@@ -55,8 +56,8 @@ impl<K: Ord + Clone> Pieces<K> {
             jumps_if_used: CountsBy::new(),
             dependents: CountsBy::new(),
             members: CountsBy::new(),
-            zones: Counts::new(),
-            held: Counts::new(),
+            zones: Counts::default(),
+            held: Counts::default(),
             claims: CountsBy::new(),
             contested: BTreeSet::new(),
         }
@@ -105,18 +106,18 @@ impl<K: Ord + Clone> Pieces<K> {
                 }
             }
             Piece::Zone(devices) => {
-                if self.zones.change((*devices, owner.clone()), change) {
+                if change.apply(&mut self.zones, (*devices, owner.clone())) {
                     marked.extend(Chain::of_zones().map(Node::Chain));
                 }
             }
             Piece::Hold(device) => {
-                if self.held.change(*device, change) {
+                if change.apply(&mut self.held, *device) {
                     marked.extend(Chain::entries().map(Node::Chain));
                 }
             }
             Piece::NameClaim(name, id) => {
                 self.claims.change(*name, *id, change);
-                if self.claims.len_of(*name) > 1 {
+                if self.claims.get(*name).count() > 1 {
                     self.contested.insert(*name);
                 } else {
                     self.contested.remove(name);
@@ -168,7 +169,7 @@ impl<K: Ord + Clone> Pieces<K> {
     }
 
     fn has_rules(&self, chain: Chain) -> bool {
-        self.rules.len_of(chain) > 0
+        self.rules.get(chain).next().is_some()
     }
 
     /// Those of a chain's conditional jumps that lead to some rule.

@@ -35,13 +35,13 @@ impl<K: Ord + Clone> Wanted<K> {
 
     pub fn assign_zones(&mut self, snapshot: &mut Snapshot) {
         let Pieces { zones, held, .. } = &self.pieces;
-        let zoned = BTreeSet::from_iter(zones.iter().map(|([device, _], _)| device));
+        let zoned = BTreeSet::from_iter(zones.keys().map(|([device, _], _)| device));
         // A port that has left must come back without connections.
         (snapshot.lost_zones).retain(|device, _| zoned.contains(device) || held.contains(device));
         let mut free = Zones::read(snapshot);
         self.zones.clear();
         self.without_zone.clear();
-        for ([device, _], owner) in zones.iter() {
+        for ([device, _], owner) in zones.keys() {
             match free.assign(*device) {
                 Some(zone) => _ = self.zones.insert(*device, zone),
                 None => self.without_zone.push(owner.clone()),
@@ -58,7 +58,7 @@ impl<K: Ord + Clone> Wanted<K> {
         // Members are added before others are removed.
         let mut room = self.set_size.saturating_sub(present.len());
         let mut rest = BTreeSet::new();
-        if !spilled.is_empty() || self.pieces.members.len_of(set) > room {
+        if !spilled.is_empty() || self.pieces.members.get(set).count() > room {
             for member in (self.pieces.members.get(set)).filter(|it| !present.contains(it)) {
                 if room == 0 || spilled.contains(member) {
                     rest.insert(*member);
@@ -100,7 +100,7 @@ impl<K: Ord + Clone> Wanted<K> {
         let given = (self.pieces.rules.get(chain)).chain(self.pieces.used_jumps(chain));
         let mut rules = Vec::from_iter(given.map(|(rule, owner)| (Cow::Borrowed(rule), owner)));
         if Chain::of_zones().contains(&chain) {
-            for (devices, owner) in self.pieces.zones.iter() {
+            for (devices, owner) in self.pieces.zones.keys() {
                 if let Some(&zone) = self.zones.get(&devices[0]) {
                     let rule = |device| Rule::new([Match::From(device)], Target::Zone(zone));
                     rules.extend(devices.map(|device| (Cow::Owned(rule(device)), owner)));

@@ -1,3 +1,5 @@
+mod histories;
+
 use super::*;
 use crate::edit::Scripts;
 use crate::syntax::Protocols;

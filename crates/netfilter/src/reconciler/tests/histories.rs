@@ -5,9 +5,8 @@ use std::net::Ipv4Addr;
 use fastrand::Rng;
 
 use super::*;
+use crate::ForeignRule;
 use crate::snapshot::{HookPosition, Hooked};
-use crate::zones::Zones;
-use crate::{ChainName, End, ForeignRule, Match, SetName, Table, Target};
 
 /// Small enough for sets to overflow.
 const SET_SIZE: usize = 3;

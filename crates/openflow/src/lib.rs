@@ -36,7 +36,7 @@ pub use action::{Action, Ct, CtZone, Learn, LearnSource, LearnSpec};
 #[cfg(feature = "fuzzing")]
 pub use connection::fuzzing::fuzz;
 #[cfg(feature = "io")]
-pub use connection::{FlowNews, FlowWatch, Incoming, Listener, Switch, Timeouts};
+pub use connection::{FlowEvent, FlowWatch, Switch, Timeouts};
 pub use error::{CommitError, Error};
 pub use field::{CtState, Field, OfPort, Subfield, eth_type, ip_proto};
 pub use flow::{Flow, FlowKey, FlowMod, InstalledFlow};

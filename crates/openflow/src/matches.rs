@@ -126,23 +126,19 @@ impl Match {
     }
 
     pub fn arp_op(self, op: u16) -> Self {
-        self.arp_unless_rarp().exact(Field::ArpOp, op.into())
+        self.arp().exact(Field::ArpOp, op.into())
     }
 
     pub fn arp_spa(self, net: Ipv4Net) -> Self {
-        self.arp_unless_rarp().ipv4_net(Field::ArpSpa, net)
+        self.arp().ipv4_net(Field::ArpSpa, net)
     }
 
     pub fn arp_tpa(self, net: Ipv4Net) -> Self {
-        self.arp_unless_rarp().ipv4_net(Field::ArpTpa, net)
-    }
-
-    pub fn arp_sha(self, mac: MacAddr) -> Self {
-        self.arp_unless_rarp().exact(Field::ArpSha, mac_number(mac))
+        self.arp().ipv4_net(Field::ArpTpa, net)
     }
 
     pub fn arp_tha(self, mac: MacAddr) -> Self {
-        self.arp_unless_rarp().exact(Field::ArpTha, mac_number(mac))
+        self.arp().exact(Field::ArpTha, mac_number(mac))
     }
 
     pub fn ip_src(self, net: IpNet) -> Self {
@@ -187,10 +183,6 @@ impl Match {
 
     pub fn ct_zone(self, zone: u16) -> Self {
         self.exact(Field::CtZone, zone.into())
-    }
-
-    pub fn ct_mark(self, mark: u32) -> Self {
-        self.exact(Field::CtMark, mark.into())
     }
 
     pub fn conj_id(self, id: u32) -> Self {
@@ -319,14 +311,6 @@ impl Match {
             value >> VLAN_PCP_SHIFT,
             pcp_mask,
         )
-    }
-
-    fn arp_unless_rarp(self) -> Self {
-        if self.get_exact(Field::EthType) == Some(eth_type::RARP.into()) {
-            self
-        } else {
-            self.arp()
-        }
     }
 
     fn ip_net(self, v4: Field, v6: Field, net: IpNet) -> Self {

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use openflow::{CommitError, Error, Listener, Switch, Timeouts};
+use openflow::{CommitError, Error, Switch, Timeouts};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::net::{TcpListener, TcpStream};
 
 const LONG: Duration = Duration::from_secs(3600);
 const SHORT: Duration = Duration::from_secs(10);
@@ -49,10 +49,10 @@ async fn dial(
     request: Duration,
     probe: Option<Duration>,
 ) -> (Peer, impl Future<Output = Result<Switch, Error>>) {
-    let listener = Listener::bind(([127, 0, 0, 1], 0).into()).await.unwrap();
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let peer = TcpStream::connect(listener.local_addr().unwrap()).await;
-    let incoming = listener.accept().await.unwrap();
-    let handshake = incoming.handshake(Timeouts { request, probe });
+    let (stream, _) = listener.accept().await.unwrap();
+    let handshake = Switch::handshake(stream, Timeouts { request, probe });
     (Peer(peer.unwrap()), handshake)
 }
 
@@ -64,8 +64,8 @@ async fn connect(request: Duration, probe: Option<Duration>) -> (Peer, Switch) {
 
 #[tokio::test]
 async fn an_address_in_use_is_refused() {
-    let first = Listener::bind(([127, 0, 0, 1], 0).into()).await.unwrap();
-    let second = Listener::bind(first.local_addr().unwrap()).await;
+    let first = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let second = TcpListener::bind(first.local_addr().unwrap()).await;
     assert_eq!(second.unwrap_err().kind(), std::io::ErrorKind::AddrInUse);
 }
 

@@ -20,21 +20,21 @@ const QUEUED_COMMANDS: usize = 2;
 #[derive(Debug)]
 pub struct DriverHandle {
     commands: mpsc::Sender<Command>,
-    ending: Ending,
+    pub ending: Ending,
 }
 
 /// Why the connection ended, once it has. The first reason stays.
 #[derive(Clone, Debug, Default)]
-struct Ending(watch::Sender<Option<Error>>);
+pub struct Ending(watch::Sender<Option<Error>>);
 
 impl Ending {
-    fn set(&self, reason: Error) {
+    pub fn set(&self, reason: Error) {
         self.0.send_modify(|slot| {
             slot.get_or_insert(reason);
         });
     }
 
-    async fn wait(&self) -> Error {
+    pub async fn wait(&self) -> Error {
         let mut receiver = self.0.subscribe();
         let reason = receiver.wait_for(Option::is_some).await.ok();
         reason.and_then(|r| r.clone()).unwrap_or(Error::Closed)
@@ -45,22 +45,14 @@ impl DriverHandle {
     pub async fn send(&self, command: Command) -> Result<(), Error> {
         match self.commands.send(command).await {
             Ok(()) => Ok(()),
-            Err(_) => Err(self.closed().await),
+            Err(_) => Err(self.ending.wait().await),
         }
-    }
-
-    pub fn close(&self, reason: Error) {
-        self.ending.set(reason);
-    }
-
-    pub async fn closed(&self) -> Error {
-        self.ending.wait().await
     }
 }
 
 impl Drop for DriverHandle {
     fn drop(&mut self) {
-        self.close(Error::Closed);
+        self.ending.set(Error::Closed);
     }
 }
 

@@ -3,11 +3,9 @@
 mod driver;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
-mod listener;
 mod session;
 mod switch;
 mod watch;
 
-pub use listener::{Incoming, Listener, Timeouts};
-pub use switch::Switch;
-pub use watch::{FlowNews, FlowWatch};
+pub use switch::{Switch, Timeouts};
+pub use watch::{FlowEvent, FlowWatch};

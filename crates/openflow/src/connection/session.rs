@@ -2,7 +2,7 @@
 
 use tokio::sync::oneshot;
 
-use super::watch::{Feed, Watchers};
+use super::watch::Feed;
 use crate::wire::flow::read_dump;
 use crate::wire::message::{self, Frame, Message, Xid, kind};
 use crate::wire::meter;
@@ -67,7 +67,7 @@ pub struct Session {
     pub unsent: Vec<u8>,
     greeted: bool,
     pending: Option<Pending>,
-    watchers: Watchers,
+    feed: Option<Feed>,
     packet_handler: PacketHandler,
 }
 
@@ -77,7 +77,7 @@ impl Session {
             unsent: message::hello(),
             greeted: false,
             pending: None,
-            watchers: Watchers::default(),
+            feed: None,
             packet_handler: Box::new(|_, _| {}),
         }
     }
@@ -89,7 +89,7 @@ impl Session {
     pub fn obey(&mut self, command: Command) {
         match command {
             Command::Send(messages) => self.unsent.extend(messages),
-            Command::Watch(feed) => self.watchers.add(feed),
+            Command::Watch(feed) => self.feed = Some(feed),
             Command::HandlePackets(handler) => self.packet_handler = handler,
             Command::Expect(exchange, done) => {
                 self.pending = Some(Pending {
@@ -122,22 +122,26 @@ impl Session {
     }
 
     fn handle(&mut self, xid: Xid, message: Message) -> Result<(), Error> {
-        if let Message::EchoRequest(data) = message {
-            if self.unsent.len() > MAX_UNSENT_BYTES {
+        match message {
+            Message::EchoRequest(_) if self.unsent.len() > MAX_UNSENT_BYTES => {
                 return Err(Error::Protocol("it asks for echoes and reads none"));
             }
-            self.unsent
-                .extend(message::plain(kind::ECHO_REPLY, xid, data));
-            return Ok(());
+            Message::EchoRequest(data) => {
+                self.unsent
+                    .extend(message::plain(kind::ECHO_REPLY, xid, data));
+            }
+            Message::FlowUpdates(entries) => {
+                if let Some(feed) = &mut self.feed {
+                    feed.report(entries);
+                }
+            }
+            Message::PacketIn(port, frame) => (self.packet_handler)(port, frame),
+            reply => self.handle_reply(xid, reply)?,
         }
-        if let Message::FlowUpdates(entries) = message {
-            self.watchers.report(entries);
-            return Ok(());
-        }
-        if let Message::PacketIn(port, frame) = message {
-            (self.packet_handler)(port, frame);
-            return Ok(());
-        }
+        Ok(())
+    }
+
+    fn handle_reply(&mut self, xid: Xid, message: Message) -> Result<(), Error> {
         let Some(pending) = self.pending.as_mut().filter(|p| p.exchange.covers(xid)) else {
             if let Message::Refusal(refusal) = message {
                 tracing::debug!("OpenFlow error for an abandoned request: {refusal}");
@@ -203,7 +207,9 @@ mod tests {
 
     fn dump_one_flow(replies: &mut Replies) -> Result<(), Error> {
         let mut entries = [0; 56];
-        (entries[1], entries[49], entries[51]) = (56, 1, 4);
+        entries[1] = 56; // Its length.
+        entries[49] = 1; // The type of its match.
+        entries[51] = 4; // The length of its match.
         let (entries, last) = (&entries[..], false);
         replies.record(1, &Message::Flows { entries, last })
     }

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::net::TcpStream;
 use tokio::sync::{Mutex, oneshot};
 
-use super::driver::DriverHandle;
+use super::driver::{self, DriverHandle};
 use super::session::{Command, Exchange, Replies};
 use super::watch::{self, FlowWatch};
 use crate::wire::flow::{dump_request, monitor_request, put_change};
@@ -15,6 +16,15 @@ use crate::{CommitError, Error, FlowMod, InstalledFlow, InstalledMeter, MeterMod
 
 /// A bundle is encoded in pieces of about this size, so it is never in memory whole.
 const CHUNK_SIZE: usize = 32 * 1024;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Timeouts {
+    /// The limit for the handshake and for each dump, commit or flush. Passing it closes the
+    /// connection.
+    pub request: Duration,
+    /// Probe a switch that is silent for this long, and close if it stays so for as long again.
+    pub probe: Option<Duration>,
+}
 
 /// One bridge's connection. It closes when the last clone is dropped.
 ///
@@ -34,16 +44,17 @@ struct Shared {
 }
 
 impl Switch {
-    pub(super) async fn identify(
-        driver: DriverHandle,
-        request_timeout: Duration,
-    ) -> Result<Self, Error> {
-        const REQUEST: &str = "the handshake";
+    /// Agrees on OpenFlow 1.4 with a peer that has connected, and asks for its identity.
+    ///
+    /// It sets neither a role nor the switch configuration: a primary role would lock other
+    /// controllers out, and the configuration holds the whole bridge's fragment handling.
+    pub async fn handshake(stream: TcpStream, timeouts: Timeouts) -> Result<Self, Error> {
+        stream.set_nodelay(true)?;
         let mut shared = Shared {
             datapath_id: 0,
             local_port_name: None,
-            driver,
-            request_timeout,
+            driver: driver::spawn(stream, timeouts.probe),
+            request_timeout: timeouts.request,
             next_xid: Mutex::new(1),
         };
         let questions = |xid| {
@@ -51,7 +62,7 @@ impl Switch {
             let ports = message::multipart_request(xid, multipart::PORTS, &[]);
             [features, ports].concat()
         };
-        let replies = shared.ask(REQUEST, questions).await?;
+        let replies = shared.ask("the handshake", questions).await?;
         shared.datapath_id = replies
             .datapath_id
             .ok_or(Error::Protocol("it did not send its features"))?;
@@ -79,7 +90,8 @@ impl Switch {
 
     /// Reports every later change to the flows that is not made over this connection.
     ///
-    /// Open vSwitch before 3.0 gives [`Error::Refused`], which leaves the connection good.
+    /// A second watch ends the first. Open vSwitch before 3.0 gives [`Error::Refused`], which leaves
+    /// the connection good.
     pub async fn watch_flows(&self) -> Result<FlowWatch, Error> {
         let (feed, watch) = watch::channel();
         self.0.driver.send(Command::Watch(feed)).await?;
@@ -108,7 +120,7 @@ impl Switch {
         let bundle = self.0.commit(&mut next_xid, changes);
         let outcome = self.0.within_limit("a bundle", bundle).await;
         if let Err(CommitError::Failed(reason)) = &outcome {
-            self.0.driver.close(reason.clone());
+            self.0.driver.ending.set(reason.clone());
         }
         outcome
     }
@@ -140,11 +152,11 @@ impl Switch {
 
     /// Waits for the connection to end, and says why it did. Cancel safe.
     pub async fn closed(&self) -> Error {
-        self.0.driver.closed().await
+        self.0.driver.ending.wait().await
     }
 
     pub fn close(&self) {
-        self.0.driver.close(Error::Closed);
+        self.0.driver.ending.set(Error::Closed);
     }
 }
 
@@ -246,7 +258,7 @@ impl Shared {
         self.driver.send(Command::Send(messages)).await?;
         match replies.await {
             Ok(replies) => Ok(replies),
-            Err(_) => Err(self.driver.closed().await),
+            Err(_) => Err(self.driver.ending.wait().await),
         }
     }
 
@@ -262,7 +274,7 @@ impl Shared {
     }
 
     fn fail(&self, reason: Error) -> Error {
-        self.driver.close(reason.clone());
+        self.driver.ending.set(reason.clone());
         reason
     }
 }

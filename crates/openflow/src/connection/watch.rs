@@ -1,4 +1,4 @@
-//! News of what others do to a bridge's flows.
+//! Reports of what others do to a bridge's flows.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,96 +11,78 @@ use crate::wire::flow::{FlowUpdate, read_updates};
 const QUEUED_CHANGES: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum FlowNews {
+pub enum FlowEvent {
     /// Someone else added, modified or removed this flow, or it expired or was learned.
     Changed(InstalledFlow),
     /// Changes went unreported. A dump that is asked for from now on shows them all.
     Missed,
 }
 
-/// The news of one connection, from [`Switch::watch_flows`](super::Switch::watch_flows).
+/// The events of one connection, from [`Switch::watch_flows`](super::Switch::watch_flows).
 #[derive(Debug)]
 pub struct FlowWatch {
-    news: mpsc::Receiver<FlowNews>,
+    events: mpsc::Receiver<FlowEvent>,
     behind: Arc<AtomicBool>,
 }
 
 impl FlowWatch {
     /// `None` once the connection has ended. Cancel safe.
-    pub async fn next(&mut self) -> Option<FlowNews> {
-        let news = self.news.recv().await?;
-        if news == FlowNews::Missed {
+    pub async fn next(&mut self) -> Option<FlowEvent> {
+        let event = self.events.recv().await?;
+        if event == FlowEvent::Missed {
             self.behind.store(false, Ordering::SeqCst);
         }
-        Some(news)
+        Some(event)
     }
 }
 
 /// The sending end of a [`FlowWatch`]. It never waits.
 pub struct Feed {
-    news: mpsc::Sender<FlowNews>,
+    events: mpsc::Sender<FlowEvent>,
     /// A `Missed` is unread, and stands for all that happens until it is read.
     behind: Arc<AtomicBool>,
-}
-
-pub fn channel() -> (Feed, FlowWatch) {
-    // The last place is kept for `Missed`.
-    let (sender, news) = mpsc::channel(QUEUED_CHANGES + 1);
-    let behind = Arc::<AtomicBool>::default();
-    let feed = Feed {
-        news: sender,
-        behind: behind.clone(),
-    };
-    (feed, FlowWatch { news, behind })
-}
-
-impl Feed {
-    fn send(&self, news: &FlowNews) {
-        if self.behind.load(Ordering::SeqCst) {
-            return;
-        }
-        let news = if *news == FlowNews::Missed || self.news.capacity() == 1 {
-            self.behind.store(true, Ordering::SeqCst);
-            FlowNews::Missed
-        } else {
-            news.clone()
-        };
-        // There is room, so this fails only if the reader has gone.
-        let _ = self.news.try_send(news);
-    }
-}
-
-/// Turns the switch's flow updates into news for every watch.
-#[derive(Default)]
-pub struct Watchers {
-    feeds: Vec<Feed>,
     /// From pausing until it has caught up, OVS reports our own changes like anyone else's.
     paused: bool,
 }
 
-impl Watchers {
-    pub fn add(&mut self, feed: Feed) {
-        self.feeds.retain(|feed| !feed.news.is_closed());
-        self.feeds.push(feed);
+pub fn channel() -> (Feed, FlowWatch) {
+    // The last place is kept for `Missed`.
+    let (sender, events) = mpsc::channel(QUEUED_CHANGES + 1);
+    let behind = Arc::<AtomicBool>::default();
+    let feed = Feed {
+        events: sender,
+        behind: behind.clone(),
+        paused: false,
+    };
+    (feed, FlowWatch { events, behind })
+}
+
+impl Feed {
+    fn send(&self, mut event: FlowEvent) {
+        if self.behind.load(Ordering::SeqCst) {
+            return;
+        }
+        if event == FlowEvent::Missed || self.events.capacity() == 1 {
+            self.behind.store(true, Ordering::SeqCst);
+            event = FlowEvent::Missed;
+        }
+        // There is room, so this fails only if the reader has gone.
+        let _ = self.events.try_send(event);
     }
 
+    /// Turns the switch's flow updates into events.
     pub fn report(&mut self, entries: &[u8]) {
         for update in read_updates(entries) {
-            let news = match update {
-                FlowUpdate::Paused => {
-                    self.paused = true;
-                    continue;
-                }
+            match update {
+                FlowUpdate::Paused => self.paused = true,
                 FlowUpdate::Resumed => {
                     self.paused = false;
-                    FlowNews::Missed
+                    self.send(FlowEvent::Missed);
                 }
-                FlowUpdate::Own => continue,
-                FlowUpdate::Changed(_) if self.paused => continue,
-                FlowUpdate::Changed(flow) => FlowNews::Changed(flow),
-                FlowUpdate::Unreadable => FlowNews::Missed,
-            };
-            self.feeds.iter().for_each(|feed| feed.send(&news));
+                FlowUpdate::Changed(flow) if !self.paused => self.send(FlowEvent::Changed(flow)),
+                FlowUpdate::Changed(_) | FlowUpdate::Own => {}
+                FlowUpdate::Unreadable => self.send(FlowEvent::Missed),
+            }
         }
     }
 }
@@ -114,16 +96,14 @@ mod tests {
     const ADDED: &[u8] =
         b"\0\x20\0\x01\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x01\0\x04\0\0\0\0";
 
-    /// For each piece of news, whether it is `Missed`.
+    /// For each event, whether it is `Missed`.
     async fn misses(messages: &[&[u8]]) -> Vec<bool> {
-        let (feed, mut watch) = channel();
-        let mut watchers = Watchers::default();
-        watchers.add(feed);
-        messages.iter().for_each(|entries| watchers.report(entries));
-        drop(watchers);
+        let (mut feed, mut watch) = channel();
+        messages.iter().for_each(|entries| feed.report(entries));
+        drop(feed);
         let mut misses = Vec::new();
-        while let Some(news) = watch.next().await {
-            misses.push(news == FlowNews::Missed);
+        while let Some(event) = watch.next().await {
+            misses.push(event == FlowEvent::Missed);
         }
         misses
     }

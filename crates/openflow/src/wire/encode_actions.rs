@@ -1,5 +1,7 @@
 //! Actions to bytes.
 
+use bytes::BufMut;
+
 use super::{
     CT_COMMIT, CT_FORCE, ETH_TYPE_VLAN, EncodeError, NICIRA, NO_TABLE, REASON_ACTION,
     RESUBMIT_SAME_PORT, WHOLE_PACKET, Writer, action_type, instruction_type, learn_spec,
@@ -25,7 +27,7 @@ pub fn put_instructions(out: &mut Vec<u8>, actions: &[Action]) -> Result {
             [Action::UnknownInstruction(bytes)] => out.extend_from_slice(bytes),
             [Action::Meter(id)] => {
                 let start = out.begin(instruction_type::METER);
-                out.u32(id.0);
+                out.put_u32(id.0);
                 out.end(start)?;
             }
             [Action::GotoTable(table)] => {
@@ -35,7 +37,7 @@ pub fn put_instructions(out: &mut Vec<u8>, actions: &[Action]) -> Result {
             }
             _ => {
                 let start = out.begin(instruction_type::APPLY_ACTIONS);
-                out.zeros(4);
+                out.put_bytes(0, 4);
                 run.iter().try_for_each(|action| put_action(out, action))?;
                 out.end(start)?;
             }
@@ -63,25 +65,25 @@ fn put_action(out: &mut Vec<u8>, action: &Action) -> Result {
     match *action {
         Action::Output(port) => {
             out.begin(action_type::OUTPUT);
-            out.u32(port.0);
-            out.u16(match port {
+            out.put_u32(port.0);
+            out.put_u16(match port {
                 OfPort::CONTROLLER => WHOLE_PACKET,
                 _ => 0,
             });
         }
         Action::Controller(id) => {
             begin_nicira(out, nicira_action::CONTROLLER);
-            out.u16(WHOLE_PACKET);
-            out.u16(id);
+            out.put_u16(WHOLE_PACKET);
+            out.put_u16(id);
             out.push(REASON_ACTION);
         }
         Action::PushVlan => {
             out.begin(action_type::PUSH_VLAN);
-            out.u16(ETH_TYPE_VLAN);
+            out.put_u16(ETH_TYPE_VLAN);
         }
         Action::SetQueue(queue) => {
             out.begin(action_type::SET_QUEUE);
-            out.u32(queue);
+            out.put_u32(queue);
         }
         Action::PopVlan => {
             out.begin(action_type::POP_VLAN);
@@ -91,37 +93,37 @@ fn put_action(out: &mut Vec<u8>, action: &Action) -> Result {
                 return Err(EncodeError::Value);
             }
             out.begin(action_type::SET_FIELD);
-            out.u32(header(field));
+            out.put_u32(header(field));
             put_number(out, value, field.info().len);
         }
         Action::Load { value, dst } => {
             check_width(dst, dst.len.min(64))?;
             check_fits(value.into(), dst)?;
             begin_nicira(out, nicira_action::LOAD);
-            out.u16(packed_range(dst));
-            out.u32(header(dst.field));
-            out.u64(value);
+            out.put_u16(packed_range(dst));
+            out.put_u32(header(dst.field));
+            out.put_u64(value);
         }
         Action::Move { src, dst } => {
             check_width(src, dst.len)?;
             check_width(dst, src.len)?;
             begin_nicira(out, nicira_action::MOVE);
-            out.u16(src.len);
-            out.u16(src.offset);
-            out.u16(dst.offset);
-            out.u32(header(src.field));
-            out.u32(header(dst.field));
+            out.put_u16(src.len);
+            out.put_u16(src.offset);
+            out.put_u16(dst.offset);
+            out.put_u32(header(src.field));
+            out.put_u32(header(dst.field));
         }
         Action::OutputFrom(src) => {
             check_width(src, src.len.min(32))?;
             begin_nicira(out, nicira_action::OUTPUT_FROM);
-            out.u16(packed_range(src));
-            out.u32(header(src.field));
-            out.u16(WHOLE_PACKET);
+            out.put_u16(packed_range(src));
+            out.put_u32(header(src.field));
+            out.put_u16(WHOLE_PACKET);
         }
         Action::Resubmit(table) => {
             begin_nicira(out, nicira_action::RESUBMIT);
-            out.u16(RESUBMIT_SAME_PORT);
+            out.put_u16(RESUBMIT_SAME_PORT);
             out.push(real_table(table)?);
         }
         Action::Learn(ref learn) => put_learn(out, learn)?,
@@ -132,7 +134,7 @@ fn put_action(out: &mut Vec<u8>, action: &Action) -> Result {
         } => {
             begin_nicira(out, nicira_action::CONJUNCTION);
             out.extend([clause.wrapping_sub(1), clauses]);
-            out.u32(id);
+            out.put_u32(id);
         }
         Action::Ct(ref ct) => put_ct(out, ct)?,
         Action::CtClear => begin_nicira(out, nicira_action::CT_CLEAR),
@@ -150,27 +152,27 @@ fn put_action(out: &mut Vec<u8>, action: &Action) -> Result {
 
 fn begin_nicira(out: &mut Vec<u8>, subtype: u16) {
     out.begin(action_type::EXPERIMENTER);
-    out.u32(NICIRA);
-    out.u16(subtype);
+    out.put_u32(NICIRA);
+    out.put_u16(subtype);
 }
 
 fn put_ct(out: &mut Vec<u8>, ct: &Ct) -> Result {
     begin_nicira(out, nicira_action::CT);
     let flag = |is_set, bit| if is_set { bit } else { 0 };
-    out.u16(flag(ct.commit, CT_COMMIT) | flag(ct.force, CT_FORCE));
+    out.put_u16(flag(ct.commit, CT_COMMIT) | flag(ct.force, CT_FORCE));
     match ct.zone {
         CtZone::Value(zone) => {
-            out.u32(0);
-            out.u16(zone);
+            out.put_u32(0);
+            out.put_u16(zone);
         }
         CtZone::Field(src) => {
             check_width(src, 16)?;
-            out.u32(header(src.field));
-            out.u16(packed_range(src));
+            out.put_u32(header(src.field));
+            out.put_u16(packed_range(src));
         }
     }
     out.push(ct.table.map_or(Ok(NO_TABLE), real_table)?);
-    out.zeros(5); // Padding, and no application gateway.
+    out.put_bytes(0, 5); // Padding, and no application gateway.
     ct.exec.iter().try_for_each(|action| match action {
         Action::Ct(_) => Err(EncodeError::Nested),
         _ => put_action(out, action),
@@ -183,23 +185,23 @@ fn put_learn(out: &mut Vec<u8>, learn: &Learn) -> Result {
         _ => nicira_action::LEARN_WITH_LIMIT,
     };
     begin_nicira(out, subtype);
-    out.u16(learn.idle_timeout);
-    out.u16(learn.hard_timeout);
-    out.u16(learn.priority);
-    out.u64(learn.cookie);
-    out.u16(learn.flags);
+    out.put_u16(learn.idle_timeout);
+    out.put_u16(learn.hard_timeout);
+    out.put_u16(learn.priority);
+    out.put_u64(learn.cookie);
+    out.put_u16(learn.flags);
     out.push(real_table(learn.table)?);
-    out.zeros(5); // Padding, and no timeouts after a FIN.
+    out.put_bytes(0, 5); // Padding, and no timeouts after a FIN.
     if learn.limit != 0 {
-        out.u32(learn.limit);
-        out.zeros(4); // The outcome is stored nowhere.
+        out.put_u32(learn.limit);
+        out.put_bytes(0, 4); // The outcome is stored nowhere.
     }
     learn.specs.iter().try_for_each(|spec| match *spec {
         LearnSpec::Match { src, dst } => put_learn_spec(out, learn_spec::MATCH, src, dst),
         LearnSpec::Load { src, dst } => put_learn_spec(out, learn_spec::LOAD, src, dst),
         LearnSpec::Output(src) => {
             check_width(src, src.len)?;
-            out.u16(learn_spec::OUTPUT | src.len);
+            out.put_u16(learn_spec::OUTPUT | src.len);
             put_learn_subfield(out, src);
             Ok(())
         }
@@ -211,12 +213,12 @@ fn put_learn_spec(out: &mut Vec<u8>, kind: u16, src: LearnSource, dst: Subfield)
     match src {
         LearnSource::Field(src) => {
             check_width(src, dst.len)?;
-            out.u16(kind | dst.len);
+            out.put_u16(kind | dst.len);
             put_learn_subfield(out, src);
         }
         LearnSource::Value(value) => {
             check_fits(value, dst)?;
-            out.u16(kind | learn_spec::FROM_VALUE | dst.len);
+            out.put_u16(kind | learn_spec::FROM_VALUE | dst.len);
             put_number(out, value, usize::from(dst.len.div_ceil(16)) * 2);
         }
     }
@@ -225,8 +227,8 @@ fn put_learn_spec(out: &mut Vec<u8>, kind: u16, src: LearnSource, dst: Subfield)
 }
 
 fn put_learn_subfield(out: &mut Vec<u8>, subfield: Subfield) {
-    out.u32(header(subfield.field));
-    out.u16(subfield.offset);
+    out.put_u32(header(subfield.field));
+    out.put_u16(subfield.offset);
 }
 
 fn header(field: Field) -> u32 {
@@ -240,19 +242,15 @@ fn packed_range(subfield: Subfield) -> u16 {
 }
 
 fn check_width(subfield: Subfield, len: u16) -> Result {
-    let good = subfield.is_valid() && subfield.len == len;
-    if good {
-        Ok(())
-    } else {
-        Err(EncodeError::Subfield)
+    if !subfield.is_valid() || subfield.len != len {
+        return Err(EncodeError::Subfield);
     }
+    Ok(())
 }
 
 fn check_fits(value: u128, dst: Subfield) -> Result {
-    let fits = value <= low_bits(dst.len);
-    if fits {
-        Ok(())
-    } else {
-        Err(EncodeError::Value)
+    if value > low_bits(dst.len) {
+        return Err(EncodeError::Value);
     }
+    Ok(())
 }

@@ -1,5 +1,7 @@
 //! Flow modifications, dumps and monitors.
 
+use bytes::BufMut;
+
 use super::decode_match::read_match;
 use super::encode_actions::{put_instructions, real_table};
 use super::message::{self, Xid};
@@ -8,6 +10,8 @@ use crate::{Action, Field, Flow, FlowKey, FlowMod, InstalledFlow, Match};
 
 /// No buffered packet, any output port, any group.
 const ANY: u32 = u32::MAX;
+/// Its type, its length and padding.
+const EMPTY_MATCH: [u8; 8] = [0, MATCH_TYPE_OXM as u8, 0, 4, 0, 0, 0, 0];
 /// Additions, removals and modifications, with their instructions.
 const MONITOR_FLAGS: u16 = 0b1_1110;
 
@@ -120,13 +124,13 @@ impl<'a> Request<'a> {
     fn put(self, out: &mut Vec<u8>, xid: Xid, bundle: u32) -> Result<(), EncodeError> {
         let outer = message::begin_bundled(out, xid, bundle);
         let inner = message::begin(out, message::kind::FLOW_MOD, xid);
-        out.u64(self.cookie);
-        out.u64(self.cookie_mask);
+        out.put_u64(self.cookie);
+        out.put_u64(self.cookie_mask);
         out.extend([self.table, self.command as u8]);
-        out.zeros(4); // No idle or hard timeout.
-        out.u16(self.priority);
-        [ANY; 3].into_iter().for_each(|word| out.u32(word));
-        out.zeros(4); // No flags or importance.
+        out.put_bytes(0, 4); // No idle or hard timeout.
+        out.put_u16(self.priority);
+        [ANY; 3].into_iter().for_each(|word| out.put_u32(word));
+        out.put_bytes(0, 4); // No flags or importance.
         self.put_match(out)?;
         put_instructions(out, self.actions)?;
         out.end(inner)?;
@@ -140,8 +144,8 @@ impl<'a> Request<'a> {
         let start = out.begin(MATCH_TYPE_OXM);
         for entry in self.matches.entries() {
             if self.whole_tci && entry.code() == Field::VlanVid.info().code {
-                out.u32(Field::VlanTci.info().code.header(false, 2));
-                out.u16(0);
+                out.put_u32(Field::VlanTci.info().code.header(false, 2));
+                out.put_u16(0);
             } else {
                 out.extend_from_slice(entry.bytes);
             }
@@ -155,12 +159,10 @@ impl<'a> Request<'a> {
 /// Asks for the flows of all tables.
 pub fn dump_request(xid: Xid) -> Vec<u8> {
     let mut body = vec![NO_TABLE, 0, 0, 0];
-    body.u32(ANY);
-    body.u32(ANY);
-    body.zeros(20); // Padding, and any cookie.
-    body.u16(MATCH_TYPE_OXM);
-    body.u16(4);
-    body.zeros(4);
+    body.put_u32(ANY);
+    body.put_u32(ANY);
+    body.put_bytes(0, 20); // Padding, and any cookie.
+    body.extend(EMPTY_MATCH);
     message::multipart_request(xid, message::multipart::FLOWS, &body)
 }
 
@@ -168,8 +170,7 @@ pub fn dump_request(xid: Xid) -> Vec<u8> {
 pub fn read_dump(body: &[u8], flows: &mut Vec<InstalledFlow>) -> Option<()> {
     let mut reader = Reader(body);
     while !reader.is_empty() {
-        let len = usize::from(reader.u16()?).checked_sub(2)?;
-        flows.push(installed_flow(Reader(reader.take(len)?))?);
+        flows.push(installed_flow(reader.entry()?)?);
     }
     Some(())
 }
@@ -194,12 +195,12 @@ fn installed_flow(mut entry: Reader) -> Option<InstalledFlow> {
 /// Asks to hear of changes to any flow. The request's id is also the monitor's.
 pub fn monitor_request(xid: Xid) -> Vec<u8> {
     let mut body = Vec::new();
-    [xid, ANY, ANY].into_iter().for_each(|word| body.u32(word));
-    body.u16(MONITOR_FLAGS);
+    [xid, ANY, ANY]
+        .into_iter()
+        .for_each(|word| body.put_u32(word));
+    body.put_u16(MONITOR_FLAGS);
     body.extend([NO_TABLE, Command::Add as u8]);
-    body.u16(MATCH_TYPE_OXM);
-    body.u16(4);
-    body.zeros(4);
+    body.extend(EMPTY_MATCH);
     message::multipart_request(xid, message::multipart::FLOW_MONITOR, &body)
 }
 
@@ -219,13 +220,15 @@ pub fn read_updates(body: &[u8]) -> impl Iterator<Item = FlowUpdate> {
         if reader.is_empty() {
             return None;
         }
-        let len = reader.u16().and_then(|len| len.checked_sub(2));
-        let entry = len.and_then(|len| reader.take(len.into()));
+        let entry = reader.entry();
         if entry.is_none() {
             reader = Reader(&[]);
         }
-        let update = entry.map(Reader).and_then(flow_update);
-        Some(update.unwrap_or(FlowUpdate::Unreadable))
+        Some(
+            entry
+                .and_then(flow_update)
+                .unwrap_or(FlowUpdate::Unreadable),
+        )
     })
 }
 

@@ -1,5 +1,7 @@
 //! Message framing, and the messages that carry no flows.
 
+use bytes::BufMut;
+
 use super::decode_match::read_match;
 use super::refusal::Refusal;
 use super::{NICIRA, Reader, Writer};
@@ -202,48 +204,48 @@ fn read_ports(mut ports: Reader) -> Option<Message<'static>> {
 
 pub(super) fn begin(out: &mut Vec<u8>, kind: u8, xid: Xid) -> usize {
     let start = out.begin(u16::from_be_bytes([VERSION, kind]));
-    out.u32(xid);
+    out.put_u32(xid);
     start
 }
 
 pub(super) fn begin_bundled(out: &mut Vec<u8>, xid: Xid, bundle: u32) -> usize {
     let start = begin(out, kind::BUNDLE_ADD, xid);
-    out.u32(bundle);
-    out.zeros(2);
-    out.u16(BUNDLE_ATOMIC_AND_ORDERED);
+    out.put_u32(bundle);
+    out.put_bytes(0, 2);
+    out.put_u16(BUNDLE_ATOMIC_AND_ORDERED);
     start
 }
 
 /// A message whose body is known to fit: a constant, or one that arrived in a message.
 pub fn plain(kind: u8, xid: Xid, body: &[u8]) -> Vec<u8> {
     let mut out = vec![VERSION, kind];
-    out.u16((HEADER_LEN + body.len()) as u16);
-    out.u32(xid);
+    out.put_u16((HEADER_LEN + body.len()) as u16);
+    out.put_u32(xid);
     out.extend_from_slice(body);
     out
 }
 
 pub fn hello() -> Vec<u8> {
     let mut body = Vec::new();
-    body.u16(HELLO_VERSION_BITMAP);
-    body.u16(8);
-    body.u32(1 << VERSION);
+    body.put_u16(HELLO_VERSION_BITMAP);
+    body.put_u16(8);
+    body.put_u32(1 << VERSION);
     plain(kind::HELLO, 0, &body)
 }
 
 pub fn multipart_request(xid: Xid, subject: u16, request: &[u8]) -> Vec<u8> {
     let mut body = Vec::new();
-    body.u16(subject);
-    body.zeros(6);
+    body.put_u16(subject);
+    body.put_bytes(0, 6);
     body.extend_from_slice(request);
     plain(kind::MULTIPART_REQUEST, xid, &body)
 }
 
 pub fn bundle_control(xid: Xid, bundle: u32, step: BundleStep) -> Vec<u8> {
     let mut body = Vec::new();
-    body.u32(bundle);
-    body.u16(step as u16);
-    body.u16(BUNDLE_ATOMIC_AND_ORDERED);
+    body.put_u32(bundle);
+    body.put_u16(step as u16);
+    body.put_u16(BUNDLE_ATOMIC_AND_ORDERED);
     plain(kind::BUNDLE_CONTROL, xid, &body)
 }
 
@@ -257,9 +259,9 @@ pub fn set_controller_id(xid: Xid, id: u16) -> Vec<u8> {
 
 fn nicira_request(xid: Xid, subtype: u32, argument: u16) -> Vec<u8> {
     let mut body = Vec::new();
-    body.u32(NICIRA);
-    body.u32(subtype);
-    body.zeros(6);
-    body.u16(argument);
+    body.put_u32(NICIRA);
+    body.put_u32(subtype);
+    body.put_bytes(0, 6);
+    body.put_u16(argument);
     plain(kind::EXPERIMENTER, xid, &body)
 }

@@ -3,8 +3,10 @@
 use std::collections::BTreeSet;
 use std::num::NonZeroU32;
 
+use bytes::BufMut;
+
+use super::Reader;
 use super::message::{self, Xid, kind, multipart};
-use super::{Reader, Writer};
 use crate::{InstalledMeter, Meter, MeterId, MeterMod, MeterUnit};
 
 const KILOBITS: u16 = 1;
@@ -21,15 +23,15 @@ pub fn change(xid: Xid, change: MeterMod) -> Vec<u8> {
         MeterMod::Delete(_) => (2, None),
     };
     let mut body = Vec::new();
-    body.u16(command);
-    body.u16(meter.map_or(0, flags));
-    body.u32(change.id().0);
+    body.put_u16(command);
+    body.put_u16(meter.map_or(0, flags));
+    body.put_u32(change.id().0);
     if let Some(meter) = meter {
-        body.u16(DROP_BAND);
-        body.u16(BAND_LEN);
-        body.u32(meter.rate.get());
-        body.u32(meter.burst.map_or(0, NonZeroU32::get));
-        body.zeros(4);
+        body.put_u16(DROP_BAND);
+        body.put_u16(BAND_LEN);
+        body.put_u32(meter.rate.get());
+        body.put_u32(meter.burst.map_or(0, NonZeroU32::get));
+        body.put_bytes(0, 4);
     }
     message::plain(kind::METER_MOD, xid, &body)
 }
@@ -45,8 +47,8 @@ fn flags(meter: Meter) -> u16 {
 /// Only the statistics say whether a meter has flows.
 pub fn dump_requests(xid: Xid) -> Vec<u8> {
     let mut all = Vec::new();
-    all.u32(ALL_METERS);
-    all.zeros(4);
+    all.put_u32(ALL_METERS);
+    all.put_bytes(0, 4);
     [multipart::METERS, multipart::METER_STATISTICS]
         .map(|subject| message::multipart_request(xid, subject, &all))
         .concat()
@@ -68,8 +70,7 @@ impl Dump {
     pub fn read_meters(&mut self, entries: &[u8], last: bool) -> Option<()> {
         let mut entries = Reader(entries);
         while !entries.is_empty() {
-            let len = usize::from(entries.u16()?);
-            let mut entry = Reader(entries.take(len.checked_sub(2)?)?);
+            let mut entry = entries.entry()?;
             let (flags, id) = (entry.u16()?, MeterId(entry.u32()?));
             self.meters.push((id, read_bands(flags, entry)));
         }

@@ -11,6 +11,8 @@ pub mod refusal;
 #[cfg(test)]
 mod tests;
 
+use bytes::BufMut;
+
 const NICIRA: u32 = 0x2320;
 
 mod instruction_type {
@@ -121,6 +123,12 @@ impl<'a> Reader<'a> {
         self.array().map(u64::from_be_bytes)
     }
 
+    /// Takes an entry that starts with its length, and returns what follows that.
+    fn entry(&mut self) -> Option<Self> {
+        let len = self.u16()?.checked_sub(2)?;
+        self.take(len.into()).map(Self)
+    }
+
     /// Takes a block that starts with its type and length: the type, and the whole block.
     fn block(&mut self) -> Option<(u16, &'a [u8])> {
         let mut header = Reader(self.0);
@@ -144,11 +152,8 @@ fn padding(len: usize) -> usize {
     len.next_multiple_of(8) - len
 }
 
+/// Writes blocks that start with their type and length.
 trait Writer {
-    fn u16(&mut self, value: u16);
-    fn u32(&mut self, value: u32);
-    fn u64(&mut self, value: u64);
-    fn zeros(&mut self, count: usize);
     /// Starts a message, match, instruction or action: two bytes of type, two of length.
     fn begin(&mut self, kind: u16) -> usize;
     /// Fills in the length of what began at `start`.
@@ -157,26 +162,10 @@ trait Writer {
 }
 
 impl Writer for Vec<u8> {
-    fn u16(&mut self, value: u16) {
-        self.extend_from_slice(&value.to_be_bytes());
-    }
-
-    fn u32(&mut self, value: u32) {
-        self.extend_from_slice(&value.to_be_bytes());
-    }
-
-    fn u64(&mut self, value: u64) {
-        self.extend_from_slice(&value.to_be_bytes());
-    }
-
-    fn zeros(&mut self, count: usize) {
-        self.resize(self.len() + count, 0);
-    }
-
     fn begin(&mut self, kind: u16) -> usize {
         let start = self.len();
-        self.u16(kind);
-        self.u16(0);
+        self.put_u16(kind);
+        self.put_u16(0);
         start
     }
 
@@ -187,6 +176,6 @@ impl Writer for Vec<u8> {
     }
 
     fn pad_from(&mut self, start: usize) {
-        self.zeros(padding(self.len() - start));
+        self.put_bytes(0, padding(self.len() - start));
     }
 }

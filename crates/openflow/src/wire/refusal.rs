@@ -1,7 +1,5 @@
 //! A switch's error messages, in words.
 
-use std::fmt;
-
 use super::{NICIRA, Reader};
 
 const REQUEST: u16 = 1;
@@ -14,18 +12,22 @@ const METER: u16 = 12;
 const BUNDLE: u16 = 17;
 const EXPERIMENTER: u16 = 0xffff;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, thiserror::Error)]
 pub enum Refusal {
+    #[error("{} (OpenFlow error type {kind}, code {code})", standard(*kind, *code))]
     Standard { kind: u16, code: u16 },
+    #[error("{} (Open vSwitch error {code})", nicira(*code))]
+    Nicira { code: u16 },
+    #[error("error {code} of vendor {vendor:#x}")]
     Vendor { vendor: u32, code: u16 },
 }
 
 impl Refusal {
     pub(super) fn read(mut body: Reader) -> Option<Self> {
         Some(match (body.u16()?, body.u16()?) {
-            (EXPERIMENTER, code) => Self::Vendor {
-                vendor: body.u32()?,
-                code,
+            (EXPERIMENTER, code) => match body.u32()? {
+                NICIRA => Self::Nicira { code },
+                vendor => Self::Vendor { vendor, code },
             },
             (kind, code) => Self::Standard { kind, code },
         })
@@ -33,29 +35,9 @@ impl Refusal {
 
     /// Whether the fault lies with the bundle or the connection, whichever message drew it.
     pub fn spares_the_flow(self) -> bool {
-        matches!(
-            self,
-            Self::Standard { kind: BUNDLE, .. }
-                | Self::Standard {
-                    kind: REQUEST,
-                    code: 10
-                }
-        )
-    }
-}
-
-impl fmt::Display for Refusal {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match *self {
-            Self::Standard { kind, code } => {
-                let words = standard(kind, code);
-                write!(f, "{words} (OpenFlow error type {kind}, code {code})")
-            }
-            Self::Vendor {
-                vendor: NICIRA,
-                code,
-            } => write!(f, "{} (Open vSwitch error {code})", nicira(code)),
-            Self::Vendor { vendor, code } => write!(f, "error {code} of vendor {vendor:#x}"),
+        match self {
+            Self::Standard { kind, code } => kind == BUNDLE || (kind, code) == (REQUEST, 10),
+            Self::Nicira { .. } | Self::Vendor { .. } => false,
         }
     }
 }

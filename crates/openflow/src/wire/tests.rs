@@ -1,6 +1,8 @@
 #[path = "../../tests/ovs/generate.rs"]
 mod generate;
 
+use bytes::BufMut;
+
 use super::flow::{put_change, read_dump};
 use super::message::Frame;
 use super::{EncodeError, Writer, decode_actions};
@@ -21,13 +23,13 @@ fn dump_entry(flow: &Flow) -> Vec<u8> {
     }
     let flow_mod = &last[16..];
     let mut entry = Vec::new();
-    entry.u16(flow_mod.len() as u16);
+    entry.put_u16(flow_mod.len() as u16);
     entry.push(flow_mod[24]); // Table.
-    entry.zeros(9);
+    entry.put_bytes(0, 9);
     entry.extend(&flow_mod[30..32]); // Priority.
-    entry.zeros(10);
+    entry.put_bytes(0, 10);
     entry.extend(&flow_mod[8..16]); // Cookie.
-    entry.zeros(16);
+    entry.put_bytes(0, 16);
     entry.extend(&flow_mod[48..]);
     entry
 }

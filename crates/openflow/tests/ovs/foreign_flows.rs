@@ -149,7 +149,7 @@ fn neutron_shapes() -> Vec<(&'static str, Match, Vec<Action>)> {
         ),
         (
             "ct_zone=5,ct_mark=1 actions=ct_clear",
-            any().ct_mark(1).ct_zone(5),
+            any().exact(Field::CtMark, 1).ct_zone(5),
             vec![Action::CtClear],
         ),
         (

@@ -10,7 +10,8 @@ mod watch;
 
 use std::time::Duration;
 
-use openflow::{Error, Flow, FlowMod, Listener, Switch, Timeouts};
+use openflow::{Error, Flow, FlowMod, Switch, Timeouts};
+use tokio::net::TcpListener;
 
 const BRIDGE: &str = "br-test";
 const COOKIE: u64 = 0xfe00_0000_0000_0001;
@@ -18,12 +19,12 @@ const COOKIE: u64 = 0xfe00_0000_0000_0001;
 /// One bridge of a private switch, with us as its controller.
 struct Bridge {
     ovs: lab::Switch,
-    listener: Listener,
+    listener: TcpListener,
 }
 
 impl Bridge {
     async fn with_protocols(protocols: &str) -> Self {
-        let listener = Listener::bind(([127, 0, 0, 1], 0).into()).await.unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         let bridge = Self {
             ovs: lab::Switch::sandbox().unwrap(),
@@ -47,8 +48,8 @@ impl Bridge {
     async fn handshake(&self, probe: Option<Duration>) -> Result<Switch, Error> {
         let request = Duration::from_secs(120);
         let incoming = tokio::time::timeout(request, self.listener.accept()).await;
-        let incoming = incoming.expect("the switch connects")?;
-        incoming.handshake(Timeouts { request, probe }).await
+        let (stream, _) = incoming.expect("the switch connects")?;
+        Switch::handshake(stream, Timeouts { request, probe }).await
     }
 
     fn vsctl(&self, command: &str) {

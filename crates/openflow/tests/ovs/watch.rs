@@ -1,10 +1,10 @@
 //! Flow monitors.
 
-use openflow::{Action, Flow, FlowNews, FlowWatch, InstalledFlow, Match, OfPort};
+use openflow::{Action, Flow, FlowEvent, FlowWatch, InstalledFlow, Match, OfPort};
 
 use super::{BRIDGE, Bridge, add_all, delete_all};
 
-async fn next(watch: &mut FlowWatch) -> Option<FlowNews> {
+async fn next(watch: &mut FlowWatch) -> Option<FlowEvent> {
     let news = tokio::time::timeout(lab::PATIENCE, watch.next()).await;
     news.expect("news of the flows")
 }
@@ -13,8 +13,8 @@ fn from_port(table: u8, port: u32, actions: impl IntoIterator<Item = Action>) ->
     Flow::new(table, 7, Match::any().in_port(OfPort(port)), actions)
 }
 
-fn changed(flow: Flow, cookie: u64, idle_timeout: u16, hard_timeout: u16) -> Option<FlowNews> {
-    Some(FlowNews::Changed(InstalledFlow {
+fn changed(flow: Flow, cookie: u64, idle_timeout: u16, hard_timeout: u16) -> Option<FlowEvent> {
+    Some(FlowEvent::Changed(InstalledFlow {
         flow,
         cookie,
         idle_timeout,
@@ -96,7 +96,7 @@ async fn a_flood_of_changes_is_one_miss_and_the_news_goes_on() {
             break;
         }
     }
-    while next(&mut watch).await.unwrap() != FlowNews::Missed {}
+    while next(&mut watch).await.unwrap() != FlowEvent::Missed {}
 
     bridge.load("OpenFlow14", ["table=3,priority=7,in_port=5 actions=drop"]);
     let expected = changed(from_port(3, 5, []), 0, 0, 0);

@@ -4,6 +4,7 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -26,30 +27,16 @@ impl Atom for i64 {}
 impl Atom for u16 {}
 impl Atom for Uuid {}
 
-impl Datum for String {
-    fn decode(json: Value) -> Option<Self> {
-        match json {
-            Value::String(text) => Some(text),
-            _ => None,
-        }
-    }
-}
+/// What is written as plain JSON.
+trait Scalar: DeserializeOwned {}
+impl Scalar for String {}
+impl Scalar for bool {}
+impl Scalar for i64 {}
+impl Scalar for u16 {}
 
-impl Datum for bool {
+impl<T: Scalar> Datum for T {
     fn decode(json: Value) -> Option<Self> {
-        json.as_bool()
-    }
-}
-
-impl Datum for i64 {
-    fn decode(json: Value) -> Option<Self> {
-        json.as_i64()
-    }
-}
-
-impl Datum for u16 {
-    fn decode(json: Value) -> Option<Self> {
-        json.as_u64()?.try_into().ok()
+        serde_json::from_value(json).ok()
     }
 }
 

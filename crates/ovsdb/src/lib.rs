@@ -15,9 +15,7 @@ mod update;
 #[cfg(feature = "fuzzing")]
 pub use connection::fuzz;
 #[cfg(feature = "io")]
-pub use connection::{
-    Client, Endpoint, EndpointError, Event, TlsError, TlsFile, TlsFiles, Updates,
-};
+pub use connection::{Client, Endpoint, EndpointError, Event, TlsFile, TlsFiles, Updates};
 pub use error::Error;
 pub use replica::{Changes, Replica};
 pub use rows::{Bridge, Controller, Interface, Map, OpenVswitch, Port, Qos, Queue};

@@ -151,15 +151,8 @@ impl Transaction {
     /// Fails the whole transaction as a conflict unless the interface still exists, with this ofport
     /// and this key and value among its `external_ids`.
     pub fn expect_interface(&mut self, interface: Uuid, ofport: i64, external_id: (&str, &str)) {
-        self.operations.push(json!({
-            "op": "wait",
-            "timeout": 0,
-            "table": Interface::TABLE,
-            "where": [is(interface), ["external_ids", "includes", ["map", [external_id]]]],
-            "columns": ["ofport"],
-            "until": "==",
-            "rows": [{"ofport": ofport}],
-        }));
+        let has_id = json!(["external_ids", "includes", ["map", [external_id]]]);
+        self.expect::<Interface>(json!([is(interface), has_id]), "ofport", ofport.into());
     }
 
     /// Increments `next_cfg`, which `cur_cfg` follows once ovs-vswitchd has applied these edits.
@@ -205,6 +198,19 @@ impl Transaction {
         self.operations.push(
             json!({"op": "mutate", "table": R::TABLE, "where": [is(row)], "mutations": mutations}),
         );
+    }
+
+    /// Fails the transaction as a conflict unless a row meets the conditions and has this value.
+    fn expect<R: Row>(&mut self, conditions: Value, column: &str, value: Value) {
+        self.operations.push(json!({
+            "op": "wait",
+            "timeout": 0,
+            "table": R::TABLE,
+            "where": conditions,
+            "columns": [column],
+            "until": "==",
+            "rows": [{column: value}],
+        }));
     }
 
     fn mutate_root(&mut self, mutation: Value) {

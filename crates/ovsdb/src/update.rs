@@ -12,6 +12,7 @@ use crate::{Bridge, Controller, Error, Interface, OpenVswitch, Port, Qos, Queue}
 /// The whole database or a change to it, for [`Replica::apply`](crate::Replica::apply).
 #[derive(Clone, Debug)]
 pub struct Update {
+    /// Whether this replaces everything known before.
     pub(crate) is_snapshot: bool,
     pub(crate) tables: Box<Tables>,
 }
@@ -57,11 +58,6 @@ impl Update {
     /// Reads the tables of an `update2` notification.
     pub fn delta(json: &str) -> Result<Self, Error> {
         Self::parse(json, false)
-    }
-
-    /// Whether this replaces everything known before.
-    pub fn is_snapshot(&self) -> bool {
-        self.is_snapshot
     }
 
     fn parse(json: &str, is_snapshot: bool) -> Result<Self, Error> {

@@ -20,7 +20,9 @@ struct Database {
 
 impl Database {
     async fn connect(endpoint: &Endpoint) -> Self {
-        let (client, updates) = Client::connect(endpoint, lab::PATIENCE).await.unwrap();
+        let (client, updates) = Client::connect(endpoint, lab::PATIENCE, None)
+            .await
+            .unwrap();
         let mut database = Self {
             client,
             updates,
@@ -34,7 +36,7 @@ impl Database {
     async fn step(&mut self) -> Option<Result<(), Error>> {
         let event = tokio::time::timeout(lab::PATIENCE, self.updates.next());
         match event.await.unwrap().unwrap() {
-            Event::Done { result, .. } => Some(result),
+            Event::Done(result) => Some(result),
             Event::Update(update) => {
                 let changes = self.replica.apply(update);
                 self.changes.bridges.extend(changes.bridges);
@@ -47,7 +49,7 @@ impl Database {
     async fn commit(&mut self, edit: impl FnOnce(&mut Transaction)) -> Result<(), Error> {
         let mut transaction = Transaction::default();
         edit(&mut transaction);
-        self.client.submit(transaction, 0);
+        self.client.submit(transaction);
         loop {
             if let Some(result) = self.step().await {
                 return result;
@@ -309,23 +311,16 @@ async fn outcomes_come_in_order_and_after_their_effects() {
     for tag in 1..=300 {
         let mut transaction = Transaction::default();
         transaction.set_port_vlan(port, Some(tag), None, &[]);
-        db.client.submit(transaction, tag.into());
+        db.client.submit(transaction);
     }
-    let mut tokens = Vec::new();
-    while tokens.len() < 300 {
-        match db.updates.next().await.unwrap() {
-            Event::Update(update) => drop(db.replica.apply(update)),
-            Event::Done { token, result } => {
-                result.unwrap();
-                assert_eq!(
-                    db.replica.port(port).unwrap().tag.map(u64::from),
-                    Some(token)
-                );
-                tokens.push(token);
-            }
+    let mut tags = Vec::new();
+    while tags.len() < 300 {
+        if let Some(result) = db.step().await {
+            result.unwrap();
+            tags.push(db.replica.port(port).unwrap().tag.unwrap());
         }
     }
-    assert_eq!(tokens, Vec::from_iter(1..=300));
+    assert_eq!(tags, Vec::from_iter(1..=300));
 }
 
 #[tokio::test]
@@ -379,14 +374,14 @@ async fn a_snapshot_after_a_restart_reports_only_what_was_missed() {
         }
     };
     assert!(matches!(error, Error::Closed), "{error}");
-    let refused = Client::connect(&unix(&switch), lab::PATIENCE)
+    let refused = Client::connect(&unix(&switch), lab::PATIENCE, None)
         .await
         .unwrap_err();
     assert!(refused.to_string().contains("db.sock"), "{refused}");
 
     switch.start_ovsdb().unwrap();
     vsctl(&switch, "--no-wait del-port p1");
-    (db.client, db.updates) = Client::connect(&unix(&switch), lab::PATIENCE)
+    (db.client, db.updates) = Client::connect(&unix(&switch), lab::PATIENCE, None)
         .await
         .unwrap();
     db.step().await;
@@ -434,7 +429,7 @@ async fn a_lock_admits_one_client_at_a_time() {
     let (switch, mut db, _) = start().await;
     let endpoint = unix(&switch);
     let connect = async |lock| {
-        Client::connect_locked(&endpoint, lab::PATIENCE, lock)
+        Client::connect(&endpoint, lab::PATIENCE, Some(lock))
             .await
             .unwrap()
     };
@@ -444,7 +439,7 @@ async fn a_lock_admits_one_client_at_a_time() {
     let (client, mut second) = connect("agent").await;
     let mut transaction = Transaction::default();
     transaction.set_port_vlan(db.port("p0"), Some(3), None, &[]);
-    client.submit(transaction, 0);
+    client.submit(transaction);
     assert!(matches!(second.next().await, Err(Error::Locked)));
     assert!(matches!(second.next().await, Err(Error::Closed)));
     db.settle().await;
@@ -492,7 +487,7 @@ async fn any_text_stays_data() {
         transaction.edit_port_other_config(port, &map([("key", value)]), [""; 0]);
         transaction
     };
-    db.client.submit(setting(r"\u0000"), 0);
+    db.client.submit(setting(r"\u0000"));
     let earlier = db.commit(|t| *t = setting("a\0b")).await;
     assert!(earlier.is_ok(), "{earlier:?}");
     let error = db.commit(|_| ()).await.unwrap_err();

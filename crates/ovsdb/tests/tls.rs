@@ -18,16 +18,16 @@ fn endpoint(address: &str, credentials: &Credentials) -> Endpoint {
 
 /// Connects, reads the snapshot and commits a transaction that spans many TLS records.
 async fn converse(endpoint: &Endpoint) -> Result<ovsdb::Updates, Error> {
-    let (client, mut updates) = Client::connect(endpoint, lab::PATIENCE).await?;
+    let (client, mut updates) = Client::connect(endpoint, lab::PATIENCE, None).await?;
     let mut transaction = Transaction::default();
     transaction.request_reconfigure();
     transaction.comment("x".repeat(1 << 20));
-    client.submit(transaction, 0);
+    client.submit(transaction);
     let mut replica = Replica::default();
     loop {
         match updates.next().await? {
             Event::Update(update) => drop(replica.apply(update)),
-            Event::Done { result, .. } => break result?,
+            Event::Done(result) => break result?,
         }
     }
     assert!(replica.root().unwrap().next_cfg > 0);
@@ -133,7 +133,7 @@ fn a_wrong_file_is_named_with_its_fault() {
             TlsFile::Certificate => &mut files.certificate,
             TlsFile::Authorities => &mut files.authorities,
         } = pki.dir().join(name);
-        let errors = files.check().unwrap_err();
+        let errors = files.faults();
         assert!(
             matches!(&errors[..], [error] if error.file == file && error.problem.contains(expected)),
             "{name}: {errors:?}"

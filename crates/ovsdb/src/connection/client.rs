@@ -16,7 +16,7 @@ const QUEUED_EVENTS: usize = 64;
 /// Submits transactions on one connection. Clones share it.
 #[derive(Clone, Debug)]
 pub struct Client {
-    transactions: mpsc::Sender<(Transaction, u64)>,
+    transactions: mpsc::Sender<Transaction>,
     overflow: Arc<Notify>,
 }
 
@@ -32,10 +32,7 @@ pub enum Event {
     /// A snapshot first, then deltas.
     Update(Update),
     /// The outcome of [`Client::submit`]. The transaction's effects have come in an earlier update.
-    Done {
-        token: u64,
-        result: Result<(), Error>,
-    },
+    Done(Result<(), Error>),
 }
 
 impl Client {
@@ -43,22 +40,18 @@ impl Client {
     ///
     /// `timeout` bounds the attempt and every later answer. It is also how long the server may be
     /// silent before it is probed.
-    pub async fn connect(endpoint: &Endpoint, timeout: Duration) -> Result<(Self, Updates), Error> {
-        Ok(Self::over(endpoint.open(timeout).await?, timeout, None))
-    }
-
-    /// Like [`Self::connect`], but holds the OVSDB lock of this name for as long as it lasts.
     ///
-    /// If another client has the lock, [`Updates::next`] gives [`Error::Locked`] in place of the
-    /// snapshot, and no transaction is sent. If the lock is stolen, the connection ends likewise.
-    /// The name must be an identifier: letters, digits and `_`, with no digit first.
-    pub async fn connect_locked(
+    /// It holds the OVSDB `lock` of that name for as long as it lasts. If another client has the
+    /// lock, [`Updates::next`] gives [`Error::Locked`] in place of the snapshot, and no transaction
+    /// is sent. If the lock is stolen, the connection ends likewise. The name must be an
+    /// identifier: letters, digits and `_`, with no digit first.
+    pub async fn connect(
         endpoint: &Endpoint,
         timeout: Duration,
-        lock: &str,
+        lock: Option<&str>,
     ) -> Result<(Self, Updates), Error> {
         let stream = endpoint.open(timeout).await?;
-        Ok(Self::over(stream, timeout, Some(lock.into())))
+        Ok(Self::over(stream, timeout, lock.map(String::from)))
     }
 
     pub(crate) fn over(
@@ -84,13 +77,12 @@ impl Client {
         (client, Updates { events, session })
     }
 
-    /// Queues a transaction, whose outcome comes as an [`Event::Done`] with this token.
+    /// Queues a transaction. The outcomes come in order, each as an [`Event::Done`].
     ///
     /// If the connection ends first there is no such event, and only the next snapshot tells
     /// whether the transaction was applied.
-    pub fn submit(&self, transaction: Transaction, token: u64) {
-        let sent = self.transactions.try_send((transaction, token));
-        if let Err(mpsc::error::TrySendError::Full(_)) = sent {
+    pub fn submit(&self, transaction: Transaction) {
+        if let Err(mpsc::error::TrySendError::Full(_)) = self.transactions.try_send(transaction) {
             self.overflow.notify_one();
         }
     }

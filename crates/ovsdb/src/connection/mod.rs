@@ -6,7 +6,7 @@ mod framing;
 mod session;
 mod tls;
 
-pub use ::tls::{File as TlsFile, FileError as TlsError};
+pub use ::tls::File as TlsFile;
 pub use client::{Client, Event, Updates};
 pub use endpoint::{Endpoint, EndpointError};
 #[cfg(feature = "fuzzing")]

@@ -23,13 +23,8 @@ pub struct TlsFiles {
 
 impl TlsFiles {
     /// What is wrong with the files as they are now.
-    pub fn check(&self) -> Result<(), Vec<tls::FileError>> {
-        let faults = self.client().faults();
-        if faults.is_empty() {
-            Ok(())
-        } else {
-            Err(faults)
-        }
+    pub fn faults(&self) -> Vec<tls::FileError> {
+        self.client().faults()
     }
 
     fn client(&self) -> tls::Client {

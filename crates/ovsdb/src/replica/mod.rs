@@ -197,8 +197,8 @@ impl Replica {
         let controllers = toggled(old, &edit, |bridge| &bridge.controller);
         self.controller_bridges.toggle(&controllers, uuid);
 
-        let before = old.map(without_ports);
-        if let Some(old) = old {
+        let before = self.bridges.get_mut(&uuid).map(without_ports);
+        if let Some(old) = &before {
             self.bridge_names.remove(&old.name, uuid);
         }
         let after = edit_row(&mut self.bridges, uuid, edit).map(without_ports);
@@ -229,13 +229,13 @@ impl Replica {
 }
 
 /// Returns the row as it is afterwards.
-fn edit_row<R: Row>(rows: &mut BTreeMap<Uuid, R>, uuid: Uuid, edit: Edit<R>) -> Option<&R> {
+fn edit_row<R: Row>(rows: &mut BTreeMap<Uuid, R>, uuid: Uuid, edit: Edit<R>) -> Option<&mut R> {
     match edit {
         Edit::Insert(columns) => drop(rows.insert(uuid, columns.values)),
         Edit::Modify(Columns { values, present }) => rows.get_mut(&uuid)?.patch(values, &present),
         Edit::Delete(()) => drop(rows.remove(&uuid)),
     }
-    rows.get(&uuid)
+    rows.get_mut(&uuid)
 }
 
 /// Drops the rows of a snapshot that are known already, and deletes those that it lacks.
@@ -264,17 +264,9 @@ fn toggled<R>(
 }
 
 /// A copy whose cost does not grow with the number of ports.
-fn without_ports(bridge: &Bridge) -> Bridge {
-    Bridge {
-        name: bridge.name.clone(),
-        ports: BTreeSet::new(),
-        controller: bridge.controller.clone(),
-        fail_mode: bridge.fail_mode.clone(),
-        datapath_type: bridge.datapath_type.clone(),
-        datapath_id: bridge.datapath_id,
-        protocols: bridge.protocols.clone(),
-        mcast_snooping_enable: bridge.mcast_snooping_enable,
-        other_config: bridge.other_config.clone(),
-        external_ids: bridge.external_ids.clone(),
-    }
+fn without_ports(bridge: &mut Bridge) -> Bridge {
+    let ports = std::mem::take(&mut bridge.ports);
+    let copy = bridge.clone();
+    bridge.ports = ports;
+    copy
 }

@@ -7,7 +7,6 @@ use uuid::Uuid;
 
 use super::{Transaction, is};
 use crate::datum::{map, set};
-use crate::rows::Row;
 use crate::{Bridge, Interface, Map, Port};
 
 impl Transaction {
@@ -47,15 +46,7 @@ impl Transaction {
     /// just `ports`.
     pub fn delete_bridge(&mut self, bridge: Uuid, ports: &BTreeSet<Uuid>) {
         let ports = set(ports.iter().map(|port| json!(["uuid", port])));
-        self.operations.push(json!({
-            "op": "wait",
-            "timeout": 0,
-            "table": Bridge::TABLE,
-            "where": [is(bridge)],
-            "columns": ["ports"],
-            "until": "==",
-            "rows": [{"ports": ports}],
-        }));
+        self.expect::<Bridge>(json!([is(bridge)]), "ports", ports);
         self.mutate_root(json!(["bridges", "delete", ["uuid", bridge]]));
     }
 }

@@ -7,7 +7,7 @@ use crate::Replica;
 /// are under way: a probe, a transaction, a lock and a monitor. True if it gave an event and no error.
 pub fn fuzz(input: &[u8]) -> bool {
     let mut session = Session::new(mpsc::channel(1).0, Duration::MAX);
-    let transaction = Purpose::Transaction { token: 0 };
+    let transaction = Purpose::Transaction;
     for purpose in [Purpose::Probe, transaction, Purpose::Lock, Purpose::Monitor] {
         session.request("any", Value::Null, purpose);
     }

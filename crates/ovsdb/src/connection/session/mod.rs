@@ -49,13 +49,9 @@ enum Purpose {
     Lock,
     Monitor,
     Probe,
-    Transaction {
-        token: u64,
-    },
+    Transaction,
     /// An echo that keeps the place of a transaction which was not sent.
-    Withheld {
-        token: u64,
-    },
+    Withheld,
 }
 
 #[derive(Deserialize)]
@@ -90,7 +86,7 @@ impl Session {
     pub async fn run(
         mut self,
         stream: Box<dyn Stream>,
-        mut submitted: mpsc::Receiver<(Transaction, u64)>,
+        mut submitted: mpsc::Receiver<Transaction>,
         lock: Option<String>,
     ) -> Result<Infallible, Error> {
         let (mut reader, mut writer) = tokio::io::split(stream);
@@ -116,7 +112,7 @@ impl Session {
                         self.unsent.shrink_to(CHUNK);
                     }
                 }
-                Some((transaction, token)) = submitted.recv(), if has_room => self.transact(transaction, token),
+                Some(transaction) = submitted.recv(), if has_room => self.transact(transaction),
                 read = reader.read(&mut chunk) => {
                     match read.map_err(read_error)? {
                         0 => return Err(Error::Closed),
@@ -153,14 +149,14 @@ impl Session {
         self.request("monitor_cond", monitor, Purpose::Monitor);
     }
 
-    fn transact(&mut self, transaction: Transaction, token: u64) {
+    fn transact(&mut self, transaction: Transaction) {
         let operations = transaction.into_operations();
         let params = [DATABASE.into()].into_iter().chain(operations).collect();
         // The server's JSON parser takes a NUL for a syntax error, and hangs up.
         if holds_nul(&params) {
-            self.request("echo", json!([]), Purpose::Withheld { token });
+            self.request("echo", json!([]), Purpose::Withheld);
         } else {
-            self.request("transact", params, Purpose::Transaction { token });
+            self.request("transact", params, Purpose::Transaction);
         }
     }
 
@@ -219,14 +215,8 @@ impl Session {
                 None
             }
             Purpose::Monitor => Some(Event::Update(Update::snapshot(result?)?)),
-            Purpose::Withheld { token } => Some(Event::Done {
-                token,
-                result: Err(Error::Nul),
-            }),
-            Purpose::Transaction { token } => Some(Event::Done {
-                token,
-                result: result.and_then(outcome),
-            }),
+            Purpose::Withheld => Some(Event::Done(Err(Error::Nul))),
+            Purpose::Transaction => Some(Event::Done(result.and_then(outcome))),
         })
     }
 }

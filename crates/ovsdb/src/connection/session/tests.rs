@@ -40,7 +40,7 @@ async fn connect() -> (Client, Updates, Server) {
     let (client, mut updates) = Client::over(Box::new(ours), TIMEOUT, None);
     let mut server = Server(theirs, Framer::default());
     server.answer("monitor_cond", json!({})).await;
-    assert!(matches!(updates.next().await, Ok(Event::Update(u)) if u.is_snapshot()));
+    assert!(matches!(updates.next().await, Ok(Event::Update(u)) if u.is_snapshot));
     (client, updates, server)
 }
 
@@ -67,7 +67,7 @@ async fn a_silent_server_is_probed_and_then_given_up() {
 async fn an_unanswered_transaction_ends_even_a_talkative_connection() {
     let (client, mut updates, mut server) = connect().await;
     let start = Instant::now();
-    client.submit(Transaction::default(), 1);
+    client.submit(Transaction::default());
     sleep(TIMEOUT / 2).await;
     (server.write(json!({"id": "e", "method": "echo", "params": []}))).await;
     assert!(matches!(updates.next().await, Err(Error::Timeout(_))));
@@ -77,7 +77,7 @@ async fn an_unanswered_transaction_ends_even_a_talkative_connection() {
 #[tokio::test(start_paused = true)]
 async fn a_slow_application_is_not_held_against_the_server() {
     let (client, mut updates, mut server) = connect().await;
-    client.submit(Transaction::default(), 1);
+    client.submit(Transaction::default());
     for _ in 0..100 {
         (server.write(json!({"id": null, "method": "update2", "params": [null, {}]}))).await;
     }
@@ -87,20 +87,13 @@ async fn a_slow_application_is_not_held_against_the_server() {
     }
     sleep(TIMEOUT / 2).await;
     server.answer("transact", json!([])).await;
-    let done = updates.next().await;
-    assert!(matches!(
-        done,
-        Ok(Event::Done {
-            token: 1,
-            result: Ok(())
-        })
-    ));
+    assert!(matches!(updates.next().await, Ok(Event::Done(Ok(())))));
 }
 
 #[tokio::test(start_paused = true)]
 async fn too_many_transactions_end_the_connection() {
     let (client, mut updates, _server) = connect().await;
-    (0..5000).for_each(|token| client.submit(Transaction::default(), token));
+    (0..5000).for_each(|_| client.submit(Transaction::default()));
     assert!(matches!(updates.next().await, Err(Error::Overloaded)));
 }
 

@@ -16,16 +16,8 @@ pub(super) struct Section<'a> {
 pub(super) struct Entry<'a> {
     pub key: &'a str,
     pub line: usize,
-    pub first: &'a str,
-    /// The indented lines that follow.
-    pub continuations: Vec<&'a str>,
-}
-
-impl Entry<'_> {
-    pub fn text(&self) -> String {
-        let lines = std::iter::once(&self.first).chain(&self.continuations);
-        lines.copied().collect::<Vec<_>>().join("\n")
-    }
+    /// The value's first line, and the indented ones that follow.
+    pub lines: Vec<&'a str>,
 }
 
 /// Faults never quote a line, since any line may hold a password.
@@ -74,7 +66,7 @@ impl<'a> Parser<'a> {
         let section = self.sections.last_mut();
         match section.and_then(|section| section.entries.last_mut()) {
             Some(entry) if self.value_is_open => {
-                entry.continuations.push(text);
+                entry.lines.push(text);
                 Ok(())
             }
             _ => Err(
@@ -111,8 +103,7 @@ impl<'a> Parser<'a> {
         section.entries.push(Entry {
             key,
             line,
-            first: unquote(value),
-            continuations: Vec::new(),
+            lines: vec![unquote(value)],
         });
         self.value_is_open = true;
         Ok(())

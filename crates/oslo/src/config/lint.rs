@@ -33,7 +33,7 @@ pub(super) fn near_misses(
                 let message = format!("{:?} {cause}; did you mean {option}?", entry.key);
                 notices.push(Fault::at(origin(entry.line), message));
             }
-            for (line, text) in (entry.line + 1..).zip(&entry.continuations) {
+            for (line, text) in (entry.line..).zip(&entry.lines).skip(1) {
                 let option = split_assignment(text).and_then(|(key, _)| meant(key));
                 if option.is_some() || (text.starts_with('[') && text.ends_with(']')) {
                     notices.push(Fault {

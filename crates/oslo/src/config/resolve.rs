@@ -202,7 +202,7 @@ impl Config {
                 let message = format!("[{section}] {name} is an old name; write {option}");
                 self.notices.push(Fault::at(origin.clone(), message));
             }
-            self.assign(&option, entry.text(), origin);
+            self.assign(&option, entry.lines.join("\n"), origin);
         }
         self.files.push(path.to_owned());
         Ok(())

@@ -51,7 +51,7 @@ impl Kind {
             Self::Integer(..) | Self::Float(..) if trim(text).is_empty() => Ok(Value::Unset),
             Self::Integer(min, max) => number(text, min, max, "whole number").map(Value::Integer),
             Self::Float(min, max) => number(text, min, max, "number").map(Value::Float),
-            Self::List => Ok(Value::List(items(text).map(str::to_owned).collect())),
+            Self::List => Ok(Value::List(items(text))),
             Self::Dict => dictionary(text).map(Value::Dict),
             Self::Ip | Self::Host if text.parse::<IpAddr>().is_ok() => Ok(as_text()),
             Self::Ip => Err("must be one IPv4 or IPv6 address, without a prefix length".to_owned()),
@@ -79,9 +79,12 @@ where
         .ok_or_else(|| format!("must be a {what} from {min} to {max}"))
 }
 
-fn items(text: &str) -> impl Iterator<Item = &str> {
+fn items(text: &str) -> Vec<String> {
     let text = trim(text).trim_end_matches(',');
-    text.split(',').filter(|_| !text.is_empty()).map(trim)
+    if text.is_empty() {
+        return Vec::new();
+    }
+    text.split(',').map(|item| trim(item).to_owned()).collect()
 }
 
 fn dictionary(text: &str) -> Result<BTreeMap<String, String>, String> {

@@ -91,15 +91,13 @@ impl Handle {
     }
 
     fn subscriber(&self) -> impl Subscriber + Send + Sync + 'static {
-        tracing_subscriber::registry().with(OsloLayer(self.clone()))
+        tracing_subscriber::registry().with(self.clone())
     }
 
     fn output(&self) -> MutexGuard<'_, Output> {
         self.0.output.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
-
-struct OsloLayer(Handle);
 
 fn is_ever_logged(metadata: &Metadata<'_>) -> bool {
     !metadata.is_span()
@@ -109,7 +107,7 @@ fn is_ever_logged(metadata: &Metadata<'_>) -> bool {
             .any(|prefix| metadata.target().starts_with(prefix))
 }
 
-impl<S: Subscriber> Layer<S> for OsloLayer {
+impl<S: Subscriber> Layer<S> for Handle {
     fn register_callsite(&self, metadata: &'static Metadata<'static>) -> Interest {
         if is_ever_logged(metadata) {
             Interest::sometimes()
@@ -123,14 +121,13 @@ impl<S: Subscriber> Layer<S> for OsloLayer {
     }
 
     fn enabled(&self, metadata: &Metadata<'_>, _: Context<'_, S>) -> bool {
-        let Handle(shared) = &self.0;
-        (*metadata.level() <= Level::INFO || shared.debug.load(Ordering::Relaxed))
+        (*metadata.level() <= Level::INFO || self.0.debug.load(Ordering::Relaxed))
             && is_ever_logged(metadata)
     }
 
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let record = line::Record::new(jiff::Zoned::now(), event);
-        self.0.output().write(&record);
+        self.output().write(&record);
     }
 }
 

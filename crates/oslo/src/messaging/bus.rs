@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use super::limits::MAX_NAME;
 use super::publisher::Publication;
-use super::state::{Outgoing, Shared, Source, State};
+use super::state::{Shared, Source, State};
 use super::{Call, Error, Failure, Options, ReplyTo, Request, Route, envelope, supervisor};
 
 const QUEUED_EVENTS: usize = 32;
@@ -121,14 +121,11 @@ impl Bus {
         let Some(ReplyTo { queue, call_id }) = &request.reply_to else {
             return;
         };
-        let publication = Publication {
+        let message = Publication {
             exchange: String::new(),
             routing_key: queue.clone(),
             body: envelope::encode_reply(call_id, outcome),
             call: None,
-        };
-        let message = Outgoing {
-            publication,
             confirm: None,
         };
         if !self
@@ -185,21 +182,19 @@ impl Bus {
             routing_key: request.topic.into(),
             body: envelope::encode_request(request, reply_to.as_ref()),
             call,
+            confirm: None,
         }
     }
 
-    async fn publish(&self, publication: Publication) -> Result<(), Error> {
-        check_name(&publication.routing_key)?;
+    async fn publish(&self, mut message: Publication) -> Result<(), Error> {
+        check_name(&message.routing_key)?;
         let (confirm, confirmed) = oneshot::channel();
-        let message = Outgoing {
-            publication,
-            confirm: Some(confirm),
-        };
+        message.confirm = Some(confirm);
         (self.outbox()?.send(message).await).map_err(|_| Error::Disconnected)?;
         confirmed.await.unwrap_or(Err(Error::Disconnected))
     }
 
-    fn outbox(&self) -> Result<mpsc::Sender<Outgoing>, Error> {
+    fn outbox(&self) -> Result<mpsc::Sender<Publication>, Error> {
         (self.shared.state.borrow().outbox.clone()).ok_or(Error::Disconnected)
     }
 }

@@ -9,7 +9,7 @@ use lapin::{Channel, Connection};
 use tokio::time::timeout;
 
 use super::fault::{Fault, disputed, is_not_found, is_precondition_failed};
-use super::topology::{Exchange, ExchangeKind, Queue, QueueKind, Role};
+use super::topology::{Exchange, Queue, QueueKind, Role};
 
 const BIND_ATTEMPTS: usize = 3;
 
@@ -22,14 +22,15 @@ const SIGN_OF_LIFE: Duration = Duration::from_millis(300);
 pub(super) async fn exchange(connection: &Connection, exchange: &Exchange) -> Result<bool, Fault> {
     let mut durable = exchange.durable;
     let mut outcome = try_exchange(connection, exchange, durable).await;
-    if durable && exchange.role() == Role::Topic && disputes_durability(&outcome) {
+    if durable && exchange.role == Role::Topic && disputes_durability(&outcome) {
         durable = false;
         outcome = try_exchange(connection, exchange, durable).await;
     }
-    outcome.map_err(|error| Fault::of_declaration(error, exchange.role()))?;
+    outcome.map_err(|error| Fault::of_declaration(error, exchange.role))?;
     Ok(durable)
 }
 
+/// `suspicious` says that its node may be down.
 pub(super) async fn queue(
     connection: &Connection,
     queue: &Queue,
@@ -126,9 +127,9 @@ async fn try_exchange(
     exchange: &Exchange,
     durable: bool,
 ) -> lapin::Result<()> {
-    let kind = match exchange.kind {
-        ExchangeKind::Topic => lapin::ExchangeKind::Topic,
-        ExchangeKind::Fanout => lapin::ExchangeKind::Fanout,
+    let kind = match exchange.role {
+        Role::Topic => lapin::ExchangeKind::Topic,
+        Role::Transient => lapin::ExchangeKind::Fanout,
     };
     let options = ExchangeDeclareOptions {
         durable,

@@ -5,13 +5,14 @@ use std::convert::Infallible;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Mutex;
 
+use lapin::message::Delivery;
 use tokio::sync::mpsc;
 
 use super::calls::lock;
 use super::fault::Fault;
 use super::receipts::Receipts;
 use super::state::Source;
-use super::subscriber::{Consumer, Delivery};
+use super::subscriber::Consumer;
 use super::{Event, Route, envelope};
 
 /// Covers what the broker sends again when our acknowledgements are lost with a connection.
@@ -37,7 +38,7 @@ impl Inbox {
     pub async fn feed(&self, source: &Source, mut consumer: Consumer) -> Result<Infallible, Fault> {
         // Other queues outlive this process, and the next reader must not get what it has handled.
         let batch = match source.route {
-            Route::Fanout => consumer.prefetch().div_ceil(2),
+            Route::Fanout => consumer.prefetch.div_ceil(2),
             Route::Topic | Route::Host => 1,
         };
         let mut receipts = Receipts::new(batch.into());
@@ -54,10 +55,10 @@ impl Inbox {
                 // After a cancellation they would stay open. Any other fault says more than this one.
                 receipts.send().await.ok();
             }
-            let Delivery { body, receipt } = delivery?;
-            self.hand_on(&body, source).await;
+            let Delivery { data, acker, .. } = delivery?;
+            self.hand_on(&data, source).await;
             // Garbage too: a stream takes no rejection.
-            receipts.add(receipt).await?;
+            receipts.add(acker).await?;
         }
     }
 

@@ -1,6 +1,5 @@
 //! Requests and failures as the application sees them.
 
-use std::fmt;
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -56,8 +55,9 @@ pub struct ReplyTo {
 }
 
 /// A Python exception that ended a call.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, thiserror::Error)]
 #[serde(default)]
+#[error("{class}: {message}")]
 pub struct Failure {
     pub class: String,
     pub module: String,
@@ -86,11 +86,5 @@ impl Failure {
             module: "oslo_messaging.rpc.dispatcher".into(),
             message,
         }
-    }
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.class, self.message)
     }
 }

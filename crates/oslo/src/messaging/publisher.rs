@@ -9,11 +9,12 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use lapin::options::BasicPublishOptions;
 use lapin::{BasicProperties, Channel, Connection, Event};
+use tokio::sync::oneshot;
 
 use super::declare::milliseconds;
 use super::fault::Fault;
 use super::socket::{self, ShutdownOnDrop};
-use super::{Host, Options};
+use super::{Error, Host, Options};
 
 const PERSISTENT: u8 = 2;
 
@@ -30,6 +31,8 @@ pub(super) struct Publication {
     pub body: Vec<u8>,
     /// Set for a call, which expires with its caller's patience and comes back if no queue takes it.
     pub call: Option<(String, Duration)>,
+    /// Learns whether the broker took the message. If it has stopped listening, nothing is sent.
+    pub confirm: Option<oneshot::Sender<Result<(), Error>>>,
 }
 
 pub(super) struct Confirmation {
@@ -67,36 +70,30 @@ impl Publisher {
         Err(io::Error::from(io::ErrorKind::ConnectionAborted).into())
     }
 
-    pub async fn publish(&self, publication: Publication) -> Result<Confirmation, Fault> {
-        let Publication {
-            exchange,
-            routing_key,
-            body,
-            call,
-        } = publication;
+    pub async fn publish(&self, message: Publication) -> Result<Confirmation, Fault> {
         let options = BasicPublishOptions {
-            mandatory: call.is_some(),
+            mandatory: message.call.is_some(),
             immediate: false,
         };
         let mut properties = BasicProperties::default()
             .with_content_type("application/json".into())
             .with_content_encoding("utf-8".into())
             .with_delivery_mode(PERSISTENT);
-        if let Some((id, timeout)) = call {
+        if let Some((id, timeout)) = message.call {
             properties = properties
                 .with_message_id(id.into())
                 .with_expiration(milliseconds(timeout).to_string().into());
         }
         let confirmation = (self.channel)
             .basic_publish(
-                exchange.into(),
-                routing_key.into(),
+                message.exchange.into(),
+                message.routing_key.into(),
                 options,
-                &body,
+                &message.body,
                 properties,
             )
             .await?;
-        drop(body);
+        drop(message.body);
         let confirmation = confirmation.await?;
         Ok(Confirmation {
             accepted: confirmation.is_ack(),

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
+use lapin::Acker;
 use tokio::time::{Instant, sleep_until};
 
 use super::fault::Fault;
-use super::subscriber::Receipt;
 
 const LONGEST_DELAY: Duration = Duration::from_secs(1);
 /// Far fewer than the ids that are remembered, by which a redelivery is known.
@@ -14,7 +14,7 @@ const LARGEST_BATCH: usize = 16;
 
 pub(super) struct Receipts {
     batch: usize,
-    held: Vec<Receipt>,
+    held: Vec<Acker>,
     due: Option<Instant>,
 }
 
@@ -27,8 +27,8 @@ impl Receipts {
         }
     }
 
-    pub async fn add(&mut self, receipt: Receipt) -> Result<(), Fault> {
-        self.held.push(receipt);
+    pub async fn add(&mut self, acker: Acker) -> Result<(), Fault> {
+        self.held.push(acker);
         if self.held.len() >= self.batch {
             return self.send().await;
         }
@@ -46,6 +46,8 @@ impl Receipts {
 
     pub async fn send(&mut self) -> Result<(), Fault> {
         self.due = None;
-        (try_join_all(self.held.drain(..).map(Receipt::acknowledge)).await).map(drop)
+        let acknowledge = |acker: Acker| async move { acker.ack(Default::default()).await };
+        try_join_all(self.held.drain(..).map(acknowledge)).await?;
+        Ok(())
     }
 }

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{mpsc, watch};
 
 use super::calls::{Calls, Timeouts};
 use super::publisher::Publication;
 use super::topology::{Queue, Topology};
-use super::{Error, Options, Route};
+use super::{Options, Route};
 
 pub(super) struct Shared {
     pub options: Options,
@@ -25,7 +25,7 @@ pub(super) struct State {
     /// How many of those the broker's consumers reflect.
     pub edits_applied: u64,
     /// Present while connected. Each connection has its own, so that nothing is sent late.
-    pub outbox: Option<mpsc::Sender<Outgoing>>,
+    pub outbox: Option<mpsc::Sender<Publication>>,
     /// The broker in use, or the last that failed and why.
     pub condition: Option<String>,
     /// Connections that failed or were lost.
@@ -37,12 +37,6 @@ pub(super) struct State {
 pub(super) struct Source {
     pub topic: String,
     pub route: Route,
-}
-
-pub(super) struct Outgoing {
-    pub publication: Publication,
-    /// Learns whether the broker took the message. If it has stopped listening, nothing is sent.
-    pub confirm: Option<oneshot::Sender<Result<(), Error>>>,
 }
 
 impl Shared {

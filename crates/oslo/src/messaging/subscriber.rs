@@ -1,20 +1,21 @@
 //! The connection that declares and consumes. It never publishes, so no alarm blocks it.
 
 use futures_util::StreamExt;
+use lapin::message::Delivery;
 use lapin::options::BasicConsumeOptions;
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{Channel, Connection};
 
 use super::fault::Fault;
 use super::socket::{self, ShutdownOnDrop};
-use super::topology::{Exchange, Queue, QueueKind};
+use super::topology::{Queue, QueueKind};
 use super::{Host, Options, declare};
 
 /// Unacknowledged requests for each queue, unless configured: this bounds memory under a flood.
 const DEFAULT_PREFETCH: u16 = 32;
 
 pub(super) struct Subscriber {
-    connection: Connection,
+    pub connection: Connection,
     /// Carries every consumer, so that any consumer notices when it closes.
     channel: Channel,
     cancel_on_failover: bool,
@@ -24,15 +25,9 @@ pub(super) struct Subscriber {
 
 pub(super) struct Consumer {
     deliveries: lapin::Consumer,
-    prefetch: u16,
+    /// How many deliveries the broker sends ahead of their acknowledgements.
+    pub prefetch: u16,
 }
-
-pub(super) struct Delivery {
-    pub body: Vec<u8>,
-    pub receipt: Receipt,
-}
-
-pub(super) struct Receipt(lapin::Acker);
 
 impl Subscriber {
     pub async fn open(host: &Host, options: &Options) -> Result<Self, Fault> {
@@ -52,17 +47,6 @@ impl Subscriber {
         })
     }
 
-    pub async fn declare_exchange(&self, exchange: &Exchange) -> Result<(), Fault> {
-        declare::exchange(&self.connection, exchange)
-            .await
-            .map(drop)
-    }
-
-    /// `suspicious` says that its node may be down.
-    pub async fn declare_queue(&self, queue: &Queue, suspicious: bool) -> Result<(), Fault> {
-        declare::queue(&self.connection, queue, suspicious).await
-    }
-
     /// Changes nothing if the bindings are in place, and fails if an exchange is gone.
     pub async fn bind_again(&self, queues: &[Queue]) -> Result<(), Fault> {
         let channel = self.connection.create_channel().await?;
@@ -79,12 +63,12 @@ impl Subscriber {
         Ok(())
     }
 
-    /// The broker holds back deliveries while too many await their [`Receipt`].
+    /// The broker holds back deliveries while too many await their acknowledgement.
     pub async fn consume(&self, queue: &Queue) -> Result<Consumer, Fault> {
         self.start_consumer(queue, false).await
     }
 
-    /// Deliveries need no receipt and are never held back.
+    /// Deliveries need no acknowledgement and are never held back.
     pub async fn consume_freely(&self, queue: &Queue) -> Result<Consumer, Fault> {
         self.start_consumer(queue, true).await
     }
@@ -115,10 +99,6 @@ impl Subscriber {
     pub async fn cancel(&self, tag: &str) -> Result<(), Fault> {
         Ok((self.channel.basic_cancel(tag.into(), Default::default())).await?)
     }
-
-    pub async fn close(&self) -> Result<(), Fault> {
-        socket::close(&self.connection).await
-    }
 }
 
 impl Consumer {
@@ -126,25 +106,8 @@ impl Consumer {
         self.deliveries.tag().to_string()
     }
 
-    /// How many deliveries the broker sends ahead of their receipts.
-    pub fn prefetch(&self) -> u16 {
-        self.prefetch
-    }
-
     pub async fn next(&mut self) -> Result<Delivery, Fault> {
         let delivery = self.deliveries.next().await;
-        let delivery =
-            delivery.ok_or_else(|| Fault::Cancelled(self.deliveries.queue().to_string()))??;
-        Ok(Delivery {
-            body: delivery.data,
-            receipt: Receipt(delivery.acker),
-        })
-    }
-}
-
-impl Receipt {
-    pub async fn acknowledge(self) -> Result<(), Fault> {
-        self.0.ack(Default::default()).await?;
-        Ok(())
+        Ok(delivery.ok_or_else(|| Fault::Cancelled(self.deliveries.queue().to_string()))??)
     }
 }

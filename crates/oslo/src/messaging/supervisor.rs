@@ -15,12 +15,12 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::fault::Fault;
 use super::inbox::Inbox;
-use super::publisher::Publisher;
+use super::publisher::{Publication, Publisher};
 use super::retry::Retry;
-use super::state::{Outgoing, Shared, Source, State};
+use super::state::{Shared, Source, State};
 use super::subscriber::{Consumer, Subscriber};
 use super::topology::Queue;
-use super::{Error, Event, Host, envelope};
+use super::{Error, Event, Host, declare, envelope, socket};
 
 const QUEUED_MESSAGES: usize = 256;
 const UNCONFIRMED_MESSAGES: usize = 64;
@@ -109,7 +109,7 @@ impl Supervisor {
             shared.topology.control_exchange(),
             shared.topology.reply_queue(),
         );
-        within(limit, subscriber.declare_exchange(&exchange)).await?;
+        within(limit, declare::exchange(&subscriber.connection, &exchange)).await?;
         self.declare(&subscriber, &queue).await?;
         let replies = within(limit, subscriber.consume_freely(&queue)).await?;
 
@@ -144,7 +144,8 @@ impl Supervisor {
 
     async fn declare(&mut self, subscriber: &Subscriber, queue: &Queue) -> Result<(), Fault> {
         let limit = self.shared.options.connect_timeout;
-        let outcome = within(limit, subscriber.declare_queue(queue, self.suspicious)).await;
+        let declaring = declare::queue(&subscriber.connection, queue, self.suspicious);
+        let outcome = within(limit, declaring).await;
         self.has_hung = !self.suspicious && matches!(outcome, Err(Fault::Timeout(_)));
         outcome
     }
@@ -250,7 +251,7 @@ impl Supervisor {
         if let Some(publisher) = &self.publisher {
             publisher.close().await?;
         }
-        subscriber.close().await
+        socket::close(&subscriber.connection).await
     }
 }
 
@@ -273,7 +274,7 @@ fn note_alarm(shared: &Shared, host: &Host, reason: Option<&str>) {
 
 async fn receive_replies(shared: &Shared, mut replies: Consumer) -> Result<Infallible, Fault> {
     loop {
-        match envelope::decode_reply(&replies.next().await?.body) {
+        match envelope::decode_reply(&replies.next().await?.data) {
             Ok(reply) => shared.calls.answer(reply),
             Err(cause) => tracing::warn!("dropping a reply: {cause}"),
         }
@@ -285,7 +286,7 @@ async fn receive_replies(shared: &Shared, mut replies: Consumer) -> Result<Infal
 async fn publish(
     shared: &Shared,
     publisher: &Publisher,
-    mut outgoing: mpsc::Receiver<Outgoing>,
+    mut outgoing: mpsc::Receiver<Publication>,
 ) -> Result<Infallible, Fault> {
     let mut unconfirmed = FuturesUnordered::new();
     loop {
@@ -302,16 +303,13 @@ async fn publish(
 async fn publish_one(
     shared: &Shared,
     publisher: &Publisher,
-    message: Outgoing,
+    mut message: Publication,
 ) -> Result<(), Fault> {
-    let Outgoing {
-        publication,
-        confirm,
-    } = message;
+    let confirm = message.confirm.take();
     if confirm.as_ref().is_some_and(|confirm| confirm.is_closed()) {
         return Ok(());
     }
-    let confirmation = publisher.publish(publication).await?;
+    let confirmation = publisher.publish(message).await?;
     if let Some((call_id, topic)) = confirmation.returned {
         shared.calls.fail(&call_id, Error::NoServer(topic));
     }

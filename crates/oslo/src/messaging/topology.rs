@@ -17,15 +17,9 @@ pub(super) struct Topology {
 #[derive(Clone)]
 pub(super) struct Exchange {
     pub name: String,
-    pub kind: ExchangeKind,
+    pub role: Role,
     pub durable: bool,
     pub auto_delete: bool,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum ExchangeKind {
-    Topic,
-    Fanout,
 }
 
 #[derive(Clone)]
@@ -59,15 +53,6 @@ pub(super) enum Role {
     Transient,
 }
 
-impl Exchange {
-    pub fn role(&self) -> Role {
-        match self.kind {
-            ExchangeKind::Topic => Role::Topic,
-            ExchangeKind::Fanout => Role::Transient,
-        }
-    }
-}
-
 impl Queue {
     /// Whether nobody else reads it, so that we may empty and delete it.
     pub fn is_ours_alone(&self) -> bool {
@@ -89,7 +74,7 @@ impl Topology {
     pub fn control_exchange(&self) -> Exchange {
         Exchange {
             name: self.control_exchange.clone(),
-            kind: ExchangeKind::Topic,
+            role: Role::Topic,
             durable: self.queues.durable || self.queues.quorum,
             auto_delete: self.queues.auto_delete,
         }
@@ -110,7 +95,7 @@ impl Topology {
     fn fanout(&self, topic: &str) -> Queue {
         let exchange = Exchange {
             name: format!("{topic}_fanout"),
-            kind: ExchangeKind::Fanout,
+            role: Role::Transient,
             durable: self.queues.transient_quorum,
             auto_delete: true,
         };

@@ -56,7 +56,7 @@ pub enum NetfilterEvent {
     /// After an error, any of the edits may have been made.
     Applied(Vec<netfilter::Edit>, Result<(), netfilter::Error>),
     /// `None` if the sweep has more to do.
-    Swept(Result<Option<netfilter::Swept>, netfilter::Error>),
+    Swept(Result<Option<netfilter::SweepSummary>, netfilter::Error>),
     /// Whether Linux bridges show their packets to iptables, and if not, why.
     Bridging(Result<(), String>),
 }

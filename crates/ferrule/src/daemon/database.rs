@@ -46,7 +46,7 @@ impl Database {
     /// On a connection that has ended this does nothing, and the agent hears that it was lost.
     pub fn submit(&self, transaction: Transaction) {
         if let Some(client) = &self.client {
-            client.submit(transaction, 0);
+            client.submit(transaction);
         }
     }
 }
@@ -56,7 +56,7 @@ async fn connect(
     endpoint: &Endpoint,
     timeout: Duration,
 ) -> Result<(Client, Updates, Update), ovsdb::Error> {
-    let (client, mut updates) = Client::connect_locked(endpoint, timeout, LOCK).await?;
+    let (client, mut updates) = Client::connect(endpoint, timeout, Some(LOCK)).await?;
     let snapshot = snapshot(&mut updates).await?;
     Ok((client, updates, snapshot))
 }
@@ -127,7 +127,7 @@ async fn stay_connected(
                         Ok(ovsdb::Event::Update(update)) => {
                             tell(DatabaseEvent::Update(update)).await?
                         }
-                        Ok(ovsdb::Event::Done { result, .. }) => {
+                        Ok(ovsdb::Event::Done(result)) => {
                             tell(DatabaseEvent::Transacted(result)).await?
                         }
                         Err(error) => break error,

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use openflow::{CommitError, FlowMod, FlowNews, Incoming, Listener, MeterMod, Switch, Timeouts};
+use openflow::{CommitError, FlowEvent, FlowMod, MeterMod, Switch, Timeouts};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 
 use super::error::Error;
@@ -24,7 +25,8 @@ pub(super) struct Connections {
 impl Connections {
     pub async fn listen(settings: &Settings, inputs: Inputs) -> Result<Self, Error> {
         let address = settings.of_listen;
-        let listener = Listener::bind(address)
+        // Tokio sets SO_REUSEADDR, so the leftovers of an earlier run do not fail this.
+        let listener = TcpListener::bind(address)
             .await
             .map_err(|cause| Error::Listen { address, cause })?;
         let probe = Some(settings.agent.plan.inactivity_probe).filter(|probe| !probe.is_zero());
@@ -122,15 +124,15 @@ impl Connections {
     }
 }
 
-async fn accept(listener: Listener, timeouts: Timeouts, inputs: Inputs, inbox: Inbox) {
+async fn accept(listener: TcpListener, timeouts: Timeouts, inputs: Inputs, inbox: Inbox) {
     let room = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     for id in (0..).map(ConnectionId) {
         let Ok(place) = room.clone().acquire_owned().await else {
             return;
         };
         match listener.accept().await {
-            Ok(incoming) => {
-                let attending = attend(id, incoming, timeouts, inputs.clone(), inbox.clone());
+            Ok((stream, _)) => {
+                let attending = attend(id, stream, timeouts, inputs.clone(), inbox.clone());
                 tokio::spawn(async move { (attending.await, place) });
             }
             Err(error) => {
@@ -143,12 +145,12 @@ async fn accept(listener: Listener, timeouts: Timeouts, inputs: Inputs, inbox: I
 
 async fn attend(
     id: ConnectionId,
-    incoming: Incoming,
+    stream: TcpStream,
     timeouts: Timeouts,
     inputs: Inputs,
     inbox: Inbox,
 ) {
-    let switch = match incoming.handshake(timeouts).await {
+    let switch = match Switch::handshake(stream, timeouts).await {
         Ok(switch) => switch,
         Err(error) => return tracing::warn!("Refused an OpenFlow connection: {error}"),
     };
@@ -169,8 +171,8 @@ async fn attend(
     if let Ok(mut watch) = watch {
         while let Some(news) = watch.next().await {
             let flow = match news {
-                FlowNews::Changed(flow) => Some(flow),
-                FlowNews::Missed => None,
+                FlowEvent::Changed(flow) => Some(flow),
+                FlowEvent::Missed => None,
             };
             tell(BridgeEvent::Disturbed(flow)).await.ok();
         }

@@ -35,7 +35,7 @@ fn tls_files(reader: &mut Reader) -> TlsFiles {
         authorities: path(TlsFile::Authorities),
     };
     if reader.opens_other_files {
-        for error in files.check().err().into_iter().flatten() {
+        for error in files.faults() {
             reader.refuse(option_for(error.file), error.problem);
         }
     }

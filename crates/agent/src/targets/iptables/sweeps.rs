@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use netfilter::{Edit, Error, Snapshot, Swept};
+use netfilter::{Edit, Error, Snapshot, SweepSummary};
 
 use crate::messages::NetfilterRequest;
 use crate::support::backoff::{Backoff, RetryPolicy};
@@ -63,7 +63,7 @@ impl Sweeps {
         Some(NetfilterRequest::Sweep { afresh })
     }
 
-    pub fn on_swept(&mut self, outcome: Result<Option<Swept>, Error>, cx: &mut StepContext) {
+    pub fn on_swept(&mut self, outcome: Result<Option<SweepSummary>, Error>, cx: &mut StepContext) {
         let slice = self.asked_at.take().map(|asked| cx.now - asked);
         let worked = self.worked.take().unwrap_or_default();
         match outcome {

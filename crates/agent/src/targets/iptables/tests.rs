@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use netfilter::{Chain, Device, Error, Family, Match, Piece, Rule, Snapshot, Swept};
+use netfilter::{Chain, Device, Error, Family, Match, Piece, Rule, Snapshot, SweepSummary};
 use plan::OwnerPlan;
 
 use super::outcomes::PATIENCE;
@@ -85,7 +85,7 @@ impl Bench {
         if !matches!(request, Some(NetfilterRequest::Sweep { .. })) {
             return request;
         }
-        self.answer(NetfilterEvent::Swept(Ok(Some(Swept::default()))));
+        self.answer(NetfilterEvent::Swept(Ok(Some(SweepSummary::default()))));
         None
     }
 
@@ -120,7 +120,7 @@ impl Bench {
     }
 
     /// Whether the next step sweeps, and if so, whether from the start.
-    fn sweeps(&mut self, outcome: Result<Option<Swept>, Error>) -> Option<bool> {
+    fn sweeps(&mut self, outcome: Result<Option<SweepSummary>, Error>) -> Option<bool> {
         let request = self.any_step()?;
         let NetfilterRequest::Sweep { afresh } = request else {
             panic!("{request:?}");
@@ -253,7 +253,7 @@ fn the_move_to_native_is_given_up_for_missing_rights_and_never_for_a_lock() {
 #[test]
 fn conntrack_is_swept_after_a_start_and_a_removal_and_for_a_grant_only_if_it_has_tombstones() {
     let done = |has_tombstones| {
-        Ok(Some(Swept {
+        Ok(Some(SweepSummary {
             revoked: 0,
             has_tombstones,
         }))
@@ -277,7 +277,7 @@ fn conntrack_is_swept_after_a_start_and_a_removal_and_for_a_grant_only_if_it_has
 
 #[test]
 fn a_sweep_gives_way_to_changes_and_is_never_left_unfinished() {
-    let done = || Ok(Some(Swept::default()));
+    let done = || Ok(Some(SweepSummary::default()));
     let mut bench = Bench::new();
     assert_eq!(bench.sweeps(Ok(None)), Some(true));
     bench.plug("tap1");

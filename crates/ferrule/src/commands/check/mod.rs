@@ -209,7 +209,7 @@ async fn read_filters(settings: &Settings, findings: &mut Findings) -> Option<Ve
 
 async fn read_switch(settings: &Settings) -> Result<(ovsdb::Update, String), ovsdb::Error> {
     let (_client, mut updates) =
-        ovsdb::Client::connect(&settings.ovsdb, settings.ovsdb_timeout).await?;
+        ovsdb::Client::connect(&settings.ovsdb, settings.ovsdb_timeout, None).await?;
     let snapshot = database::snapshot(&mut updates).await?;
     let mut replica = ovsdb::Replica::default();
     replica.apply(snapshot.clone());

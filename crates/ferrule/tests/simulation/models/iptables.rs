@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use model::Member;
 use netfilter::{
-    Chain, Edit, End, Error, Family, Match, Rule, SetName, Snapshot, Table, Target, Tracked,
+    Chain, CtMatch, Edit, End, Error, Family, Match, Rule, SetName, Snapshot, Table, Target,
 };
 use openflow::{Field, eth_type};
 
@@ -207,7 +207,7 @@ impl Iptables {
             Match::DestinationMac(mac) => {
                 mac.as_bytes() == &packet.get(Field::EthDst).to_be_bytes()[2..]
             }
-            Match::Tracked(state) => *state == Tracked::Reply && packet.is_reply,
+            Match::Tracked(state) => *state == CtMatch::Reply && packet.is_reply,
             Match::Icmp(kind, code) => {
                 packet.get(Field::Icmpv6Type) == u64::from(*kind) && code.unwrap_or(0) == 0
             }

@@ -454,7 +454,7 @@ impl World {
             }
             // The model's iptables keeps no connections.
             NetfilterRequest::Sweep { .. } => self.send(link, move |world| {
-                let event = NetfilterEvent::Swept(Ok(Some(netfilter::Swept::default())));
+                let event = NetfilterEvent::Swept(Ok(Some(netfilter::SweepSummary::default())));
                 world.send(link, |world| world.tell(Event::Netfilter(event)));
             }),
             NetfilterRequest::LastSweep | NetfilterRequest::Close => {}

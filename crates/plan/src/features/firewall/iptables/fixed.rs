@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 use model::{Direction, Family, Packet, Probe};
-use netfilter::{End, Match, Opener, Piece, Rule, Target, Tracked};
+use netfilter::{CtMatch, End, Initiator, Match, Piece, Rule, Target};
 use openflow::ip_proto::{ICMPV6, IGMP, UDP};
 
 use super::{chain, chain_name};
@@ -89,14 +89,14 @@ pub(super) fn chains(family: Family) -> [Piece; 3] {
     }
     // These also make the kernel reassemble fragments on a host whose ports are all stateless.
     for (rules, opener) in [
-        (&mut egress, Opener::Guest),
-        (&mut ingress, Opener::Network),
+        (&mut egress, Initiator::Guest),
+        (&mut ingress, Initiator::Network),
     ] {
         rules.extend(
-            [Tracked::Related, Tracked::Expected].map(|state| accept([Match::Tracked(state)])),
+            [CtMatch::Related, CtMatch::Expected].map(|state| accept([Match::Tracked(state)])),
         );
         // For the sweep of revoked connections.
-        let opening = [Match::Tracked(Tracked::Original)];
+        let opening = [Match::Tracked(CtMatch::Original)];
         rules.push(Rule::new(opening, Target::OpenedBy(opener)));
     }
     [

@@ -63,7 +63,7 @@ pub(super) fn group_pieces(view: &View<'_>, group: GroupId) -> Vec<Piece> {
     let ipset = view.config().firewall.ipset;
     // Every port of the group leads to this one of its chains.
     let own = Reference::Chain(openings(group, Direction::Ingress));
-    let mut pieces = vec![Piece::Claim(own, group.0.into_bytes())];
+    let mut pieces = vec![Piece::NameClaim(own, group.0.into_bytes())];
     let rules = view.group(group).into_iter().flat_map(|it| &it.rules);
     let rules = rules.filter_map(|rule| rule.allows.as_ref().ok());
     let named = rules.clone().filter_map(|it| match it.remote {
@@ -71,7 +71,7 @@ pub(super) fn group_pieces(view: &View<'_>, group: GroupId) -> Vec<Piece> {
         Remote::Anywhere | Remote::Prefix(_) => None,
     });
     for (set, family) in BTreeSet::from_iter(named) {
-        let claim = |name| Piece::Claim(name, id_of(set).into_bytes());
+        let claim = |name| Piece::NameClaim(name, id_of(set).into_bytes());
         pieces.extend(WIDE_PAIR_ENDS.map(|end| claim(Reference::Chain(wide_pairs(set, end)))));
         if ipset {
             let name = set_name(set, family);
@@ -112,7 +112,7 @@ fn add_rule(group: GroupId, spec: &RuleSpec, is_reply: bool, ipset: bool, pieces
     if let Remote::Set(set @ SetId::Group(_)) = spec.remote {
         // A reply can take another way than its request, as through a router, and so has any MAC.
         let pairs = wide_pairs(set, (!is_reply).then_some(remote));
-        pieces.push(Piece::Detour(chain, rule(None, Target::Jump(pairs))));
+        pieces.push(Piece::JumpIfUsed(chain, rule(None, Target::Jump(pairs))));
     }
 }
 

@@ -1,7 +1,7 @@
 //! A port's own chains, on the Linux bridge in front of it.
 
 use model::{Direction, Family};
-use netfilter::{Chain, ChainName, Device, End, Match, Piece, Rule, Table, Target, Tracked};
+use netfilter::{Chain, ChainName, CtMatch, Device, End, Match, Piece, Rule, Table, Target};
 
 use super::{chain, chain_name, fixed, groups, ip_version, switch};
 use crate::features::port_security;
@@ -142,7 +142,7 @@ fn add_verdicts(policy: &Policy<'_>, direction: Direction, rules: &mut Vec<Rule>
         Direction::Egress => Direction::Ingress,
     };
     if policy.stateful {
-        let reply = |target| Rule::new([Match::Tracked(Tracked::Reply)], target);
+        let reply = |target| Rule::new([Match::Tracked(CtMatch::Reply)], target);
         for &group in policy.groups {
             rules.push(reply(Target::Jump(groups::replies(group, opposite))));
         }

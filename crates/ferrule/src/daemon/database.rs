@@ -38,7 +38,7 @@ async fn connect(
     endpoint: &Endpoint,
     timeout: Duration,
 ) -> Result<(Client, Updates, Update), ovsdb::Error> {
-    let (client, mut updates) = Client::connect_locked(endpoint, timeout, LOCK).await?;
+    let (client, mut updates) = Client::connect(endpoint, timeout, Some(LOCK)).await?;
     let snapshot = snapshot(&mut updates).await?;
     Ok((client, updates, snapshot))
 }
@@ -107,7 +107,7 @@ async fn stay_connected(
                 let error = loop {
                     let event = match updates.next().await {
                         Ok(ovsdb::Event::Update(update)) => DatabaseEvent::Update(update),
-                        Ok(ovsdb::Event::Done { result, .. }) => DatabaseEvent::Transacted(result),
+                        Ok(ovsdb::Event::Done(result)) => DatabaseEvent::Transacted(result),
                         Err(error) => break error,
                     };
                     tell(event).await?;

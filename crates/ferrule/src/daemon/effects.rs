@@ -76,7 +76,7 @@ impl Daemon {
             match effect {
                 Effect::Transact(transaction) => {
                     if let Some(client) = &self.database {
-                        client.submit(transaction, 0);
+                        client.submit(transaction);
                     }
                 }
                 Effect::Dump(id) => self.connections.dump(id),

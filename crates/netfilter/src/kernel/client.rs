@@ -1,7 +1,6 @@
 //! Reaches netfilter with this process's own capabilities, or else through the helper.
 
 use std::ffi::OsString;
-use std::process::Stdio;
 use std::time::Duration;
 
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
@@ -11,7 +10,7 @@ use tokio::time::timeout;
 use super::executor::Executor;
 use super::protocol::{self, Answer, Reply, Request};
 use super::{host, tools};
-use crate::{Edit, Error, Snapshot, Swept};
+use crate::{Edit, Error, Snapshot, SweepSummary};
 
 /// The helper bounds each tool that it runs. This is for a helper that hangs itself.
 const LONGEST_REQUEST: Duration = Duration::from_secs(180);
@@ -47,9 +46,9 @@ impl Client {
     }
 
     /// Does a short slice of [`crate::forget_revoked`]'s work. `None` if there is more to do.
-    pub async fn sweep(&mut self, afresh: bool) -> Result<Option<Swept>, Error> {
+    pub async fn sweep(&mut self, afresh: bool) -> Result<Option<SweepSummary>, Error> {
         match self.request(&Request::Sweep { afresh }).await? {
-            Answer::Swept(swept) => Ok(swept),
+            Answer::Swept(summary) => Ok(summary),
             _ => Err(Error::Unavailable("the helper did not sweep".into())),
         }
     }
@@ -114,18 +113,8 @@ impl Helper {
         let (program, arguments) = words
             .split_first()
             .ok_or_else(|| failed(&"the command is empty"))?;
-        let mut child = Command::new(program)
-            .args(arguments)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .map_err(|cause| failed(&cause))?;
-        let (Some(input), Some(output), Some(stderr)) =
-            (child.stdin.take(), child.stdout.take(), child.stderr.take())
-        else {
-            return Err(failed(&"it has no pipes"));
-        };
+        let spawned = tools::spawn_piped(Command::new(program).args(arguments));
+        let (child, input, output, stderr) = spawned.map_err(|cause| failed(&cause))?;
         Ok(Self {
             command,
             child,

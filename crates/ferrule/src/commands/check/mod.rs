@@ -177,7 +177,7 @@ async fn read_switch(
     findings: &mut Findings,
 ) -> Result<(ovsdb::Update, ovsdb::Replica), ovsdb::Error> {
     let (_client, mut updates) =
-        ovsdb::Client::connect(&settings.ovsdb, settings.ovsdb_timeout).await?;
+        ovsdb::Client::connect(&settings.ovsdb, settings.ovsdb_timeout, None).await?;
     let snapshot = database::snapshot(&mut updates).await?;
     let mut replica = ovsdb::Replica::default();
     replica.apply(snapshot.clone());

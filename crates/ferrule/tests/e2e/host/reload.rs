@@ -29,6 +29,8 @@ fn mappings_tunnel_types_and_extensions_change_without_loss_or_a_full_pull(
         "firewall_driver",
         "openvswitch",
     );
+    // That of the probes.
+    let host = host.set("securitygroup", "permitted_ethertypes", "0x88b5");
     let host = AT_START.iter().fold(host, |host, [section, key, value]| {
         host.set(section, key, value)
     });

@@ -10,7 +10,12 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "snake_case")]
 pub enum HostItem {
     /// Both ends are up, with this MTU.
-    Veth { ends: [String; 2], mtu: u32 },
+    Veth {
+        ends: [String; 2],
+        mtu: u32,
+        /// Off while the switch has the ends open: it would cling to the old devices for good.
+        may_create: bool,
+    },
     /// The device takes frames for this MAC as its own.
     FdbEntry { device: String, mac: [u8; 6] },
 }
@@ -25,7 +30,7 @@ impl HostItem {
 impl fmt::Display for HostItem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Veth { ends, mtu } => write!(f, "the veth pair {ends:?} with MTU {mtu}"),
+            Self::Veth { ends, mtu, .. } => write!(f, "the veth pair {ends:?} with MTU {mtu}"),
             Self::FdbEntry { device, mac } => {
                 let mac = MacAddr::from(*mac).to_string().to_lowercase();
                 write!(f, "the FDB entry for {mac} on {device}")

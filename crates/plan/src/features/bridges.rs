@@ -16,12 +16,8 @@ impl Feature for Bridges {
             return plan.add(bridge, integration_defaults());
         };
         let veth_mtu = view.config().veth_mtu_to(bridge);
-        if let Some(mtu) = veth_mtu
-            && are_veth_ends(view, &near, &far)
-        {
-            let ends = [near.to_string(), far.to_string()];
-            plan.host.push(HostItem::Veth { ends, mtu });
-        }
+        plan.host
+            .extend(veth_mtu.and_then(|mtu| veth(view, &near, &far, mtu)));
         for (name, bridge, peer) in [
             (near.clone(), BridgeId::Integration, far.clone()),
             (far, bridge, near),
@@ -47,18 +43,22 @@ impl Feature for Bridges {
     }
 }
 
-/// Whether the switch has both ends' ports, and has found either both devices or neither. A pair is
-/// made only then, so that it never carries a frame before its ends are on the dead VLAN.
-fn are_veth_ends(view: &View<'_>, near: &PortName, far: &PortName) -> bool {
-    use OfportState::{Failed, Valid};
-    let (Some(near), Some(far)) = (view.switch_port(near), view.switch_port(far)) else {
-        return false;
+/// A pair is made only once the switch has both ends' ports and has found neither device, so that it
+/// carries no frame before its ends are on the dead VLAN.
+fn veth(view: &View<'_>, near: &PortName, far: &PortName, mtu: u32) -> Option<HostItem> {
+    let (near_port, far_port) = (view.switch_port(near)?, view.switch_port(far)?);
+    let may_create = match (near_port.ofport, far_port.ofport) {
+        _ if matches!(far_port.role, PortRole::Patch { .. }) => return None,
+        (OfportState::Failed, OfportState::Failed) => true,
+        (OfportState::Valid(_), OfportState::Valid(_)) => false,
+        _ => return None,
     };
-    !matches!(far.role, PortRole::Patch { .. })
-        && matches!(
-            (near.ofport, far.ofport),
-            (Failed, Failed) | (Valid(_), Valid(_))
-        )
+    let ends = [near.to_string(), far.to_string()];
+    Some(HostItem::Veth {
+        ends,
+        mtu,
+        may_create,
+    })
 }
 
 /// A link that an earlier configuration made leads to a bridge that nobody manages, and that still

@@ -145,3 +145,43 @@ fn a_link_that_is_no_longer_configured_is_removed() {
     let left: Vec<_> = host.switch.keys().map(|name| &**name).collect();
     assert_eq!(left, ["int-br-phys", "int-mine", "phy-br-phys"]);
 }
+
+#[test]
+fn a_veth_pair_is_made_only_when_the_switch_has_let_go_of_both_ends() {
+    use plan::{HostItem, OfportState, PortRole, SwitchPort};
+    let config = plan::Config {
+        veth_mtu: Some(1500),
+        ..config(Mode::NoTunnels)
+    };
+    let mut host = Host {
+        planner: plan::Planner::new(config, HERE.into()),
+        ..Host::starting(Mode::NoTunnels)
+    };
+    let (open, failed) = (OfportState::Valid(openflow::OfPort(2)), OfportState::Failed);
+    for (ofports, wanted) in [
+        ([failed, OfportState::Pending], None),
+        ([failed, failed], Some(true)),
+        ([failed, open], None),
+        ([open, open], Some(false)),
+    ] {
+        let ends = [
+            ("int-br-phys", BridgeId::Integration),
+            ("phy-br-phys", PHYSICAL),
+        ];
+        for ((name, bridge), ofport) in ends.into_iter().zip(ofports) {
+            host.put(
+                name.into(),
+                SwitchPort {
+                    ofport,
+                    ..switch_port(bridge, 2, PortRole::Other)
+                },
+            );
+        }
+        host.replan();
+        let may_create = match host.plans[&plan::Owner::Bridge(PHYSICAL)].host[..] {
+            [HostItem::Veth { may_create, .. }] => Some(may_create),
+            _ => None,
+        };
+        assert_eq!(may_create, wanted, "{ofports:?}");
+    }
+}

@@ -17,7 +17,11 @@ pub(super) async fn apply(changes: &[HostChange]) -> io::Result<Vec<io::Result<b
         let mut fdb = fdb::Table::default();
         for change in changes {
             outcomes.push(match &change.item {
-                HostItem::Veth { ends, mtu } => veth::ensure(&netlink, ends, *mtu).await,
+                HostItem::Veth {
+                    ends,
+                    mtu,
+                    may_create,
+                } => veth::ensure(&netlink, ends, *mtu, *may_create).await,
                 HostItem::FdbEntry { device, mac } => {
                     fdb.set(&netlink, device, *mac, change.is_wanted).await
                 }

@@ -7,8 +7,13 @@ use rtnetlink::{Handle, LinkUnspec, LinkVeth};
 
 use super::netlink::{find, plain};
 
-/// Makes the pair if it is missing, and brings both ends up with its MTU. Returns whether it wrote.
-pub(super) async fn ensure(netlink: &Handle, ends: &[String; 2], mtu: u32) -> io::Result<bool> {
+/// Brings both ends up with their MTU. Returns whether it wrote.
+pub(super) async fn ensure(
+    netlink: &Handle,
+    ends: &[String; 2],
+    mtu: u32,
+    may_create: bool,
+) -> io::Result<bool> {
     // As root for another user, this must touch no other device.
     let [near, far] = ends;
     if plan::far_end(near).is_none() || !far.starts_with(plan::PHYSICAL_PREFIX) {
@@ -19,6 +24,9 @@ pub(super) async fn ensure(netlink: &Handle, ends: &[String; 2], mtu: u32) -> io
     let mut has_written = false;
 
     if find(netlink, near).await.is_err() {
+        if !may_create {
+            return Ok(false);
+        }
         let request = netlink.link().add(LinkVeth::new(near, far).down().build());
         request.execute().await.map_err(plain)?;
     }

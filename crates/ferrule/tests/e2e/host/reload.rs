@@ -29,6 +29,7 @@ fn mappings_tunnel_types_and_extensions_change_without_loss_or_a_full_pull(
         "firewall_driver",
         "openvswitch",
     );
+    let host = host.set("DEFAULT", "debug", "true");
     // That of the probes.
     let host = host.set("securitygroup", "permitted_ethertypes", "0x88b5");
     let host = AT_START.iter().fold(host, |host, [section, key, value]| {

@@ -12,7 +12,7 @@ const VXLAN: usize = 1;
 const PROVIDER: usize = 2;
 
 fn world() -> World {
-    World::with_one_guest(1, Setup::new(Driver::Native, true, ""))
+    World::with_one_guest(1, Setup::new(Driver::Native, true))
 }
 
 fn is_active(world: &World, number: u64) -> bool {

@@ -39,7 +39,7 @@ impl Load {
 
 #[test]
 fn a_thousand_agents_spread_their_calls_after_an_outage() {
-    let setup = Setup::new(Driver::Native, true, "");
+    let setup = Setup::new(Driver::Native, true);
     let (mut resyncs, mut retries) = (Load::default(), Load::default());
     // Every agent starts on a copy of one wired host, which spares it the wiring.
     let wired = World::with_one_guest(0, setup);

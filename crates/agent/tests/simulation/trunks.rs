@@ -255,7 +255,7 @@ pub fn check(world: &World) -> Result<(), String> {
 #[test]
 fn a_trunk_goes_down_with_its_guest_and_its_bridge_goes_with_the_trunk() {
     let a_while = Duration::from_secs(20);
-    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true, ""));
+    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true));
     world
         .server
         .create_port(Port::new(2, 0, [10, 0, 0, 3].into(), HERE));

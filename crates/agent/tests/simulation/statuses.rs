@@ -9,7 +9,7 @@ use crate::world::{Driver, Service, Setup, World};
 const A_WHILE: Duration = Duration::from_secs(60);
 
 fn world() -> World {
-    World::with_one_guest(1, Setup::new(Driver::Native, true, ""))
+    World::with_one_guest(1, Setup::new(Driver::Native, true))
 }
 
 #[test]

@@ -57,7 +57,7 @@ struct Churn {
 
 impl Churn {
     fn new() -> Self {
-        let world = World::with_one_guest(1, Setup::new(Driver::Native, true, ""));
+        let world = World::with_one_guest(1, Setup::new(Driver::Native, true));
         let template = |network, group| {
             let port = cloud::Port {
                 groups: [group].into(),

@@ -10,7 +10,7 @@ const SECOND: Duration = Duration::from_secs(1);
 
 /// Port 0 was left open by the last agent, and port 2 was plugged since.
 fn with_a_port_waiting(seed: u64) -> World {
-    let mut world = World::with_one_guest(seed, Setup::new(Driver::Native, true, ""));
+    let mut world = World::with_one_guest(seed, Setup::new(Driver::Native, true));
     world.kill_agent();
     world.server.create_port(Port {
         groups: [0].into(),
@@ -49,7 +49,7 @@ fn ports_that_forward_wait_for_a_closed_one_for_3_seconds_at_most() {
 
 #[test]
 fn a_change_of_status_alone_is_not_saved() {
-    let mut world = World::with_one_guest(0, Setup::new(Driver::Native, true, ""));
+    let mut world = World::with_one_guest(0, Setup::new(Driver::Native, true));
     let saves_after = |world: &mut World, edit: fn(&mut Port)| {
         world.record.saves = 0;
         // So that the agent cannot report the port up again.

@@ -16,7 +16,7 @@ const A_WHILE: Duration = Duration::from_secs(20);
 
 #[test]
 fn an_unfiltered_port_that_moved_while_no_agent_ran_does_not_pass_filters_by() {
-    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true, ""));
+    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true));
     let unfiltered = Port {
         port_security: false,
         ..Port::new(2, 0, [10, 0, 0, 3].into(), HERE)
@@ -38,8 +38,8 @@ fn an_unfiltered_port_that_moved_while_no_agent_ran_does_not_pass_filters_by() {
 
 #[test]
 fn saved_facts_stand_in_after_drop_flows_on_start() {
-    let wiping = "[agent]\ndrop_flows_on_start = true\n";
-    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true, wiping));
+    let wiping = Setup::new(Driver::Native, true).with(|it| it.drop_flows_on_start = true);
+    let mut world = World::with_one_guest(1, wiping);
     world.stop_agent();
     world.kill_agent();
     world.outage(Service::Broker, 10 * A_WHILE);
@@ -50,7 +50,7 @@ fn saved_facts_stand_in_after_drop_flows_on_start() {
 
 #[test]
 fn an_object_that_cannot_be_pulled_ages_only_its_own_ports_saved_facts() {
-    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true, ""));
+    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true));
     world.boot(2, 1);
     world.run(A_WHILE);
     world.defects.unpullable = Some(cloud::network_id(1));
@@ -67,11 +67,16 @@ fn an_object_that_cannot_be_pulled_ages_only_its_own_ports_saved_facts() {
     );
 }
 
-/// Restarts the agent of a host that ran `driver`, with these lines in `[securitygroup]`.
-fn restarted_with(driver: Driver, lines: &str) -> World {
-    let mut world = World::with_one_guest(1, Setup::new(driver, true, ""));
+/// As when `firewall_driver` is misspelled, or empty.
+fn without_a_named_driver() -> Setup {
+    Setup::new(Driver::Noop, true).with(|it| it.plan.firewall.noop_by_default = true)
+}
+
+/// Restarts the agent of a host that ran `driver`.
+fn restarted_with(driver: Driver, setup: Setup) -> World {
+    let mut world = World::with_one_guest(1, Setup::new(driver, true));
     world.kill_agent();
-    world.setup.options = Setup::with_firewall(Driver::Noop, true, lines).options;
+    world.setup.options = setup.options;
     world.start_agent();
     world.run(A_WHILE);
     world
@@ -80,28 +85,29 @@ fn restarted_with(driver: Driver, lines: &str) -> World {
 #[test]
 fn filters_are_dropped_only_if_the_configuration_says_so() {
     for driver in [Driver::Native, Driver::Hybrid] {
-        for lines in ["firewal_driver = openvswitch", "firewall_driver ="] {
-            let world = restarted_with(driver, lines);
-            let refusal = world.record.refusal.clone().unwrap_or_default();
-            assert!(refusal.contains("firewall_driver"), "{driver:?}: {lines}");
-            assert_eq!(converged::traffic(&world), Ok(()), "{driver:?}: {lines}");
-        }
-        for lines in ["firewall_driver = noop", "enable_security_group = false"] {
-            assert_eq!(restarted_with(driver, lines).record.refusal, None);
+        let world = restarted_with(driver, without_a_named_driver());
+        let refusal = world.record.refusal.clone().unwrap_or_default();
+        assert!(refusal.contains("firewall_driver"), "{driver:?}");
+        assert_eq!(converged::traffic(&world), Ok(()), "{driver:?}");
+
+        let named = Setup::new(Driver::Noop, true);
+        let switched_off = (named.clone()).with(|it| it.plan.firewall.security_groups = false);
+        for setup in [named, switched_off] {
+            assert_eq!(restarted_with(driver, setup).record.refusal, None);
         }
     }
-    let unfiltered = restarted_with(Driver::Noop, "");
+    let unfiltered = restarted_with(Driver::Noop, without_a_named_driver());
     assert_eq!(unfiltered.record.refusal, None);
 }
 
 #[test]
 fn the_refusal_names_the_hybrid_driver_though_no_port_has_a_linux_bridge() {
-    let mut world = World::with_one_guest(1, Setup::new(Driver::Hybrid, true, ""));
+    let mut world = World::with_one_guest(1, Setup::new(Driver::Hybrid, true));
     world.boot(3, 0);
     world.unplug(0);
     world.run(A_WHILE);
     world.kill_agent();
-    world.setup.options = Setup::with_firewall(Driver::Noop, true, "").options;
+    world.setup.options = without_a_named_driver().options;
     world.start_agent();
     world.run(A_WHILE);
     let refusal = world.record.refusal.unwrap_or_default();
@@ -110,13 +116,13 @@ fn the_refusal_names_the_hybrid_driver_though_no_port_has_a_linux_bridge() {
 
 #[test]
 fn an_agent_that_refuses_to_drop_filters_has_wiped_no_bridge() {
-    let lines = "[agent]\ndrop_flows_on_start = true";
-    let wired = World::with_one_guest(1, Setup::new(Driver::Native, true, ""));
+    let wiping = without_a_named_driver().with(|it| it.drop_flows_on_start = true);
+    let wired = World::with_one_guest(1, Setup::new(Driver::Native, true));
     // The bridges are read in a random order.
     for seed in 0..20 {
         let mut world = wired.without_agent();
         world.rng.seed(seed);
-        world.setup.options = Setup::with_firewall(Driver::Noop, true, lines).options;
+        world.setup.options = wiping.options.clone();
         world.start_agent();
         world.run(A_WHILE);
         assert!(world.record.refusal.is_some());
@@ -126,7 +132,7 @@ fn an_agent_that_refuses_to_drop_filters_has_wiped_no_bridge() {
 
 #[test]
 fn an_older_table_that_overtakes_the_one_asked_for_loses_no_entry() {
-    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true, ""));
+    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true));
     let mut older = Some(FdbEntries {
         network: NetworkId(cloud::network_id(0)),
         segment_type: SegmentType::Tunnel {

@@ -79,11 +79,7 @@ fn world(seed: u64) -> World {
         Driver::Hybrid,
         Driver::Noop,
     ][rng.usize(..6)];
-    let more = format!(
-        "enable_ipset = {}\n[agent]\nexplicitly_egress_direct = {}\n",
-        rng.bool(),
-        driver == Driver::Native && rng.bool()
-    );
+    let ipset = rng.bool();
     let l2_population = rng.u8(..3) > 0;
     let qos = rng.bool();
     let features = Features {
@@ -93,7 +89,8 @@ fn world(seed: u64) -> World {
         distributed_routing: l2_population && rng.bool(),
         ipv6: rng.u8(..5) < 2,
     };
-    let setup = Setup::with_features(driver, l2_population, features, &more);
+    let setup = Setup::with_features(driver, l2_population, features)
+        .with(|options| options.plan.firewall.ipset = ipset);
     let third = if rng.bool() {
         SegmentType::Flat
     } else {

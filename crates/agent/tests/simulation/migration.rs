@@ -25,7 +25,7 @@ const REFRESHES: [fn(&mut World); 4] = [
 
 /// Guest 0 is here, and guest 1 on host 2.
 fn world() -> World {
-    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true, ""));
+    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true));
     world.record.reported.clear();
     world
 }

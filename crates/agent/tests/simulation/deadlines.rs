@@ -16,7 +16,7 @@ fn worlds() -> impl Iterator<Item = World> {
     let drivers = [Driver::Native, Driver::Hybrid].into_iter().cycle();
     (0..12)
         .zip(drivers)
-        .map(|(seed, driver)| World::with_one_guest(seed, Setup::new(driver, true, "")))
+        .map(|(seed, driver)| World::with_one_guest(seed, Setup::new(driver, true)))
 }
 
 /// A deed is drawn at random and may change nothing, as a retag to the same tag does.
@@ -53,7 +53,7 @@ fn the_switch_is_repaired_within_2_seconds() {
 #[test]
 fn iptables_is_repaired_within_30_seconds() {
     for seed in 0..12 {
-        let mut world = World::with_one_guest(seed, Setup::new(Driver::Hybrid, true, ""));
+        let mut world = World::with_one_guest(seed, Setup::new(Driver::Hybrid, true));
         damage(&mut world, faults::flush_netfilter);
         ensure_repaired_within(&mut world, 30 * SECOND);
     }
@@ -97,7 +97,7 @@ fn a_lost_l2population_entry_is_in_within_8_seconds() {
 #[test]
 fn saved_facts_that_could_not_be_removed_are_never_used() {
     for is_stuck in [false, true] {
-        let mut world = World::with_one_guest(0, Setup::new(Driver::Native, true, ""));
+        let mut world = World::with_one_guest(0, Setup::new(Driver::Native, true));
         if is_stuck {
             world.tell(Event::Disk(DiskEvent::Stuck));
         }

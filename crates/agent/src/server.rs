@@ -172,7 +172,6 @@ impl Server {
     pub fn publish(&mut self, planner: &Planner, cx: &mut StepContext) {
         loop {
             for change in self.objects.take_changes() {
-                self.saved_facts.changed(&change, cx);
                 if let Change::Resource(update) = &change
                     && let Some((id, port)) = update.get::<model::Port>()
                 {
@@ -184,11 +183,7 @@ impl Server {
                         source.port_changed(id, port, shared, cx)
                     });
                 }
-                match change {
-                    Change::Resource(update) => cx.learn(Fact::Resource(update)),
-                    Change::Policy(change) => cx.learn(Fact::Policy(change)),
-                    Change::Missing(..) => {}
-                }
+                self.tell_planner(change, cx);
             }
             // A saved port needs its network and its groups in turn, so this ends with them.
             if !self
@@ -200,6 +195,15 @@ impl Server {
         }
         self.saved_facts
             .publish_dependent_ports(&self.objects.cache, cx);
+    }
+
+    fn tell_planner(&mut self, change: Change, cx: &mut StepContext) {
+        self.saved_facts.changed(&change, cx);
+        match change {
+            Change::Resource(update) => cx.learn(Fact::Resource(update)),
+            Change::Policy(change) => cx.learn(Fact::Policy(change)),
+            Change::Missing(..) => {}
+        }
     }
 
     pub fn plan_changed(
@@ -314,6 +318,10 @@ impl Server {
         self.heartbeat.reload(&options);
         self.options = options;
         self.objects.reload(&self.options.plan);
+        // These are no news to the sources, which would ask the server about them.
+        for change in self.objects.take_changes() {
+            self.tell_planner(change, cx);
+        }
         self.saved_facts.replay();
         self.each_source(planner, |source, shared| source.replay(old, shared, cx));
         cx.effects.push(Effect::Subscribe(self.topics()));

@@ -10,7 +10,7 @@ use crate::names::{self, PatchPair};
 use crate::port::groups::Groups;
 use crate::port::local_vlans::LocalVlans;
 use crate::switch::Interface;
-use crate::{BridgeId, Config, Fact, LocalVlan, Owner, PortName, SwitchPort};
+use crate::{BridgeId, Config, Fact, FirewallDriver, LocalVlan, Owner, PortName, SwitchPort};
 
 #[derive(PartialEq)]
 pub(crate) struct Rejection {
@@ -48,7 +48,10 @@ impl Facts {
             host,
             ..Self::default()
         };
-        facts.vlans.zones.are_ours = facts.config.firewall.owns_zones();
+        // Flows filter a hybrid host's ports that have no Linux bridge.
+        let firewall = &facts.config.firewall;
+        facts.vlans.zones.are_ours =
+            firewall.owns_zones() || firewall.enforcer() == FirewallDriver::Hybrid;
         facts
     }
 
@@ -76,7 +79,7 @@ impl Facts {
                 stale.topics.insert(LocalVlans::free_vlans());
             }
             Fact::Fenced(vlans) => self.vlans.set_fenced(vlans, stale),
-            Fact::ZonesUnused => self.vlans.zones.none_was_used(),
+            Fact::ZonesUnused => (self.vlans.zones).none_was_used(self.vlans.by_vlan.untracked()),
             Fact::ZoneFlushed(vlan) => self.vlans.zone_flushed(vlan, stale),
             Fact::Rejected(owner, reason) => {
                 let is_repeated = self.rejections.untracked().contains_key(&owner);

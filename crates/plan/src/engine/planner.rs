@@ -52,11 +52,13 @@ impl Planner {
         }
     }
 
-    /// A planner for the same host that has no facts yet. Its generations go on from this one's.
+    /// A planner for the same host that has no facts yet, but for which zones are empty. Its
+    /// generations go on from this one's.
     pub fn successor(&self, config: Config) -> Self {
         let mut next = Self::with(self.registry, config, self.facts.host.clone());
         next.generation = self.generation;
         next.facts.vlans.predecessors_last = self.generation;
+        next.facts.vlans.zones.empty = self.facts.vlans.zones.empty.clone();
         next
     }
 

@@ -3,7 +3,7 @@
 //! Before Open vSwitch 3.4 on Linux 6.8, each flush walks the host's whole conntrack table and
 //! stalls ovs-vswitchd meanwhile. So flushes are as few as can be, and made ahead of need.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::LocalVlan;
 use crate::engine::tracked::{Stale, Tracked};
@@ -12,15 +12,16 @@ use crate::engine::tracked::{Stale, Tracked};
 pub(crate) struct Zones {
     /// Otherwise no zone is flushed, or waited for.
     pub are_ours: bool,
-    empty: BTreeSet<LocalVlan>,
+    pub empty: BTreeSet<LocalVlan>,
     /// Given to a network, whose ports stay closed until the flush.
     pub awaited: Tracked<LocalVlan, ()>,
 }
 
 impl Zones {
-    pub fn none_was_used(&mut self) {
+    /// Those that are taken are about to be used.
+    pub fn none_was_used(&mut self, taken: &BTreeMap<LocalVlan, impl Sized>) {
         let all = (1..=LocalVlan::HIGHEST).filter_map(LocalVlan::new);
-        self.empty = all.collect();
+        self.empty = all.filter(|vlan| !taken.contains_key(vlan)).collect();
     }
 
     pub fn is_empty(&self, vlan: LocalVlan) -> bool {

@@ -186,6 +186,11 @@ impl SwitchPort {
         }
     }
 
+    /// Whether ovs-vswitchd has it on the dead VLAN.
+    pub(crate) fn is_dead(&self) -> bool {
+        self.tagging == Tagging::Dead && self.settled
+    }
+
     pub(crate) fn interface(&self) -> Option<Interface> {
         let vif = self.vif()?;
         Some(Interface(vif.id?, self.ofport.valid()?, vif.incarnation))

@@ -6,6 +6,8 @@ pub mod iptables;
 pub mod ovsdb;
 pub mod target;
 
+use std::time::Duration;
+
 use plan::{Fact, Generation, Planner};
 
 use self::flows::Flows;
@@ -73,8 +75,14 @@ impl Targets {
         if !switch.may_refuse(planner.config()) {
             self.flows.step(inputs, cx);
         }
-        for (bridge, lag) in self.flows.check_lags(replica, planner.config(), cx) {
-            self.ovsdb.set_lag(bridge, lag);
+        let lags = self.flows.check_lags(replica, planner.config(), cx);
+        if !lags.is_empty() {
+            for (bridge, lag) in lags {
+                self.ovsdb.set_lag(bridge, lag);
+            }
+            // Ports that need such a bridge are planned again before any tag is sent without it.
+            cx.timer(Duration::ZERO);
+            return;
         }
         let filtered = self.iptables.installed(planned);
         let (everywhere, but_for_lags) = self.flows.installed(replica);

@@ -77,7 +77,7 @@ pub(crate) fn decide<'a>(
         Open => gates.keep_flows.is_some(),
         Held(_) => true,
         // A port that was open keeps its filters until the switch has taken it off its VLAN.
-        _ => vif.record.is_some() && !(switch.tagging == Tagging::Dead && switch.settled),
+        _ => vif.record.is_some() && !switch.is_dead(),
     };
     // Nothing is reported from saved facts, neither up nor down.
     if !matches!(state, Awaiting(_)) && vif.id.is_some_and(|id| view.is_from_saved_facts(id)) {
@@ -165,7 +165,7 @@ fn awaited_uplink(view: &View<'_>, segment_type: &SegmentType) -> Option<Awaited
     (!is_linked(view, uplink)).then(|| Awaited::Link(name.to_owned()))
 }
 
-fn lagging_bridge(view: &View<'_>, segment_type: &SegmentType) -> Option<Awaited> {
+pub(crate) fn lagging_bridge(view: &View<'_>, segment_type: &SegmentType) -> Option<Awaited> {
     let uplink = view.config().uplink(segment_type)?;
     let name = view.config().bridge_name(uplink)?;
     view.lags(uplink).then(|| Awaited::Bridge(name.to_owned()))
@@ -206,7 +206,8 @@ pub(crate) fn plan(port: &PluggedPort<'_>, plan: &mut OwnerPlan) {
             HoldScope::Rules,
             HoldScope::Shared,
         ]),
-        (Removed, _) => want(Row::Absent),
+        // Its flows go with its row, while ovs-vswitchd may still have the port.
+        (Removed, _) if port.switch.is_dead() => want(Row::Absent),
         _ => want(Row::Dead),
     }
     if port.keeps_flows {

@@ -34,6 +34,8 @@ pub(crate) struct Flows {
     /// Connections that match no managed bridge in the database, or not yet.
     unidentified: BTreeMap<ConnectionId, BridgeIdentity>,
     holds: Counts<HoldScope>,
+    /// Each is kept until the integration bridge has the generation that gave it up.
+    lingering_holds: Vec<(Generation, HoldScope)>,
     /// Whether the switch has proved too old for flow monitors.
     unwatched: bool,
     lags: Lags,
@@ -55,6 +57,12 @@ impl Flows {
                 bridge.meters.get_or_insert_default();
             }
             self.bridges.insert(id, bridge);
+        }
+    }
+
+    fn release(&mut self, scope: HoldScope) {
+        if self.holds.remove(scope) {
+            (self.bridges.values_mut()).for_each(|it| it.flows.release(scope));
         }
     }
 
@@ -206,7 +214,10 @@ impl Target for Flows {
     fn replace(
         &mut self,
         &PlanChange {
-            owner, old, new, ..
+            owner,
+            old,
+            new,
+            generation,
         }: &PlanChange<'_>,
     ) {
         if old.flows != new.flows {
@@ -228,17 +239,27 @@ impl Target for Flows {
             self.holds.add(scope);
         }
         for &scope in &old.holds {
-            if self.holds.remove(scope) {
-                self.bridges
-                    .values_mut()
-                    .for_each(|it| it.flows.release(scope));
+            // A closed router can send until the integration bridge has the flow that silences it.
+            if matches!(scope, HoldScope::Routers(_)) {
+                self.lingering_holds.push((generation, scope));
+            } else {
+                self.release(scope);
             }
         }
     }
 
     fn step(&mut self, inputs: Inputs<'_>, cx: &mut StepContext) {
-        for bridge in self.bridges.values_mut() {
-            bridge.step(inputs.planned, &self.holds, cx);
+        loop {
+            for bridge in self.bridges.values_mut() {
+                bridge.step(inputs.planned, &self.holds, cx);
+            }
+            let installed = (self.bridges.get(&BridgeId::Integration)).and_then(|it| it.installed);
+            let ended = (self.lingering_holds).extract_if(.., |it| Some(it.0) <= installed);
+            let ended = Vec::from_iter(ended);
+            if ended.is_empty() {
+                return;
+            }
+            ended.into_iter().for_each(|(_, scope)| self.release(scope));
         }
     }
 

@@ -8,7 +8,9 @@ use std::net::IpAddr;
 
 use model::{MacAddr, Port, SegmentId};
 
+use crate::Tagging;
 use crate::features::prelude::*;
+use crate::port::life_cycle::lagging_bridge;
 
 /// What differs between the two kinds of bridge by which a network leaves the host.
 struct Uplink {
@@ -136,6 +138,18 @@ impl Feature for Dvr {
             return Err(Unbound::Unknown(Awaited::HostMac));
         }
         Ok(())
+    }
+
+    /// A router is silent until it is tagged, which shows that its uplink replaces its MAC. So it
+    /// opens only from the dead VLAN, and only while the tag waits for that bridge's flows.
+    fn gate(&self, view: &View<'_>, bound: &BoundPort<'_>) -> Gate {
+        if !is_router(view.config(), bound.port) || bound.is_open() {
+            return Gate::Open;
+        }
+        if matches!(bound.switch.tagging, Tagging::Access(_)) {
+            return Gate::Wait(Awaited::Tag);
+        }
+        lagging_bridge(view, bound.segment_type).map_or(Gate::Open, Gate::Wait)
     }
 
     /// The shape of the pipeline follows from the configuration alone, so it never waits for the server.

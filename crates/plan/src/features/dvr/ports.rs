@@ -8,9 +8,10 @@ use model::{MacAddr, Port, SegmentType};
 use openflow::eth_type;
 
 use super::{Dvr, Uplink, is_router};
+use crate::Tagging;
 use crate::features::prelude::*;
 use crate::pipeline::icmpv6::ROUTER_ADVERTISEMENT;
-use crate::pipeline::integration::{PACKET_RATE, SWITCHING};
+use crate::pipeline::integration::{ENTRY, PACKET_RATE, SWITCHING};
 
 /// An open port, and the way between it and the other hosts.
 struct Path<'a> {
@@ -45,6 +46,9 @@ impl Dvr {
         } else if let Some(own) = self.host_mac(view) {
             plan.add(bridge, path.leaving_router(own));
             plan.br_int(path.entering_router(own));
+            if bound.switch.tagging != Tagging::Access(path.vlan) {
+                plan.br_int([ENTRY.drop(priority::CLOSED_PORT, from_port(path.ofport))]);
+            }
         }
     }
 

@@ -21,6 +21,8 @@ use crate::support::job::{Batch, Blame, Job};
 pub(crate) struct ServerPortState {
     active: bool,
     bound_here: bool,
+    /// A distributed router's port, which is ACTIVE while any of its hosts has it up.
+    distributed_here: bool,
     /// Its guest is migrating away. Nova would take an up from here for the target's.
     leaving: bool,
     /// The server would sit on a report until it has finished, and then ask for another.
@@ -37,6 +39,8 @@ impl ServerPortState {
         Self {
             active: port.active,
             bound_here,
+            distributed_here: port.device_owner.is_distributed_router_interface()
+                && port.levels.iter().any(|level| level.host == host),
             leaving: port.is_compute() && port.migrating_from() == Some(host),
             being_bound: port.is_being_bound(),
             trusted: port.is_trusted(),
@@ -329,7 +333,7 @@ impl PortStatuses {
         let after = port.place();
 
         let wrongly_active = port.shown.active
-            && port.shown.bound_here
+            && (port.shown.bound_here || port.shown.distributed_here)
             && !port.attachments.is_empty()
             && port.is_closed();
         if wrongly_active || (before.is_some() && after.is_none()) {

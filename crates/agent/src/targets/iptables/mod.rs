@@ -9,7 +9,9 @@ mod requests;
 mod state;
 mod sweeps;
 
-use netfilter::{Edit, Reconciler};
+use std::collections::BTreeSet;
+
+use netfilter::{Device, Edit, Reconciler};
 use plan::{Fact, FirewallDriver, Generation, Owner, Planner};
 
 use self::notices::Notices;
@@ -30,6 +32,8 @@ pub(crate) struct Iptables {
     unchecked: Option<Generation>,
     installed: Generation,
     in_flight: Option<InFlight>,
+    /// Devices whose rules are being removed, and that the planner has been told have none.
+    withdrawn: BTreeSet<Device>,
     batching: Batching,
     access: Access,
     /// When to delete the chains and sets that are no longer used.
@@ -57,6 +61,7 @@ impl Iptables {
             unchecked: None,
             installed: Generation::default(),
             in_flight: None,
+            withdrawn: BTreeSet::new(),
             batching: Batching::Whole,
             access: Access::default(),
             garbage: Backoff::default(),
@@ -122,7 +127,9 @@ impl Target for Iptables {
             self.bridging.clone().err().map(Into::into),
         ));
         for (device, is_filtered) in self.reconciler.snapshot().guarded() {
-            cx.learn(outcomes::device_rules(device, Some(is_filtered)));
+            if !self.withdrawn.contains(&device) {
+                cx.learn(outcomes::device_rules(device, Some(is_filtered)));
+            }
         }
     }
 }

@@ -51,10 +51,16 @@ impl DvrMacs {
             lacks_a_mac |= !known.is_subset(&cast);
             known.extend(&cast);
         }
-        if lacks_a_mac && !self.recheck.is_set() {
-            self.recheck = cx.jittered_timer(RECHECK_SPREAD);
+        if lacks_a_mac {
+            self.recheck_soon(cx);
         }
         self.publish(cx);
+    }
+
+    fn recheck_soon(&mut self, cx: &mut StepContext) {
+        if !self.recheck.is_set() {
+            self.recheck = cx.jittered_timer(RECHECK_SPREAD);
+        }
     }
 
     fn on_answer(&mut self, answer: &Answer, host: &str, cx: &mut StepContext) {
@@ -72,6 +78,10 @@ impl DvrMacs {
             self.listed.get_or_insert_default().extend(macs_of(entries));
             entries.first()
         } else {
+            // A cast that overtook the answer may have told of a removal.
+            if !heard.is_empty() && !macs_of(entries).is_subset(&heard) {
+                self.recheck_soon(cx);
+            }
             self.listed = Some(&macs_of(entries) | &heard);
             // The server's database may spell the host in another case.
             let is_own = |entry: &&HostMac| entry.host == host || Some(entry.mac) == self.own;

@@ -152,7 +152,7 @@ impl<T> Store<T> {
         // Absence leaves the revision, so that a late push cannot bring the resource back.
         let revision = match (&value, &*held) {
             (Known::Absent, Known::Absent) => seen.revision,
-            (Known::Absent, Known::Unknown) => 0,
+            (Known::Absent, Known::Unknown) => self.recent.get(&id).map_or(0, |it| it.revision),
             (Known::Absent, _) => DELETED,
             _ => revision,
         };

@@ -215,12 +215,17 @@ pub fn tunnels(world: &World) -> Result<(), String> {
                 )?;
                 continue;
             };
+            let outcome = if world.setup.answers_arp() {
+                [Exit::Answer(to.mac_bits())].into()
+            } else {
+                flood.clone()
+            };
             expect(
                 Content::Arp {
                     asking: to.address,
                     tag: None,
                 },
-                [Exit::Answer(to.mac_bits())].into(),
+                outcome,
             )?;
             let (unicast, exit) = (
                 Content::Tcp {
@@ -248,10 +253,6 @@ pub fn statuses(world: &World) -> Result<(), String> {
         let forwards = prober.guests.contains_key(&port.number) && is_open_here(port);
         // No pull finds a router's port by its host, so it stays up if it went while no agent ran.
         if port.is_router && !prober.guests.contains_key(&port.number) {
-            continue;
-        }
-        // A known fault of the agent: it does not report a router down that it finds closed.
-        if port.is_router && !forwards {
             continue;
         }
         if port.active != forwards && !(forwards && port.is_leaving()) {

@@ -10,7 +10,9 @@ mod models;
 mod policy;
 mod probe;
 mod qos;
+mod races;
 mod regressions;
+mod reloads;
 mod routing;
 mod stampede;
 mod statuses;
@@ -74,6 +76,7 @@ fn the_invariants_hold_through_random_use_and_faults() {
             qos::EXERCISES,
             trunks::EXERCISES,
             routing::EXERCISES,
+            reloads::EXERCISES,
             converged::IPV6_EXERCISES,
         ]
         .concat(),

@@ -179,7 +179,7 @@ fn edit_row(world: &mut World, rows: Vec<Uuid>, column: &str, value: Option<Atom
 
 /// Meters, rows and what a frame meets are as the server's present data says, with none left over.
 pub fn check(world: &World) -> Result<(), String> {
-    if !world.setup.features.qos {
+    if !world.setup.options.plan.has_qos() {
         return Ok(());
     }
     let prober = Prober::new(world, &world.switch);
@@ -226,7 +226,7 @@ fn meters(world: &World, limits: impl IntoIterator<Item = Limits>) -> Vec<Meter>
     let mut meters = Vec::new();
     for Limits { bandwidth, packets } in limits {
         meters.extend(packets.map(|limit| meter(MeterUnit::Packets, 1000, limit)));
-        if world.setup.features.meter_bandwidth {
+        if world.setup.options.plan.qos_meter_bandwidth {
             meters.extend(bandwidth.map(|limit| meter(MeterUnit::Kilobits, 1, limit)));
         }
     }
@@ -255,7 +255,7 @@ fn check_rows(prober: &Prober<'_>, policies: &BTreeMap<u64, QosPolicy>) -> Resul
     let (mut ingress_queues, mut minimums) = (0, Vec::new());
     for (number, (_, port)) in &prober.guests {
         let mut policy = policies.get(number).copied().unwrap_or_default();
-        if world.setup.features.meter_bandwidth {
+        if world.setup.options.plan.qos_meter_bandwidth {
             policy.egress.bandwidth = None;
             policy.ingress.bandwidth = None;
         }

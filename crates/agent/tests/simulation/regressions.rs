@@ -152,3 +152,59 @@ fn an_older_table_that_overtakes_the_one_asked_for_loses_no_entry() {
     assert_eq!(older, None, "no table was asked for");
     assert_eq!(converged::tunnels(&world), Ok(()));
 }
+
+#[test]
+fn a_port_that_flows_filter_on_a_hybrid_host_gets_a_zone_without_anothers_connections() {
+    let mut world = World::with_one_guest(1, Setup::new(Driver::Hybrid, true));
+    let mut watch = Watch::default();
+    world.kill_agent();
+    // As an earlier agent's networks left them.
+    world.switch.zones.extend((2..20).map(|zone| (zone, 2)));
+    world.start_agent();
+    watch.start_over(&mut world);
+    world.boot(3, 1);
+    watch.run(&mut world, A_WHILE);
+    assert!(Prober::new(&world, &world.switch).has_flow_filter(3));
+    assert_eq!(converged::traffic(&world), Ok(()));
+}
+
+#[test]
+fn a_zone_that_was_given_out_before_the_first_dump_after_a_boot_is_flushed_before_its_next_use() {
+    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true));
+    for (number, network) in [(2, 2), (3, 1)] {
+        world.boot(number, network);
+        world.run(A_WHILE);
+    }
+    world.lose_power();
+    world.outage(Service::OpenFlow, A_WHILE);
+    for number in [0, 2, 3] {
+        world.set_device(number, true);
+    }
+    world.start_switch();
+    world.start_agent();
+    world.run(2 * A_WHILE);
+    world.switch.zones.extend([(2, 2), (3, 1)]);
+    world.unplug(2);
+    world.unplug(3);
+    world.run(A_WHILE);
+
+    let mut watch = Watch::default();
+    watch.start_over(&mut world);
+    world.boot(4, 2);
+    watch.run(&mut world, A_WHILE);
+    assert_eq!(converged::traffic(&world), Ok(()));
+}
+
+#[test]
+fn a_late_push_does_not_revive_a_port_that_was_deleted_before_it_was_plugged() {
+    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true));
+    (world.server).create_port(Port::new(2, 0, [10, 0, 0, 3].into(), HERE));
+    let late = world.server.outbox.clone();
+    world.server.edit_port(2, |port| port.deleted = true);
+    world.run(A_WHILE);
+    world.plug(2, true);
+    world.run(A_WHILE);
+    world.server.outbox.extend(late);
+    world.run(A_WHILE);
+    assert_eq!(converged::traffic(&world), Ok(()));
+}

@@ -10,7 +10,7 @@ use crate::probe::Prober;
 use crate::users::{self, Deed};
 use crate::watch::{self, Watch, fail};
 use crate::world::{Driver, Features, Service, Setup, Weather, World};
-use crate::{converged, faults, qos, routing, trunks};
+use crate::{converged, faults, qos, reloads, routing, trunks};
 
 const SPELLS: usize = 4;
 /// Outages end, a lost call times out and is made again, and a resync follows.
@@ -55,6 +55,9 @@ pub fn run(seed: u64) -> Outcome {
     settle(&mut world, &mut watch);
     disturb_a_quiet_host(&mut world, &mut watch);
     for _ in 0..SPELLS {
+        if world.chance(0.5) {
+            reload_at_random_moments(&mut world);
+        }
         if world.chance(0.2) {
             reboot_without_broker(&mut world, &mut watch);
         } else {
@@ -99,7 +102,17 @@ fn world(seed: u64) -> World {
     // Segmentation ids are low, so that one mistaken for a local VLAN leads somewhere.
     let mut server = Server::new(&[SegmentType::Vlan(2), SegmentType::Vxlan(1), third]);
     server.cloud.endpoints.extend(users::OTHER_HOSTS);
-    World::new(rng.u64(..), setup, server)
+    let mut world = World::new(rng.u64(..), setup, server);
+    world.database.add_bridge(reloads::SPARE_BRIDGE);
+    world.reconfigure();
+    world
+}
+
+fn reload_at_random_moments(world: &mut World) {
+    for _ in 0..4 {
+        let delay = world.up_to(60_000);
+        world.after(delay, reloads::unchanged);
+    }
 }
 
 /// In a storm, the next event often puts right what the agent has missed. Here none follows.
@@ -147,6 +160,7 @@ fn storm(world: &mut World, watch: &mut Watch) {
         (users::OTHER_DEEDS, 0.5),
         (faults::FAULTS, 0.3),
         (faults::MEDDLING, meddling),
+        (reloads::DEEDS, 0.25),
     ];
     let features = world.setup.features;
     if features.qos {

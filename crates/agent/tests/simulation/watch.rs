@@ -9,7 +9,7 @@ use crate::models::switch::{Switch, Vlans};
 use crate::policy::Policy;
 use crate::probe::{ANNOUNCEMENT, Content, Exit, Origin, Probe, Prober};
 use crate::steady::Steady;
-use crate::world::{Driver, INTEGRATION, Record, TUNNELS, World};
+use crate::world::{INTEGRATION, Record, TUNNELS, World};
 
 #[derive(Default)]
 pub struct Watch {
@@ -30,6 +30,7 @@ impl Watch {
         self.allowed = Policy::of(&world.server.cloud);
         self.steady = Steady::of(world);
         self.revoked.clear();
+        world.server.versions = Some(Vec::new());
         world.record = Record::default();
         let ports = world
             .switch
@@ -86,7 +87,6 @@ impl Watch {
                 };
                 if let Some(objection) = objection.or_else(again)
                     && !matches!(exit, Exit::Guest(number) if exposed.contains(&number) || cannot_be_spared(number))
-                    && !is_opened_early(&prober, exit)
                     && !is_the_hands_doing(world, probe, exit, objection)
                 {
                     fail(
@@ -96,10 +96,7 @@ impl Watch {
                 }
             }
             learned.extend(journey.learned);
-            // Only the native firewall flushes zones.
-            let is_clean = world.setup.driver == Driver::Native
-                && world.record.meddling.flows.is_empty()
-                && exposed.is_empty();
+            let is_clean = world.record.meddling.flows.is_empty() && exposed.is_empty();
             if let Some(network) = prober
                 .network_of(&self.allowed, probe.origin)
                 .filter(|_| is_clean)
@@ -196,36 +193,8 @@ fn exposed(prober: &Prober<'_>) -> Vec<u64> {
         port.vlans == Vlans::Trunk(Vec::new())
             || (port.came_exposed && !world.answered_for.contains(&port.serial))
             || world.record.meddling.retagged.contains(number)
-            || is_being_removed(prober, **number)
-            || is_back_before_its_rules(prober, **number)
     });
     exposed.map(|(&number, _)| number).collect()
-}
-
-/// A known fault of the agent: it deletes a trunk's end on br-int while that is on its VLAN, and then
-/// the end's flows, without waiting for ovs-vswitchd.
-fn is_being_removed(prober: &Prober<'_>, number: u64) -> bool {
-    let name = &prober.guests[&number].1.name;
-    prober.trunked.contains_key(&number) && prober.world.database.find("Port", name).is_none()
-}
-
-/// A known fault of the agent: a router forwards once br-int has its flows, even on the dead VLAN.
-/// The uplink's bridge may get the flow that replaces its MAC later, or be taking no flows.
-fn is_opened_early(prober: &Prober<'_>, exit: Exit) -> bool {
-    let Exit::RouterMac(router) = exit else {
-        return false;
-    };
-    let (_, port) = prober.guests[&router];
-    port.has_old_tag || port.vlans == Vlans::Trunk(vec![4095]) || prober.world.record.writes_failed
-}
-
-/// A known fault of the agent: a hybrid port that comes back while iptables is removing its rules
-/// counts as filtered, and gets the flows that forward for it on the dead VLAN.
-fn is_back_before_its_rules(prober: &Prober<'_>, number: u64) -> bool {
-    let (_, port) = prober.guests[&number];
-    port.name.starts_with("qvo")
-        && port.vlans == Vlans::Trunk(vec![4095])
-        && prober.world.record.unplugged.contains(&number)
 }
 
 fn announce<'a>(prober: &Prober<'a>, number: u64) -> (Vec<Exit>, Journey<'a>) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use model::Uuid;
+use model::{TunnelType, Uuid};
 use neutron::api::{Filter, Request};
 use neutron::trunk::Status;
 use neutron::{Notification, ResourceType, topics};
@@ -245,6 +245,10 @@ impl Server {
                     .for_each(|id| self.report(id.0, true, *refresh_tunnels));
                 down.iter().for_each(|id| self.report(id.0, false, false));
                 json!({"failed_devices_up": [], "failed_devices_down": []})
+            }
+            // No other host has another type of tunnel.
+            Request::TunnelSync { kind, .. } if *kind != TunnelType::Vxlan => {
+                json!({"tunnels": []})
             }
             Request::TunnelSync { .. } => {
                 self.set_endpoint(HERE, true);

@@ -90,7 +90,6 @@ impl World {
         self.guests.remove(&name);
         self.switch.devices.remove(&name);
         self.database.delete("Port", &name);
-        self.record.unplugged.insert(number);
         self.record.replugged.insert(number);
         self.database_changed();
         if let Some(trunk) = self.server.cloud.trunks.get(&number) {

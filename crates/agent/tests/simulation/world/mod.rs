@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use disk::Disk;
 use openflow::{FlowKey, InstalledFlow};
 use process::Process;
-pub use setup::{Driver, Features, Setup};
+pub use setup::{Driver, Features, Setup, qos_extension};
 
 use crate::models::cloud::{HERE, Host, Port, Remote, Rule, SegmentType};
 use crate::models::database::Database;
@@ -106,8 +106,6 @@ pub struct Record {
     /// The switch, or this guest, was taken from under the agent, which hears of that late.
     pub switch_upset: bool,
     pub replugged: BTreeSet<u64>,
-    /// Those of them whose rows were deleted.
-    pub unplugged: BTreeSet<u64>,
     /// The switch or iptables has refused something.
     pub writes_failed: bool,
     pub meddling: Meddling,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use agent::{Agent, CallId, Effect, Event, NetfilterEvent, Options, StepContext};
 
-use super::{Driver, Link, World};
+use super::{Driver, Link, Setup, World};
 use crate::models::database::Database;
 
 pub struct Process {
@@ -68,6 +68,20 @@ impl World {
         }
         self.step_by(self.now);
         self.connect_soon();
+    }
+
+    /// Returns whether an agent runs and takes the options. If so, later agents start with them.
+    pub fn reload(&mut self, setup: Setup) -> bool {
+        let Some(process) = &mut self.process else {
+            return false;
+        };
+        let outcome = process.agent.reload(Options::clone(&setup.options));
+        tracing::info!("the agent reloads: {outcome:?}");
+        if outcome.is_ok() {
+            self.setup = setup;
+            self.step_by(self.now);
+        }
+        outcome.is_ok()
     }
 
     /// Gives the agent its last step, as SIGTERM does.

@@ -51,6 +51,10 @@ impl Setup {
         }
     }
 
+    pub fn answers_arp(&self) -> bool {
+        (self.options.plan.tunnels.as_ref()).is_some_and(|it| it.arp_responder)
+    }
+
     pub fn with(mut self, edit: impl FnOnce(&mut Options)) -> Self {
         edit(Rc::make_mut(&mut self.options));
         self

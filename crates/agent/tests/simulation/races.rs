@@ -1,0 +1,166 @@
+//! Faults that only some orders of events show. Each story is told under many seeds, with slow links.
+
+use std::time::Duration;
+
+use crate::models::cloud::{HERE, Host, Port};
+use crate::watch::Watch;
+use crate::world::{BridgeDefect, Driver, Features, Setup, World};
+use crate::{converged, routing};
+
+const A_WHILE: Duration = Duration::from_secs(30);
+const PROVIDER: usize = 2;
+const ROUTER: u64 = 4;
+
+/// `story` starts on a copy of `host` with an agent of its own, and must end converged.
+fn in_many_orders(host: &World, story: impl Fn(&mut World, &mut Watch)) {
+    for seed in 0..40 {
+        println!("seed {seed}");
+        let (mut world, mut watch) = (host.without_agent(), Watch::default());
+        world.rng.seed(seed);
+        world.start_agent();
+        world.run(A_WHILE);
+        world.answered_for.clone_from(&host.answered_for);
+        watch.start_over(&mut world);
+        world.weather.slow = 0.5;
+        story(&mut world, &mut watch);
+        watch.run(&mut world, A_WHILE);
+        world.weather.slow = 0.0;
+        watch.run(&mut world, 2 * A_WHILE);
+        assert_eq!(converged::traffic(&world), Ok(()));
+    }
+}
+
+#[test]
+fn a_removed_subport_keeps_its_filters_until_it_is_off_its_vlan() {
+    let mut host = World::with_one_guest(1, Setup::new(Driver::Native, true));
+    (host.server).create_port(Port::new(2, 0, [10, 0, 0, 3].into(), HERE));
+    host.server.create_port(Port {
+        is_subport: true,
+        host: None,
+        ..Port::new(3, 0, [10, 0, 0, 4].into(), HERE)
+    });
+    host.server.create_trunk(2);
+    host.server.add_subport(2, 3, 100);
+    host.plug(2, true);
+    host.run(A_WHILE);
+    assert!(host.server.cloud.ports[&3].active);
+    in_many_orders(&host, |world, _| {
+        world.server.remove_subport(2, 3);
+        world.record.replugged.insert(3);
+    });
+}
+
+#[test]
+fn a_hybrid_port_that_returns_while_its_rules_are_removed_waits_for_new_ones() {
+    let mut host = World::with_one_guest(1, Setup::new(Driver::Hybrid, true));
+    // Flows filter this one, and so switch the network even for a port on the dead VLAN.
+    host.boot(3, 0);
+    host.run(A_WHILE);
+    in_many_orders(&host, |world, watch| {
+        for _ in 0..8 {
+            world.unplug(0);
+            let pause = world.up_to(3000);
+            watch.run(world, pause);
+            world.plug(0, true);
+            watch.run(world, A_WHILE);
+        }
+    });
+}
+
+/// A guest and a router are on the network. The router is not plugged.
+fn routed_host(network: usize) -> World {
+    let features = Features {
+        distributed_routing: true,
+        ..Features::default()
+    };
+    let setup = Setup::with_features(Driver::Native, true, features);
+    let mut world = World::with_one_guest(1, setup);
+    world.boot(2, network);
+    world.server.create_port(Port {
+        is_guest: false,
+        is_router: true,
+        port_security: false,
+        ..Port::new(ROUTER, network, [10, 0, 0, 9].into(), HERE)
+    });
+    world.run(A_WHILE);
+    world
+}
+
+#[test]
+fn a_routers_mac_stays_on_the_host_while_its_port_opens() {
+    for network in [0, PROVIDER] {
+        in_many_orders(&routed_host(network), |world, _| world.plug(ROUTER, true));
+    }
+}
+
+#[test]
+fn a_routers_mac_stays_on_the_host_while_its_port_closes() {
+    for network in [0, PROVIDER] {
+        let mut host = routed_host(network);
+        host.plug(ROUTER, true);
+        host.run(A_WHILE);
+        in_many_orders(&host, |world, watch| {
+            // So that the integration bridge may be busy with another bundle.
+            world.server.edit_port(2, |port| port.groups.clear());
+            let pause = world.up_to(100);
+            watch.run(world, pause);
+            world.server.edit_port(ROUTER, |port| port.admin_up = false);
+        });
+    }
+}
+
+#[test]
+fn a_router_stays_closed_while_its_physical_bridge_takes_no_flows() {
+    for defect in [BridgeDefect::DoesNotConnect, BridgeDefect::RejectsFlows] {
+        in_many_orders(&routed_host(PROVIDER), |world, watch| {
+            world.set_bridge_defect(Some(defect));
+            let pause = world.up_to(10_000);
+            watch.run(world, pause);
+            world.plug(ROUTER, true);
+            watch.run(world, A_WHILE);
+            world.set_bridge_defect(None);
+        });
+    }
+}
+
+#[test]
+fn a_router_that_was_closed_while_no_agent_ran_is_reported_down() {
+    let mut world = routed_host(0);
+    world.plug(ROUTER, true);
+    world.run(A_WHILE);
+    for admin_up in [true, false] {
+        world.kill_agent();
+        (world.server).edit_port(ROUTER, |port| port.admin_up = admin_up);
+        world.record.reported.clear();
+        world.start_agent();
+        world.run(A_WHILE);
+        let downs = (world.record.reported.iter()).filter(|it| **it == (ROUTER, false));
+        assert_eq!(downs.count(), usize::from(!admin_up));
+        assert_eq!(world.server.cloud.ports[&ROUTER].active, admin_up);
+    }
+}
+
+#[test]
+fn a_hosts_mac_goes_though_its_removal_overtakes_the_first_list() {
+    let mut host = routed_host(0);
+    host.server.set_host_mac(Host(2), true);
+    host.server.edit_port(2, |port| port.port_security = false);
+    host.plug(ROUTER, true);
+    host.run(A_WHILE);
+    for seed in 0..100 {
+        let mut world = host.without_agent();
+        world.rng.seed(seed);
+        world.weather.slow = 0.5;
+        world.start_agent();
+        world.run_watched(A_WHILE, |world| {
+            let mut calls = std::mem::take(&mut world.record.calls).into_iter();
+            if calls.any(|(_, method)| method == "get_dvr_mac_address_list") {
+                let delay = world.up_to(1000);
+                world.after(delay, |world| world.server.set_host_mac(Host(2), false));
+            }
+        });
+        world.run(A_WHILE);
+        assert!(!world.server.cloud.routing_hosts.contains(&Host(2)));
+        assert_eq!(routing::check(&world), Ok(()), "seed {seed}");
+    }
+}

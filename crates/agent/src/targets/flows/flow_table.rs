@@ -237,7 +237,8 @@ impl FlowTable {
             });
         }
         // No delete picks out learned flows alone, so our own on the VLAN are sent again.
-        let recycled = std::mem::take(&mut self.recycled);
+        let mut recycled = std::mem::take(&mut self.recycled);
+        recycled.extend((self.dirty.iter()).filter_map(|key| self.vlan_given_up(key, &is_held)));
         let swept = |key: &FlowKey| {
             let vlan = key.matches.get_vlan().and_then(LocalVlan::new);
             key.table == tunnel::UNICAST && vlan.is_some_and(|vlan| recycled.contains(&vlan))
@@ -285,6 +286,24 @@ impl FlowTable {
         }
         changes.extend(additions);
         changes
+    }
+
+    /// The VLAN that a tunnel's key is about to be no longer translated to. The planner does not
+    /// know of it, if it was an earlier agent's.
+    fn vlan_given_up(
+        &self,
+        key: &FlowKey,
+        is_held: impl Fn(HoldScope) -> bool,
+    ) -> Option<LocalVlan> {
+        key.matches.get_exact(Field::TunnelId)?;
+        let vlan_of =
+            |actions: &[Action]| LocalVlan::new(actions.iter().find_map(Action::vlan_set)?);
+        let vlan = vlan_of(&self.installed.get(key)?.actions)?;
+        let stays = match self.wanted.get(key).first() {
+            Some((_, actions)) => vlan_of(actions) == Some(vlan),
+            None => is_held(HoldScope::Vlan(vlan)),
+        };
+        (!stays).then_some(vlan)
     }
 
     /// What must stay of an installed flow for the sake of a held scope: all of a flow that nobody

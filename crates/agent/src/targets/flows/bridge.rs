@@ -261,7 +261,7 @@ impl Bridge {
             reason == DumpReason::Reconnection && flows.iter().all(|flow| flow.cookie != COOKIE);
         if let Some(meters) = &mut self.meters {
             meters.read_now();
-            if reason == DumpReason::Start {
+            if !meters.has_inherited {
                 meters.inherit(&flows);
             }
         }
@@ -288,7 +288,8 @@ impl Bridge {
             Activity::BackingOff(timer) if timer.has_expired(cx) => {}
             _ => return,
         }
-        if self.inspection.fire(cx) {
+        let has_new_meters = self.meters.as_ref().is_some_and(|it| !it.has_inherited);
+        if self.inspection.fire(cx) || has_new_meters {
             *activity = Activity::Dumping(DumpReason::Inspection);
             return cx.effects.push(Effect::Dump(*connection));
         }

@@ -30,6 +30,7 @@ pub(super) struct Meters {
     surplus: BTreeSet<MeterId>,
     /// Until the first read: the meters of flows that are no agent's.
     foreign: Option<BTreeSet<MeterId>>,
+    pub has_inherited: bool,
     sent: Vec<MeterMod>,
     /// What the switch refused. It is tried again after the next plain read, not in a loop.
     refused: BTreeSet<MeterId>,
@@ -64,13 +65,14 @@ impl Meters {
         }
     }
 
-    /// Takes in the flows that the bridge had at start. The next read hands us the meters that an
-    /// earlier agent left, which are all but those of other people's flows.
+    /// Takes in the bridge's flows when `qos` first comes on. The next read hands us the
+    /// meters that an earlier agent left, which are all but those of other people's flows.
     pub fn inherit(&mut self, flows: &[InstalledFlow]) {
         let foreign = (flows.iter())
             .filter(|found| !pipeline::is_managed(BridgeId::Integration, found))
             .filter_map(|found| meter_of(&found.flow.actions));
         self.foreign = Some(foreign.collect());
+        self.has_inherited = true;
     }
 
     /// Flows that have gone may have gone with their meter.

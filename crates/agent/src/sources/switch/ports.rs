@@ -120,8 +120,17 @@ impl SwitchPorts {
             .extract_if(.., |_, awaited| applied >= requested.min(*awaited));
         changed.extend(settled.map(|(name, _)| name));
         for name in &changed {
-            self.publish(name, config, cx);
+            if !self.is_vanishing_link(name) {
+                self.publish(name, config, cx);
+            }
         }
+    }
+
+    /// A deleted link keeps the flow that drops its frames for as long as ovs-vswitchd may have it.
+    fn is_vanishing_link(&self, name: &str) -> bool {
+        (plan::far_end(name).is_some() || name.starts_with("patch-"))
+            && self.replica.port_named(name).is_none()
+            && self.unsettled.contains_key(name)
     }
 
     /// Publishes every port anew, each as inherited, as a restart would find it.

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use crate::models::cloud::{HERE, Host, Port};
+use agent::Options;
+
+use crate::models::cloud::{HERE, Host, Port, SegmentType};
 use crate::watch::Watch;
 use crate::world::{BridgeDefect, Driver, Features, Setup, World};
 use crate::{converged, routing};
@@ -110,6 +112,23 @@ fn a_routers_mac_stays_on_the_host_while_its_port_closes() {
 }
 
 #[test]
+fn a_router_whose_flows_the_uplink_rejects_is_silenced_before_the_rest_go_in() {
+    let mut host = routed_host(PROVIDER);
+    host.plug(ROUTER, true);
+    host.run(A_WHILE);
+    in_many_orders(&host, |world, watch| {
+        for _ in 0..5 {
+            world.weather.rejected_bundles = 0.5;
+            world.stop_switch();
+            world.start_switch();
+            watch.run(world, A_WHILE / 3);
+            world.weather.rejected_bundles = 0.0;
+            watch.run(world, 4 * A_WHILE);
+        }
+    });
+}
+
+#[test]
 fn a_router_stays_closed_while_its_physical_bridge_takes_no_flows() {
     for defect in [BridgeDefect::DoesNotConnect, BridgeDefect::RejectsFlows] {
         in_many_orders(&routed_host(PROVIDER), |world, watch| {
@@ -163,4 +182,54 @@ fn a_hosts_mac_goes_though_its_removal_overtakes_the_first_list() {
         assert!(!world.server.cloud.routing_hosts.contains(&Host(2)));
         assert_eq!(routing::check(&world), Ok(()), "seed {seed}");
     }
+}
+
+#[test]
+fn what_an_earlier_agents_tunnels_learned_goes_before_its_vlan_is_given_out() {
+    let mut host = World::with_one_guest(1, Setup::new(Driver::Noop, false));
+    (host.server).create_port(Port::new(6, PROVIDER, [10, 0, 0, 7].into(), Host(2)));
+    in_many_orders(&host, |world, watch| {
+        // The probes teach the tunnel bridge where port 1 is.
+        world.record.changed = true;
+        watch.run(world, Duration::ZERO);
+        world.kill_agent();
+        world.unplug(0);
+        world.plug(1, true);
+        world.boot(2, PROVIDER);
+        world.start_agent();
+    });
+}
+
+/// Reloads with `edit` and then without it. Only the ports in `cut_off` may lose traffic.
+fn reloaded_and_back(edit: fn(&mut Options), cut_off: &[u64]) {
+    for (driver, l2_population) in [(Driver::Native, true), (Driver::Hybrid, false)] {
+        let mut host = World::with_one_guest(1, Setup::new(driver, l2_population));
+        // Its segmentation id is a local VLAN too.
+        host.server.set_carrier(PROVIDER, SegmentType::Vlan(1));
+        host.boot(2, PROVIDER);
+        host.server.create_port(Port {
+            groups: [1].into(),
+            active: true,
+            ..Port::new(3, PROVIDER, [10, 0, 0, 4].into(), Host(2))
+        });
+        host.run(A_WHILE);
+        in_many_orders(&host, |world, watch| {
+            let before = world.setup.clone();
+            world.record.replugged.extend(cut_off);
+            assert!(world.reload(before.clone().with(edit)));
+            let pause = world.up_to(30_000);
+            watch.run(world, pause);
+            assert!(world.reload(before));
+        });
+    }
+}
+
+#[test]
+fn a_reload_that_unmaps_a_bridge_cuts_off_only_its_networks() {
+    reloaded_and_back(|it| it.plan.bridge_mappings.clear(), &[2]);
+}
+
+#[test]
+fn a_reload_without_tunnels_cuts_off_only_their_networks() {
+    reloaded_and_back(|it| it.plan.tunnels = None, &[0]);
 }

@@ -8,7 +8,7 @@ use plan::Config;
 
 use crate::users::Deed;
 use crate::watch::Watch;
-use crate::world::{Driver, Features, Setup, World, qos_extension};
+use crate::world::{Driver, Features, INTEGRATION, Setup, World, qos_extension};
 use crate::{converged, qos, routing, trunks};
 
 pub const EXERCISES: &[&str] = &[
@@ -165,4 +165,21 @@ fn a_reload_without_qos_removes_its_meters_and_queues() {
         assert_eq!(qos::check(&world), Ok(()), "seed {seed}");
         assert_eq!(converged::fresh_agent_writes_nothing(&world), Ok(()));
     }
+}
+
+#[test]
+fn a_reload_that_turns_qos_on_takes_over_an_earlier_agents_meters() {
+    let (mut world, mut watch) = quiet_host(0, Driver::Native, true);
+    world.kill_agent();
+    world.setup = (world.setup.clone()).with(|it| it.plan.extensions.clear());
+    // Its meters are no longer wanted.
+    for number in Vec::from_iter(world.guests.values().copied()) {
+        world.unplug(number);
+    }
+    world.start_agent();
+    watch.run(&mut world, A_WHILE);
+    assert!(!world.switch.bridges[INTEGRATION].meters.is_empty());
+    toggle_qos(&mut world);
+    watch.run(&mut world, A_WHILE);
+    assert_eq!(qos::check(&world), Ok(()));
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::models::cloud::{HERE, SegmentType};
 use crate::models::server::Server;
 use crate::policy::Policy;
-use crate::probe::Prober;
+use crate::probe::{Origin, Probe, Prober};
 use crate::users::{self, Deed};
 use crate::watch::{self, Watch, fail};
 use crate::world::{Driver, Features, Service, Setup, Weather, World};
@@ -201,7 +201,11 @@ fn reboot_without_broker(world: &mut World, watch: &mut Watch) {
     );
     let after = watch::passing(world);
     let stopped = before.difference(&after).copied();
+    // A tunnel goes with its host's last port, which revokes nothing.
+    let has_its_way_in =
+        |probe: Probe| matches!(probe.origin, Origin::Guest(_)) || prober.can_enter(probe);
     watch.revoked = stopped
+        .filter(|&(probe, _)| has_its_way_in(probe))
         .filter(|&(probe, exit)| prober.objection(&policy, probe, exit).is_some())
         .collect();
 

@@ -117,6 +117,8 @@ fn add_subport(world: &mut World) {
         .choice(Vec::from_iter(cloud.ports.values().filter(is_spare)));
     let number = if let Some(&Port { number, .. }) = spare {
         world.exercise("a subport that is added again");
+        // It may have been running on another host.
+        world.record.replugged.insert(number);
         number
     } else if let Some(port) = users::draft_any_port(world) {
         let number = port.number;

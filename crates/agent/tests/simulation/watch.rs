@@ -108,7 +108,13 @@ impl Watch {
                         .get(zone)
                         .is_some_and(|other| *other != network)
                 };
-                if let Some(zone) = journey.tracked.iter().find(is_anothers) {
+                // A flood is looked up for ports that still wait for the flush, and then dropped.
+                let is_in_use = |zone: &&u16| {
+                    let mut ports = prober.guests.values();
+                    journey.committed.contains(zone)
+                        || ports.any(|(_, port)| port.vlans == Vlans::Access(**zone))
+                };
+                if let Some(zone) = journey.tracked.iter().filter(is_anothers).find(is_in_use) {
                     fail(
                         world,
                         format!(

@@ -177,6 +177,12 @@ impl History {
                 | PortState::Awaiting(Awaited::LocalVlan | Awaited::ConntrackZone | Awaited::Filters),
                 [Row::Dead],
             ) => "closed",
+            (PortState::Awaiting(Awaited::Tag), [Row::Dead]) if !was_left_forwarding => {
+                let known = &self.ports[&port.vif().unwrap().id.unwrap()];
+                let owner = &known.value().unwrap().device_owner;
+                assert!(owner.is_distributed_router_interface(), "{port:?}");
+                "closed"
+            }
             (PortState::Closed(plan::DownReason::LeftTrunk), [Row::Absent]) => "left its trunk",
             _ => panic!("{port:?} has the plan {plan:?}"),
         }

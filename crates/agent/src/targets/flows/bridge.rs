@@ -60,6 +60,9 @@ pub(super) struct Bridge {
     pub installed: Option<Generation>,
     /// It has refused a flow that it cannot do without, and taken no bundle since.
     rejects: bool,
+    /// It has refused a port's flow, and gets no others until the integration bridge has closed that
+    /// port: the flow may be what hides a router's MAC.
+    pub awaits_closing: bool,
 }
 
 impl Bridge {
@@ -74,6 +77,7 @@ impl Bridge {
             inspection: Timer::default(),
             installed: None,
             rejects: false,
+            awaits_closing: false,
         }
     }
 
@@ -208,6 +212,8 @@ impl Bridge {
             return;
         }
         if let Some(owner) = self.blame(change, &reason) {
+            self.awaits_closing =
+                self.id != BridgeId::Integration && matches!(owner, Owner::Port(_));
             cx.learn(Fact::Rejected(owner, Some(reason.into())));
         } else if let Some((_, activity)) = &mut self.connection {
             self.rejects = true;

@@ -250,10 +250,17 @@ impl Target for Flows {
 
     fn step(&mut self, inputs: Inputs<'_>, cx: &mut StepContext) {
         loop {
-            for bridge in self.bridges.values_mut() {
-                bridge.step(inputs.planned, &self.holds, cx);
+            // The integration bridge is the first.
+            let mut installed = None;
+            for (&id, bridge) in &mut self.bridges {
+                bridge.awaits_closing &= installed != Some(inputs.planned);
+                if !bridge.awaits_closing {
+                    bridge.step(inputs.planned, &self.holds, cx);
+                }
+                if id == BridgeId::Integration {
+                    installed = bridge.installed;
+                }
             }
-            let installed = (self.bridges.get(&BridgeId::Integration)).and_then(|it| it.installed);
             let ended = (self.lingering_holds).extract_if(.., |it| Some(it.0) <= installed);
             let ended = Vec::from_iter(ended);
             if ended.is_empty() {

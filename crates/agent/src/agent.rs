@@ -105,9 +105,8 @@ impl Agent {
             tracing::warn!("The pause is over; repairs are on again");
         }
         // A tag on its way to OVSDB would be a VLAN that the new planner does not know to be taken.
-        if !self.targets.ovsdb.is_busy()
-            && let Some(options) = self.next_options.take()
-        {
+        let is_ready = |_: &mut _| !self.targets.ovsdb.is_busy() && self.switch.can_replay();
+        if let Some(options) = self.next_options.take_if(is_ready) {
             self.rebuild(options, cx);
         }
         self.rejections.step(cx);

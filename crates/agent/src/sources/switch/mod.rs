@@ -234,6 +234,11 @@ impl Switch {
         }
     }
 
+    /// Not while ovs-vswitchd may have a link that is no longer in the database.
+    pub fn can_replay(&self) -> bool {
+        !self.ports.has_vanishing_link()
+    }
+
     /// Gives a new planner the switch as a restart would find it.
     pub fn replay(&mut self, flows: &Flows, config: &Config, cx: &mut StepContext) {
         self.ports.replay(config, cx);

@@ -133,6 +133,10 @@ impl SwitchPorts {
             && self.unsettled.contains_key(name)
     }
 
+    pub fn has_vanishing_link(&self) -> bool {
+        (self.unsettled.keys()).any(|name| self.is_vanishing_link(name))
+    }
+
     /// Publishes every port anew, each as inherited, as a restart would find it.
     pub fn replay(&mut self, config: &Config, cx: &mut StepContext) {
         self.inherit_ports();

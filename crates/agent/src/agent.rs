@@ -205,6 +205,7 @@ impl Agent {
         let before = self.generation;
         loop {
             self.server.publish(&self.planner, cx);
+            self.targets.iptables.publish(cx);
             self.learn(cx);
             let revision = self.planner.replan();
             if revision.plans.is_empty() {

@@ -48,6 +48,9 @@ pub enum Fact {
     BridgingFault(Option<Arc<str>>),
     /// What iptables has for a guest's device.
     DeviceRules(Device, DeviceRules),
+    /// Whether iptables has yet to get the rules that were planned for a port that had none. What it
+    /// has meanwhile may be old, or half removed.
+    RulesPending(PortName, bool),
     /// Under the native driver, whether iptables is rid of all that the hybrid one wrote.
     IptablesCleaned(bool),
     /// One of the owner's flows or filters was refused, or (`None`) should be tried again.

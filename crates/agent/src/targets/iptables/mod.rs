@@ -9,10 +9,10 @@ mod requests;
 mod state;
 mod sweeps;
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
-use netfilter::{Device, Edit, Reconciler};
-use plan::{Fact, FirewallDriver, Generation, Owner, Planner};
+use netfilter::{Edit, Piece, Reconciler};
+use plan::{Fact, FirewallDriver, Generation, Owner, OwnerPlan, Planner, PortName};
 
 use self::notices::Notices;
 use self::state::{Access, Batching, InFlight, Mode, SnapshotState};
@@ -31,9 +31,11 @@ pub(crate) struct Iptables {
     /// The newest generation that has not been compared with the snapshot.
     unchecked: Option<Generation>,
     installed: Generation,
+    /// Ports that have been planned rules after having none, and when.
+    pending: BTreeMap<PortName, Generation>,
+    /// Those of them that the planner has not been told of.
+    unannounced: Vec<PortName>,
     in_flight: Option<InFlight>,
-    /// Devices whose rules are being removed, and that the planner has been told have none.
-    withdrawn: BTreeSet<Device>,
     batching: Batching,
     access: Access,
     /// When to delete the chains and sets that are no longer used.
@@ -60,8 +62,9 @@ impl Iptables {
             bridging: Ok(()),
             unchecked: None,
             installed: Generation::default(),
+            pending: BTreeMap::new(),
+            unannounced: Vec::new(),
             in_flight: None,
-            withdrawn: BTreeSet::new(),
             batching: Batching::Whole,
             access: Access::default(),
             garbage: Backoff::default(),
@@ -80,6 +83,16 @@ impl Iptables {
     fn retire(&mut self, cx: &mut StepContext) {
         self.mode = Mode::Off;
         cx.effects.push(Effect::Netfilter(NetfilterRequest::Close));
+    }
+
+    /// Call after each revision, before any of its flows is sent.
+    pub fn publish(&mut self, cx: &mut StepContext) {
+        for name in std::mem::take(&mut self.unannounced) {
+            cx.learn(Fact::RulesPending(name, true));
+        }
+        for (name, _) in (self.pending).extract_if(.., |_, planned| *planned <= self.installed) {
+            cx.learn(Fact::RulesPending(name, false));
+        }
     }
 
     /// The newest generation whose filters are all in.
@@ -107,6 +120,18 @@ impl Target for Iptables {
         if is_hybrid_plug && self.mode == Mode::Watch {
             self.mode = Mode::Clear;
         }
+        let has_rules = |plan: &OwnerPlan| {
+            plan.netfilter
+                .iter()
+                .any(|it| matches!(it, Piece::Rule(..)))
+        };
+        if let Owner::Port(name) = owner
+            && has_rules(new)
+            && !has_rules(old)
+        {
+            self.pending.insert(name.clone(), generation);
+            self.unannounced.push(name.clone());
+        }
         let has_changed = old.netfilter != new.netfilter;
         if has_changed {
             self.reconciler
@@ -123,13 +148,12 @@ impl Target for Iptables {
     }
 
     fn reload(&mut self, _: &Planner, cx: &mut StepContext) {
+        self.unannounced.extend(self.pending.keys().cloned());
         cx.learn(Fact::BridgingFault(
             self.bridging.clone().err().map(Into::into),
         ));
         for (device, is_filtered) in self.reconciler.snapshot().guarded() {
-            if !self.withdrawn.contains(&device) {
-                cx.learn(outcomes::device_rules(device, Some(is_filtered)));
-            }
+            cx.learn(outcomes::device_rules(device, Some(is_filtered)));
         }
     }
 }

@@ -46,7 +46,6 @@ impl Iptables {
         }
         self.in_flight = None;
         for (device, is_filtered) in self.reconciler.take_guarded_changes() {
-            self.withdrawn.remove(&device);
             cx.learn(device_rules(device, is_filtered));
         }
         if self.mode == Mode::Clear && !self.state.must_read() {

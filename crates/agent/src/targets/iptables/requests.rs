@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use netfilter::{Chain, Diff, Edit};
+use netfilter::{Diff, Edit};
 use plan::{Fact, Generation, Owner};
 
 use super::Iptables;
-use super::outcomes::device_rules;
 use super::state::{Batching, InFlight, Mode, SnapshotState};
 use crate::messages::{Effect, NetfilterRequest};
 use crate::support::backoff::RetryPolicy;
@@ -132,16 +131,10 @@ impl Iptables {
             garbage,
         } = diff;
         if !changes.is_empty() {
-            self.withdraw_devices(&changes, cx);
             let limit = self.batching.limit();
             let purpose = InFlight::Changes((changes.len() <= limit).then_some(planned));
             changes.truncate(limit);
             return self.send(purpose, NetfilterRequest::Apply(changes), cx);
-        }
-        // These were wanted again before a failed removal had been retried.
-        for device in std::mem::take(&mut self.withdrawn) {
-            let is_filtered = self.reconciler.snapshot().guarded().remove(&device);
-            cx.learn(device_rules(device, is_filtered));
         }
         self.installed = planned;
         self.batching = Batching::Whole;
@@ -153,28 +146,6 @@ impl Iptables {
             self.send(InFlight::Garbage, NetfilterRequest::Apply(garbage), cx);
         } else if !self.garbage.pause.is_set() {
             self.garbage.pause = GARBAGE_DELAY.timer(self.garbage.failures, cx);
-        }
-    }
-
-    /// A port that is plugged again must not open on rules that are on their way out.
-    fn withdraw_devices(&mut self, changes: &[Edit], cx: &mut StepContext) {
-        let may_remove_a_device = |edit: &Edit| match edit {
-            Edit::Amend { remove, .. } if remove.is_empty() => false,
-            Edit::Write(chain, _) | Edit::Amend { chain, .. } => {
-                *chain == Chain::forward(chain.family)
-            }
-            _ => false,
-        };
-        if !changes.iter().any(may_remove_a_device) {
-            return;
-        }
-        let mut after = self.reconciler.snapshot().clone();
-        changes.iter().for_each(|edit| after.record(edit.clone()));
-        let staying = after.guarded();
-        for device in self.reconciler.snapshot().guarded().into_keys() {
-            if !staying.contains_key(&device) && self.withdrawn.insert(device) {
-                cx.learn(device_rules(device, None));
-            }
         }
     }
 

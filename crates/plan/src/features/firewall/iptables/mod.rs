@@ -30,6 +30,7 @@ pub(crate) struct IptablesFirewall {
     bridging_fault: Tracked<(), Arc<str>>,
     /// By the name of a guest's device.
     devices: Tracked<String, DeviceRules>,
+    pending: Tracked<PortName, ()>,
 }
 
 impl IptablesFirewall {
@@ -63,6 +64,9 @@ impl Feature for IptablesFirewall {
                 let rules = (rules != DeviceRules::Missing).then_some(rules);
                 self.devices.set(device.into(), rules, stale);
             }
+            Fact::RulesPending(ref name, is_pending) => {
+                (self.pending).set(name.clone(), is_pending.then_some(()), stale);
+            }
             Fact::Policy(PolicyChange::Member(set, member, _)) if self.is_named(set, member) => {
                 stale.owners.insert(Owner::Member(set, member));
             }
@@ -87,6 +91,9 @@ impl Feature for IptablesFirewall {
         }
         if let Some(fault) = view.read(&self.bridging_fault, &()) {
             return Gate::Close(DownReason::BridgesUnfiltered(fault.clone()));
+        }
+        if !port.is_open() && view.read(&self.pending, port.name).is_some() {
+            return Gate::Wait(Awaited::Filters);
         }
         // A port without a device gets no rules, so it does not wait for them.
         match (Plug::behind(port.name), port.switch.ofport.valid()) {

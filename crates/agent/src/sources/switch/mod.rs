@@ -185,7 +185,9 @@ impl Switch {
         if dump.bridge != BridgeId::Integration {
             return;
         }
-        self.ports.distrust_unguarded(installed(), config, cx);
+        let was_native = dump.reason == DumpReason::Start && dump.firewall == Some("openvswitch");
+        self.ports
+            .distrust_unguarded(installed(), was_native, config, cx);
         match dump.reason {
             DumpReason::Start => self.take_over(&dump, options, cx),
             DumpReason::Reconnection if !installed().any(|flow| flow.key.table == CANARY) => {
@@ -246,7 +248,7 @@ impl Switch {
             inherit_flows(bridge, flows, config, cx);
             if bridge == BridgeId::Integration {
                 self.ports
-                    .distrust_unguarded(flows.installed_flows(bridge), config, cx);
+                    .distrust_unguarded(flows.installed_flows(bridge), false, config, cx);
             }
         }
         if config.snoops() {

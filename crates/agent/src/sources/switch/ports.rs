@@ -48,10 +48,12 @@ impl SwitchPorts {
 
     /// Stops trusting the inherited ports whose filters are missing from `flows`, the integration
     /// bridge's: all of them without the canary, and else those whose filters are on another ofport, or
-    /// that the firewall's flows would not take for ports of their VLAN.
+    /// that the firewall's flows would not take for ports of their VLAN. `was_native` says that an
+    /// earlier agent's native firewall labelled every port that it opened.
     pub fn distrust_unguarded(
         &mut self,
         flows: impl Iterator<Item = Flow>,
+        was_native: bool,
         config: &Config,
         cx: &mut StepContext,
     ) {
@@ -87,7 +89,7 @@ impl SwitchPorts {
             let tag = self.replica.port_named(name).and_then(|(_, port)| port.tag);
             match ofport.and_then(|ofport| labels.get(&ofport).copied()) {
                 None if is_hybrid => tag.is_some_and(|tag| switched.contains(&tag)),
-                label => !labels.is_empty() && label != tag.map(u128::from),
+                label => (was_native || !labels.is_empty()) && label != tag.map(u128::from),
             }
         };
         let unguarded = self

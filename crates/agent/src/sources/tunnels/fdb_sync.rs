@@ -241,6 +241,8 @@ impl FdbSync {
             ..
         } = request.record.clone();
         let is_remote = |object: &Object| match &object.body {
+            // It has a level on its target too.
+            Body::Port(Known::Is(port)) if port.migrating_from() == Some(shared.host) => false,
             Body::Port(Known::Is(port)) => port.levels.iter().any(|level| {
                 let segment = level.segment.as_ref();
                 level.host != shared.host

@@ -69,6 +69,19 @@ fn a_hybrid_port_that_returns_while_its_rules_are_removed_waits_for_new_ones() {
     });
 }
 
+#[test]
+fn a_hybrid_port_does_not_open_on_the_rules_that_it_was_closed_with() {
+    let mut host = World::with_one_guest(1, Setup::new(Driver::Hybrid, true));
+    host.boot(3, 0);
+    host.server.edit_port(0, |port| port.admin_up = false);
+    host.run(A_WHILE);
+    host.server.edit_port(0, |port| port.groups.clear());
+    host.run(A_WHILE);
+    in_many_orders(&host, |world, _| {
+        world.server.edit_port(0, |port| port.admin_up = true)
+    });
+}
+
 /// A guest and a router are on the network. The router is not plugged.
 fn routed_host(network: usize) -> World {
     let features = Features {

@@ -6,10 +6,11 @@ use agent::{Event, ServerEvent};
 use model::{FdbEntries, NetworkId, SegmentType, TunnelType};
 use neutron::Notification;
 
-use crate::models::cloud::{self, HERE, Port};
+use crate::models::cloud::{self, HERE, Host, Migration, Port};
+use crate::models::switch::Vlans;
 use crate::probe::Prober;
 use crate::watch::{self, Watch};
-use crate::world::{Driver, Service, Setup, World};
+use crate::world::{Driver, INTEGRATION, Service, Setup, World};
 use crate::{converged, faults};
 
 const A_WHILE: Duration = Duration::from_secs(20);
@@ -207,4 +208,35 @@ fn a_late_push_does_not_revive_a_port_that_was_deleted_before_it_was_plugged() {
     world.server.outbox.extend(late);
     world.run(A_WHILE);
     assert_eq!(converged::traffic(&world), Ok(()));
+}
+
+/// Its device went and came back on the same ofport, while the last agent could not reach OVSDB.
+#[test]
+fn the_only_port_of_a_host_is_not_held_if_it_has_lost_its_filters() {
+    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true));
+    let mut emptied = world.without_agent();
+    emptied.unplug(0);
+    emptied.start_agent();
+    emptied.run(A_WHILE);
+    world.kill_agent();
+    let flows = emptied.switch.bridges[INTEGRATION].flows.clone();
+    world.switch.bridges.get_mut(INTEGRATION).unwrap().flows = flows;
+    world.weather.server_is_down = true;
+    world.start_agent();
+    world.run(A_WHILE);
+    let (_, port) = world.switch.port(&world.name_of(0).unwrap()).unwrap();
+    assert_eq!(port.vlans, Vlans::Trunk(vec![4095]));
+}
+
+#[test]
+fn a_guest_that_is_active_while_it_migrates_away_is_not_taken_for_another_hosts() {
+    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true));
+    world.boot(2, 0);
+    world.run(A_WHILE);
+    (world.server).edit_port(0, |port| port.migration = Some(Migration::To(Host(3))));
+    world.server.edit_port(0, |port| port.active = true);
+    world.outage(Service::Broker, A_WHILE);
+    world.server.edit_port(1, |port| port.deleted = true);
+    world.run(10 * A_WHILE);
+    assert_eq!(converged::tunnels(&world), Ok(()));
 }

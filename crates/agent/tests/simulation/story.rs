@@ -6,10 +6,10 @@ use std::time::Duration;
 use crate::models::cloud::{HERE, SegmentType};
 use crate::models::server::Server;
 use crate::policy::Policy;
-use crate::probe::{Origin, Probe, Prober};
+use crate::probe::{Exit, Origin, Probe, Prober};
 use crate::users::{self, Deed};
 use crate::watch::{self, Watch, fail};
-use crate::world::{Driver, Features, Service, Setup, Weather, World};
+use crate::world::{Driver, Features, Service, Setup, TUNNELS, Weather, World};
 use crate::{converged, faults, qos, reloads, routing, trunks};
 
 const SPELLS: usize = 4;
@@ -192,6 +192,11 @@ fn perform(world: &mut World, watch: &mut Watch, deeds: &[Deed], count: usize) {
 fn reboot_without_broker(world: &mut World, watch: &mut Watch) {
     tracing::info!("=== revocations, and a reboot without the broker");
     let before = watch::passing(world);
+    let entrances = |world: &World| {
+        let flows = world.switch.bridges[TUNNELS].flows.iter();
+        flows.filter(|found| found.flow.key.table == 0).count()
+    };
+    let entrances_before = entrances(world);
     let count = world.rng.usize(..6);
     perform(world, watch, users::REVOCATIONS, count);
 
@@ -202,10 +207,12 @@ fn reboot_without_broker(world: &mut World, watch: &mut Watch) {
     let after = watch::passing(world);
     let stopped = before.difference(&after).copied();
     // A tunnel goes with its host's last port, which revokes nothing.
-    let has_its_way_in =
-        |probe: Probe| matches!(probe.origin, Origin::Guest(_)) || prober.can_enter(probe);
+    let has_lost_a_tunnel = entrances(world) != entrances_before;
+    let may_need_it = |probe: Probe, exit| {
+        !matches!(probe.origin, Origin::Guest(_)) || matches!(exit, Exit::Tunnel(..))
+    };
     watch.revoked = stopped
-        .filter(|&(probe, _)| has_its_way_in(probe))
+        .filter(|&(probe, exit)| !(has_lost_a_tunnel && may_need_it(probe, exit)))
         .filter(|&(probe, exit)| prober.objection(&policy, probe, exit).is_some())
         .collect();
 

@@ -48,10 +48,12 @@ impl SwitchPorts {
 
     /// Stops trusting the inherited ports whose filters are missing from `flows`, the integration
     /// bridge's: all of them without the canary, and else those whose filters are on another ofport, or
-    /// that the firewall's flows would not take for ports of their VLAN.
+    /// that the firewall's flows would not take for ports of their VLAN. `was_native` says that an
+    /// earlier agent's native firewall labelled every port that it opened.
     pub fn distrust_unguarded(
         &mut self,
         flows: impl Iterator<Item = Flow>,
+        was_native: bool,
         config: &Config,
         cx: &mut StepContext,
     ) {
@@ -87,7 +89,7 @@ impl SwitchPorts {
             let tag = self.replica.port_named(name).and_then(|(_, port)| port.tag);
             match ofport.and_then(|ofport| labels.get(&ofport).copied()) {
                 None if is_hybrid => tag.is_some_and(|tag| switched.contains(&tag)),
-                label => !labels.is_empty() && label != tag.map(u128::from),
+                label => (was_native || !labels.is_empty()) && label != tag.map(u128::from),
             }
         };
         let unguarded = self
@@ -120,8 +122,21 @@ impl SwitchPorts {
             .extract_if(.., |_, awaited| applied >= requested.min(*awaited));
         changed.extend(settled.map(|(name, _)| name));
         for name in &changed {
-            self.publish(name, config, cx);
+            if !self.is_vanishing_link(name) {
+                self.publish(name, config, cx);
+            }
         }
+    }
+
+    /// A deleted link keeps the flow that drops its frames for as long as ovs-vswitchd may have it.
+    fn is_vanishing_link(&self, name: &str) -> bool {
+        (plan::far_end(name).is_some() || name.starts_with("patch-"))
+            && self.replica.port_named(name).is_none()
+            && self.unsettled.contains_key(name)
+    }
+
+    pub fn has_vanishing_link(&self) -> bool {
+        (self.unsettled.keys()).any(|name| self.is_vanishing_link(name))
     }
 
     /// Publishes every port anew, each as inherited, as a restart would find it.

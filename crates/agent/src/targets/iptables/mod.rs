@@ -9,8 +9,10 @@ mod requests;
 mod state;
 mod sweeps;
 
-use netfilter::{Edit, Reconciler};
-use plan::{Fact, FirewallDriver, Generation, Owner, Planner};
+use std::collections::BTreeMap;
+
+use netfilter::{Edit, Piece, Reconciler};
+use plan::{Fact, FirewallDriver, Generation, Owner, OwnerPlan, Planner, PortName};
 
 use self::notices::Notices;
 use self::state::{Access, Batching, InFlight, Mode, SnapshotState};
@@ -29,6 +31,10 @@ pub(crate) struct Iptables {
     /// The newest generation that has not been compared with the snapshot.
     unchecked: Option<Generation>,
     installed: Generation,
+    /// Ports that have been planned rules after having none, and when.
+    pending: BTreeMap<PortName, Generation>,
+    /// Those of them that the planner has not been told of.
+    unannounced: Vec<PortName>,
     in_flight: Option<InFlight>,
     batching: Batching,
     access: Access,
@@ -56,6 +62,8 @@ impl Iptables {
             bridging: Ok(()),
             unchecked: None,
             installed: Generation::default(),
+            pending: BTreeMap::new(),
+            unannounced: Vec::new(),
             in_flight: None,
             batching: Batching::Whole,
             access: Access::default(),
@@ -75,6 +83,16 @@ impl Iptables {
     fn retire(&mut self, cx: &mut StepContext) {
         self.mode = Mode::Off;
         cx.effects.push(Effect::Netfilter(NetfilterRequest::Close));
+    }
+
+    /// Call after each revision, before any of its flows is sent.
+    pub fn publish(&mut self, cx: &mut StepContext) {
+        for name in std::mem::take(&mut self.unannounced) {
+            cx.learn(Fact::RulesPending(name, true));
+        }
+        for (name, _) in (self.pending).extract_if(.., |_, planned| *planned <= self.installed) {
+            cx.learn(Fact::RulesPending(name, false));
+        }
     }
 
     /// The newest generation whose filters are all in.
@@ -102,6 +120,18 @@ impl Target for Iptables {
         if is_hybrid_plug && self.mode == Mode::Watch {
             self.mode = Mode::Clear;
         }
+        let has_rules = |plan: &OwnerPlan| {
+            plan.netfilter
+                .iter()
+                .any(|it| matches!(it, Piece::Rule(..)))
+        };
+        if let Owner::Port(name) = owner
+            && has_rules(new)
+            && !has_rules(old)
+        {
+            self.pending.insert(name.clone(), generation);
+            self.unannounced.push(name.clone());
+        }
         let has_changed = old.netfilter != new.netfilter;
         if has_changed {
             self.reconciler
@@ -118,6 +148,7 @@ impl Target for Iptables {
     }
 
     fn reload(&mut self, _: &Planner, cx: &mut StepContext) {
+        self.unannounced.extend(self.pending.keys().cloned());
         cx.learn(Fact::BridgingFault(
             self.bridging.clone().err().map(Into::into),
         ));

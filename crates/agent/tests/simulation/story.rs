@@ -6,11 +6,11 @@ use std::time::Duration;
 use crate::models::cloud::{HERE, SegmentType};
 use crate::models::server::Server;
 use crate::policy::Policy;
-use crate::probe::Prober;
+use crate::probe::{Exit, Origin, Probe, Prober};
 use crate::users::{self, Deed};
 use crate::watch::{self, Watch, fail};
-use crate::world::{Driver, Features, Service, Setup, Weather, World};
-use crate::{converged, faults, qos, routing, trunks};
+use crate::world::{Driver, Features, Service, Setup, TUNNELS, Weather, World};
+use crate::{converged, faults, qos, reloads, routing, trunks};
 
 const SPELLS: usize = 4;
 /// Outages end, a lost call times out and is made again, and a resync follows.
@@ -55,6 +55,9 @@ pub fn run(seed: u64) -> Outcome {
     settle(&mut world, &mut watch);
     disturb_a_quiet_host(&mut world, &mut watch);
     for _ in 0..SPELLS {
+        if world.chance(0.5) {
+            reload_at_random_moments(&mut world);
+        }
         if world.chance(0.2) {
             reboot_without_broker(&mut world, &mut watch);
         } else {
@@ -79,11 +82,7 @@ fn world(seed: u64) -> World {
         Driver::Hybrid,
         Driver::Noop,
     ][rng.usize(..6)];
-    let more = format!(
-        "enable_ipset = {}\n[agent]\nexplicitly_egress_direct = {}\n",
-        rng.bool(),
-        driver == Driver::Native && rng.bool()
-    );
+    let ipset = rng.bool();
     let l2_population = rng.u8(..3) > 0;
     let qos = rng.bool();
     let features = Features {
@@ -93,7 +92,8 @@ fn world(seed: u64) -> World {
         distributed_routing: l2_population && rng.bool(),
         ipv6: rng.u8(..5) < 2,
     };
-    let setup = Setup::with_features(driver, l2_population, features, &more);
+    let setup = Setup::with_features(driver, l2_population, features)
+        .with(|options| options.plan.firewall.ipset = ipset);
     let third = if rng.bool() {
         SegmentType::Flat
     } else {
@@ -102,7 +102,17 @@ fn world(seed: u64) -> World {
     // Segmentation ids are low, so that one mistaken for a local VLAN leads somewhere.
     let mut server = Server::new(&[SegmentType::Vlan(2), SegmentType::Vxlan(1), third]);
     server.cloud.endpoints.extend(users::OTHER_HOSTS);
-    World::new(rng.u64(..), setup, server)
+    let mut world = World::new(rng.u64(..), setup, server);
+    world.database.add_bridge(reloads::SPARE_BRIDGE);
+    world.reconfigure();
+    world
+}
+
+fn reload_at_random_moments(world: &mut World) {
+    for _ in 0..4 {
+        let delay = world.up_to(60_000);
+        world.after(delay, reloads::unchanged);
+    }
 }
 
 /// In a storm, the next event often puts right what the agent has missed. Here none follows.
@@ -150,6 +160,7 @@ fn storm(world: &mut World, watch: &mut Watch) {
         (users::OTHER_DEEDS, 0.5),
         (faults::FAULTS, 0.3),
         (faults::MEDDLING, meddling),
+        (reloads::DEEDS, 0.25),
     ];
     let features = world.setup.features;
     if features.qos {
@@ -181,6 +192,11 @@ fn perform(world: &mut World, watch: &mut Watch, deeds: &[Deed], count: usize) {
 fn reboot_without_broker(world: &mut World, watch: &mut Watch) {
     tracing::info!("=== revocations, and a reboot without the broker");
     let before = watch::passing(world);
+    let entrances = |world: &World| {
+        let flows = world.switch.bridges[TUNNELS].flows.iter();
+        flows.filter(|found| found.flow.key.table == 0).count()
+    };
+    let entrances_before = entrances(world);
     let count = world.rng.usize(..6);
     perform(world, watch, users::REVOCATIONS, count);
 
@@ -190,7 +206,13 @@ fn reboot_without_broker(world: &mut World, watch: &mut Watch) {
     );
     let after = watch::passing(world);
     let stopped = before.difference(&after).copied();
+    // A tunnel goes with its host's last port, which revokes nothing.
+    let has_lost_a_tunnel = entrances(world) != entrances_before;
+    let may_need_it = |probe: Probe, exit| {
+        !matches!(probe.origin, Origin::Guest(_)) || matches!(exit, Exit::Tunnel(..))
+    };
     watch.revoked = stopped
+        .filter(|&(probe, exit)| !(has_lost_a_tunnel && may_need_it(probe, exit)))
         .filter(|&(probe, exit)| prober.objection(&policy, probe, exit).is_some())
         .collect();
 

@@ -117,6 +117,8 @@ fn add_subport(world: &mut World) {
         .choice(Vec::from_iter(cloud.ports.values().filter(is_spare)));
     let number = if let Some(&Port { number, .. }) = spare {
         world.exercise("a subport that is added again");
+        // It may have been running on another host.
+        world.record.replugged.insert(number);
         number
     } else if let Some(port) = users::draft_any_port(world) {
         let number = port.number;
@@ -255,7 +257,7 @@ pub fn check(world: &World) -> Result<(), String> {
 #[test]
 fn a_trunk_goes_down_with_its_guest_and_its_bridge_goes_with_the_trunk() {
     let a_while = Duration::from_secs(20);
-    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true, ""));
+    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true));
     world
         .server
         .create_port(Port::new(2, 0, [10, 0, 0, 3].into(), HERE));

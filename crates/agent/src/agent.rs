@@ -23,7 +23,7 @@ pub struct Agent {
     pub(crate) targets: Targets,
     rejections: Rejections,
     /// Those of a reload that has not begun.
-    next_options: Option<Options>,
+    pub(crate) next_options: Option<Options>,
 }
 
 impl Agent {

@@ -180,6 +180,11 @@ pub enum Refusal {
          create it (ovs-vsctl add-br {bridge}) or correct the option"
     )]
     MissingBridge { physnet: String, bridge: String },
+    #[error(
+        "port {port} is on bridge {bridge}, and [ovs] tunnel_bridge names another: \
+         delete the old tunnel bridge (ovs-vsctl del-br {bridge}) or correct the option"
+    )]
+    OldTunnelBridge { port: String, bridge: String },
     #[error("Open vSwitch has other_config:hw-offload=true, and hardware offload is not supported")]
     HardwareOffload,
     #[error("another agent runs on this switch ({0}): stop it first")]

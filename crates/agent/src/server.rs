@@ -308,11 +308,8 @@ impl Server {
         planner: &Planner,
         cx: &mut StepContext,
     ) {
-        if options.audit_interval != self.options.audit_interval {
-            self.resync.restart_audit();
-        }
         // l2population announces a port at its host's tunnel address when it is reported up.
-        if options.plan.tunnels != self.options.plan.tunnels {
+        if !options.plan.has_endpoint_of(&self.options.plan) {
             self.statuses.report_all();
         }
         self.heartbeat.reload(&options);

@@ -98,7 +98,7 @@ pub enum Command {
     },
     /// Have the running agent read its configuration again, as SIGHUP does, and say what changed
     ///
-    /// No packet is lost. A bad file changes nothing. The exit status is 3 if a changed option needs a restart.
+    /// Ports that it does not concern lose no packet. A bad file changes nothing. The exit status is 3 if a changed option needs a restart.
     Reload(QueryArgs),
     /// End the connections that the hybrid firewall has cut, before the stock agent takes over
     ///

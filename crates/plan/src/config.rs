@@ -22,6 +22,8 @@ pub struct Config {
     pub local_ip: Option<IpAddr>,
     /// `None` when `tunnel_types` is empty.
     pub tunnels: Option<TunnelConfig>,
+    /// `int_peer_patch_port` and `tun_peer_patch_port`. Without tunnels, such a link is removed.
+    pub tunnel_link: (String, String),
     pub firewall: FirewallConfig,
     /// `trunk_enabled`.
     pub trunks: bool,
@@ -88,7 +90,8 @@ pub enum FirewallDriver {
 impl FirewallConfig {
     /// Whether the local VLANs' conntrack zones are this agent's to flush.
     pub(crate) fn owns_zones(&self) -> bool {
-        self.enforcer() == FirewallDriver::Native
+        // Flows filter a hybrid host's ports that have no Linux bridge.
+        self.enforcer() != FirewallDriver::Noop
     }
 
     /// The driver that enforces security groups: `Noop` if they are switched off.
@@ -206,6 +209,17 @@ impl Config {
     /// Whether a plan can have a [`HostItem`](crate::HostItem), which takes `CAP_NET_ADMIN` to make.
     pub fn changes_devices(&self) -> bool {
         self.veth_mtu.is_some() || !self.fdb_devices.is_empty()
+    }
+
+    /// Whether the server announces this host's ports as it did under `old`.
+    pub fn has_endpoint_of(&self, old: &Self) -> bool {
+        let endpoint = |config: &Self| {
+            config
+                .tunnels
+                .as_ref()
+                .map(|it| (it.local_ip, it.l2_population))
+        };
+        endpoint(self) == endpoint(old)
     }
 
     pub fn l2_population(&self) -> bool {

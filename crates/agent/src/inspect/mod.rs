@@ -50,6 +50,9 @@ impl Agent {
         if held > 0 {
             awaiting.push(format!("{held} port(s) that were there at start"));
         }
+        if self.next_options.is_some() {
+            awaiting.push("the switch to apply a change, before a reload".into());
+        }
         let config = &self.planner.config().firewall;
         let firewall = match config.enforcer() {
             FirewallDriver::Noop => "noop",

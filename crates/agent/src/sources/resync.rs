@@ -38,10 +38,7 @@ impl ResyncTimers {
                 *timer = cx.random_timer(Duration::ZERO, window);
             }
         }
-        self.restart_audit();
-    }
 
-    pub fn restart_audit(&mut self) {
         self.audit.stop();
     }
 

@@ -110,7 +110,7 @@ impl StepContext {
         self.timer(duration)
     }
 
-    pub(crate) fn repairs_are_paused(&self) -> bool {
+    pub fn repairs_are_paused(&self) -> bool {
         self.pause.is_running(self)
     }
 

@@ -24,8 +24,7 @@ pub(crate) struct Inputs<'a> {
     pub installed: Generation,
 }
 
-/// Keeps the owners' [`Claims`](crate::support::claims::Claims), writes only what differs from
-/// them, and logs and repairs [`Drift`](crate::support::drift::Drift).
+/// Keeps what the owners want, writes only what differs from that, and logs and repairs drift.
 pub(crate) trait Target {
     fn replace(&mut self, change: &PlanChange<'_>);
 

@@ -183,3 +183,19 @@ fn a_reload_that_turns_qos_on_takes_over_an_earlier_agents_meters() {
     watch.run(&mut world, A_WHILE);
     assert_eq!(qos::check(&world), Ok(()));
 }
+
+#[test]
+fn a_reload_of_the_tunnels_options_asks_for_no_table_and_reports_no_port() {
+    let (mut world, mut watch) = quiet_host(0, Driver::Native, true);
+    world.record.calls.clear();
+    change(
+        &mut world,
+        "a reload that changes the checksums",
+        |config| config.tunnels.as_mut().unwrap().checksum ^= true,
+    );
+    watch.run(&mut world, A_WHILE);
+    toggle_tunnel_type(&mut world);
+    watch.run(&mut world, A_WHILE);
+    let methods = BTreeSet::from_iter(world.record.calls.iter().map(|&(_, method)| method));
+    assert_eq!(methods, ["report_state", "tunnel_sync"].into());
+}

@@ -1,12 +1,20 @@
 //! Reading the configuration again, on SIGHUP or `ferrule reload`.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use oslo::config::Environment;
 use tokio::sync::Mutex;
 
 use super::handle::AdminHandle;
 use crate::settings::{self, ConfigArgs, Reloaded, Resolved, Settings};
+
+/// Less than the admin socket gives a client, so that `ferrule reload` learns the outcome.
+const LONGEST_READ: Duration = Duration::from_secs(4);
+const TOO_SLOW: &str = "reading the files and looking up this machine's name took over 4 s; \
+    if the name server is slow, set [ovs] resource_provider_default_hypervisor";
+const PAUSED: &str =
+    "repairs are paused, and a reload would make them; run `ferrule pause 0` first";
 
 #[derive(Clone)]
 pub(super) struct Reloader {
@@ -85,7 +93,10 @@ impl Reloader {
             });
             Ok::<_, settings::SettingsError>((settings, outcome, options))
         });
-        let read = read.await.map_err(|error| error.to_string())?;
+        let read = tokio::time::timeout(LONGEST_READ, read)
+            .await
+            .map_err(|_| TOO_SLOW)?;
+        let read = read.map_err(|error| error.to_string())?;
         let (settings, outcome, options) = read.map_err(|error| error.to_string())?;
         // The log goes first, since it alone can be put back.
         self.log
@@ -94,6 +105,9 @@ impl Reloader {
         if let Some(options) = options {
             self.handle
                 .run(|running| {
+                    if running.cx.repairs_are_paused() {
+                        return Err(PAUSED.into());
+                    }
                     running
                         .agent
                         .reload(options)

@@ -48,6 +48,10 @@ pub(super) fn plan(reader: &mut Reader, of_listen: SocketAddr) -> Config {
         } else {
             None
         },
+        tunnel_link: (
+            reader.text(&options::INT_PEER_PATCH_PORT),
+            reader.text(&options::TUN_PEER_PATCH_PORT),
+        ),
         trunks: reader.is_on(&options::TRUNK_ENABLED),
         firewall: super::firewall::read(reader),
         igmp: reader

@@ -10,7 +10,7 @@ use crate::names::{self, PatchPair};
 use crate::port::groups::Groups;
 use crate::port::local_vlans::LocalVlans;
 use crate::switch::Interface;
-use crate::{BridgeId, Config, Fact, FirewallDriver, LocalVlan, Owner, PortName, SwitchPort};
+use crate::{BridgeId, Config, Fact, LocalVlan, Owner, PortName, SwitchPort};
 
 #[derive(PartialEq)]
 pub(crate) struct Rejection {
@@ -48,10 +48,7 @@ impl Facts {
             host,
             ..Self::default()
         };
-        // Flows filter a hybrid host's ports that have no Linux bridge.
-        let firewall = &facts.config.firewall;
-        facts.vlans.zones.are_ours =
-            firewall.owns_zones() || firewall.enforcer() == FirewallDriver::Hybrid;
+        facts.vlans.zones.are_ours = facts.config.firewall.owns_zones();
         facts
     }
 

@@ -67,9 +67,10 @@ fn is_abandoned_link(config: &Config, name: &PortName, port: &SwitchPort) -> boo
     let PortRole::Patch { peer } = &port.role else {
         return false;
     };
+    let (near, far) = &config.tunnel_link;
     let made_by_an_agent = (name.starts_with(names::INTEGRATION_PREFIX)
         && peer.starts_with(names::PHYSICAL_PREFIX))
-        || (&**name, peer.as_str()) == DEFAULT_TUNNEL_LINK;
+        || [DEFAULT_TUNNEL_LINK, (near, far)].contains(&(name, peer));
     let in_use = config
         .bridges()
         .filter_map(|(id, _)| names::patch_pair(config, id))

@@ -65,6 +65,7 @@ pub fn config(mode: Mode) -> Config {
         veth_mtu: None,
         local_ip: Some(address(OWN)),
         tunnels: (mode != Mode::NoTunnels).then_some(tunnels),
+        tunnel_link: ("to-tun".into(), "to-int".into()),
         distributed_routing,
         trunks: true,
         firewall: FirewallConfig {

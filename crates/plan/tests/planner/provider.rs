@@ -185,3 +185,18 @@ fn a_veth_pair_is_made_only_when_the_switch_has_let_go_of_both_ends() {
         assert_eq!(may_create, wanted, "{ofports:?}");
     }
 }
+
+#[test]
+fn without_tunnels_their_link_is_removed_whatever_the_options_call_it() {
+    for (name, peer, stays) in [
+        ("patch-tun", "patch-int", false),
+        ("to-tun", "to-int", false),
+        ("to-tap", "to-int", true),
+    ] {
+        let mut host = Host::new(Mode::NoTunnels);
+        let role = plan::PortRole::Patch { peer: peer.into() };
+        host.put(name.into(), switch_port(BridgeId::Integration, 9, role));
+        host.hear([]);
+        assert_eq!(host.switch.contains_key(name), stays, "{name}");
+    }
+}

@@ -131,6 +131,17 @@ impl Switch {
         if config.firewall.noop_by_default && names.any(plan::is_hybrid_plug) {
             return Some(Refusal::FirewallUnset("iptables_hybrid"));
         }
+        // That bridge would go on translating local VLANs for their last networks.
+        if let Some(tunnels) = &config.tunnels
+            && let Some((port, _)) = replica.port_named(&tunnels.tunnel_patch)
+            && let Some(bridge) = replica.bridge_of(port).and_then(|it| replica.bridge(it))
+            && bridge.name != tunnels.bridge
+        {
+            return Some(Refusal::OldTunnelBridge {
+                port: tunnels.tunnel_patch.clone(),
+                bridge: bridge.name.clone(),
+            });
+        }
         let mut mappings = config.bridge_mappings.iter();
         let (physnet, bridge) =
             mappings.find(|(_, bridge)| replica.bridge_named(bridge).is_none())?;
@@ -187,7 +198,7 @@ impl Switch {
         }
         let was_native = dump.reason == DumpReason::Start && dump.firewall == Some("openvswitch");
         self.ports
-            .distrust_unguarded(installed(), was_native, config, cx);
+            .check_inherited_filters(installed(), was_native, config, cx);
         match dump.reason {
             DumpReason::Start => self.take_over(&dump, options, cx),
             DumpReason::Reconnection if !installed().any(|flow| flow.key.table == CANARY) => {
@@ -247,8 +258,12 @@ impl Switch {
         for bridge in flows.dumped_bridges() {
             inherit_flows(bridge, flows, config, cx);
             if bridge == BridgeId::Integration {
-                self.ports
-                    .distrust_unguarded(flows.installed_flows(bridge), false, config, cx);
+                self.ports.check_inherited_filters(
+                    flows.installed_flows(bridge),
+                    false,
+                    config,
+                    cx,
+                );
             }
         }
         if config.snoops() {

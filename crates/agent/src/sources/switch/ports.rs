@@ -50,7 +50,7 @@ impl SwitchPorts {
     /// bridge's: all of them without the canary, and else those whose filters are on another ofport, or
     /// that the firewall's flows would not take for ports of their VLAN. `was_native` says that an
     /// earlier agent's native firewall labelled every port that it opened.
-    pub fn distrust_unguarded(
+    pub fn check_inherited_filters(
         &mut self,
         flows: impl Iterator<Item = Flow>,
         was_native: bool,

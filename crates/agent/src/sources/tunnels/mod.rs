@@ -125,19 +125,32 @@ impl Source for Tunnels {
         }
     }
 
-    /// Under other tunnel options all is asked for again, and the switch keeps its flows meanwhile.
+    /// With another endpoint all is asked for again, and the switch keeps its flows meanwhile.
     fn replay(&mut self, old: &Planner, shared: &mut Shared<'_>, cx: &mut StepContext) {
-        if old.config().tunnels == shared.planner.config().tunnels {
-            self.tunnel_sync.replay(cx);
-        } else {
+        let (old, new) = (old.config(), shared.planner.config());
+        if !new.has_endpoint_of(old) {
             *self = Self::new();
+        }
+        self.tunnel_sync.replay(cx);
+        if let (Some(old), Some(new)) = (&old.tunnels, &new.tunnels)
+            && !new.types.is_subset(&old.types)
+        {
+            self.tunnel_sync.register();
         }
     }
 
     fn replay_by_vlan(&mut self, old: &Planner, shared: &mut Shared<'_>, cx: &mut StepContext) {
-        if old.config().tunnels == shared.planner.config().tunnels {
-            for table in old.complete_fdb_tables() {
-                cx.learn(Fact::FdbTable(table));
+        if !shared.planner.config().has_endpoint_of(old.config()) {
+            return;
+        }
+        cx.facts
+            .extend(old.complete_fdb_tables().map(Fact::FdbTable));
+        // Addresses are kept only for the ARP responder.
+        let responds =
+            |planner: &Planner| planner.config().tunnels.iter().any(|it| it.arp_responder);
+        if responds(shared.planner) && !responds(old) {
+            for vlan in old.fdb_vlans() {
+                self.fdb_sync.mark_stale(vlan);
             }
         }
     }

@@ -60,9 +60,10 @@ pub(super) struct Bridge {
     pub installed: Option<Generation>,
     /// It has refused a flow that it cannot do without, and taken no bundle since.
     rejects: bool,
-    /// It has refused a port's flow, and gets no others until the integration bridge has closed that
-    /// port: the flow may be what hides a router's MAC.
-    pub awaits_closing: bool,
+    /// It has just refused a port's flow, which may be what hides a router's MAC.
+    pub has_refused_port: bool,
+    /// So it gets no others until the integration bridge has this generation, which closes that port.
+    pub awaited_closing: Option<Generation>,
 }
 
 impl Bridge {
@@ -77,7 +78,8 @@ impl Bridge {
             inspection: Timer::default(),
             installed: None,
             rejects: false,
-            awaits_closing: false,
+            has_refused_port: false,
+            awaited_closing: None,
         }
     }
 
@@ -212,7 +214,7 @@ impl Bridge {
             return;
         }
         if let Some(owner) = self.blame(change, &reason) {
-            self.awaits_closing =
+            self.has_refused_port =
                 self.id != BridgeId::Integration && matches!(owner, Owner::Port(_));
             cx.learn(Fact::Rejected(owner, Some(reason.into())));
         } else if let Some((_, activity)) = &mut self.connection {

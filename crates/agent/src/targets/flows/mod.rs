@@ -253,8 +253,11 @@ impl Target for Flows {
             // The integration bridge is the first.
             let mut installed = None;
             for (&id, bridge) in &mut self.bridges {
-                bridge.awaits_closing &= installed != Some(inputs.planned);
-                if !bridge.awaits_closing {
+                if std::mem::take(&mut bridge.has_refused_port) {
+                    bridge.awaited_closing = Some(inputs.planned);
+                }
+                if bridge.awaited_closing <= installed {
+                    bridge.awaited_closing = None;
                     bridge.step(inputs.planned, &self.holds, cx);
                 }
                 if id == BridgeId::Integration {

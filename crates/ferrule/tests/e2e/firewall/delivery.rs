@@ -1,4 +1,4 @@
-//! Where a frame must arrive and where it must not: the reference's verdict at every station.
+//! Where a frame must arrive and where it must not: the reference's verdict at every endpoint.
 
 use std::net::Ipv4Addr;
 
@@ -7,7 +7,7 @@ use lab::Mac;
 use super::findings::Kind;
 use super::packet::Packet;
 use super::random::Exchange;
-use super::reference::{Path, Port, Reference, Station, Verdict};
+use super::reference::{Endpoint, Path, Port, Reference, Verdict};
 use super::world::{LOCAL_PORTS, UNFILTERED_PORT};
 
 /// A machine behind the uplink.
@@ -22,9 +22,9 @@ pub const SUBNET_BROADCAST: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 255);
 
 /// A packet to send, and what must become of it.
 pub struct Case {
-    pub from: Station,
+    pub from: Endpoint,
     pub packet: Packet,
-    pub verdicts: Vec<(Station, Kind, Verdict)>,
+    pub verdicts: Vec<(Endpoint, Kind, Verdict)>,
 }
 
 impl Case {
@@ -47,7 +47,7 @@ impl Case {
             return None;
         }
         let leaves = model.reply(Path { from: None, ..path }, request, reply);
-        let by_rules = |to: Station| match to {
+        let by_rules = |to: Endpoint| match to {
             _ if to == path.from => model.reply(path, request, reply),
             Some(port) => leaves.min(model.overheard(port, request, reply)),
             None => leaves,
@@ -75,8 +75,8 @@ impl Case {
         }
     }
 
-    pub fn verdict_at(&self, station: Station) -> Option<Verdict> {
-        let found = self.verdicts.iter().find(|(at, ..)| *at == station);
+    pub fn verdict_at(&self, endpoint: Endpoint) -> Option<Verdict> {
+        let found = self.verdicts.iter().find(|(at, ..)| *at == endpoint);
         found.map(|(.., verdict)| *verdict)
     }
 
@@ -85,45 +85,45 @@ impl Case {
         path: Path,
         packet: &Packet,
         plain: Kind,
-        by_rules: impl Fn(Station) -> Verdict,
+        by_rules: impl Fn(Endpoint) -> Verdict,
     ) -> Self {
-        let judge = |station| {
-            if station == path.from {
-                return (station, Kind::BackToSender, Verdict::Drop);
+        let judge = |endpoint| {
+            if endpoint == path.from {
+                return (endpoint, Kind::BackToSender, Verdict::Drop);
             }
-            let kind = shape(packet).unwrap_or(match station == path.to {
+            let kind = shape(packet).unwrap_or(match endpoint == path.to {
                 true => plain,
                 false => Kind::Bystander,
             });
-            let verdict = match is_for(model, station, packet) {
-                true => by_rules(station),
-                false => by_rules(station).min(Verdict::Unspecified),
+            let verdict = match is_for(model, endpoint, packet) {
+                true => by_rules(endpoint),
+                false => by_rules(endpoint).min(Verdict::Unspecified),
             };
-            (station, kind, verdict)
+            (endpoint, kind, verdict)
         };
-        let stations = (0..LOCAL_PORTS).map(Some).chain([None]);
+        let endpoints = (0..LOCAL_PORTS).map(Some).chain([None]);
         Self {
             from: path.from,
             packet: packet.clone(),
-            verdicts: stations.map(judge).collect(),
+            verdicts: endpoints.map(judge).collect(),
         }
     }
 }
 
-/// Whether the station may own the frame, so that only rules may keep it away. A switch is free to
+/// Whether the endpoint may own the frame, so that only rules may keep it away. A switch is free to
 /// bring it to the others too, but only through their rules.
-fn is_for(model: &Reference, station: Station, packet: &Packet) -> bool {
+fn is_for(model: &Reference, endpoint: Endpoint, packet: &Packet) -> bool {
     let (mac, ip) = packet.to;
     let owns = |port: &Port| match mac.is_multicast() {
         true => port.has_address(ip),
         false => port.addresses.iter().any(|(own, _)| *own == mac),
     };
     let (local, remote) = model.ports.split_at(LOCAL_PORTS);
-    match station {
+    match endpoint {
         // A filter may drop what it cannot see into.
         _ if packet.priority_tags > 0 => false,
         _ if mac.is_multicast() && (ip.is_multicast() || is_broadcast(packet)) => true,
-        _ if mac == HIDDEN => station == Some(UNFILTERED_PORT),
+        _ if mac == HIDDEN => endpoint == Some(UNFILTERED_PORT),
         Some(port) => owns(&local[port]),
         None => remote.iter().any(owns) || !local.iter().any(owns),
     }

@@ -14,7 +14,7 @@ use super::delivery::{Case, HIDDEN, OUTSIDER};
 use super::findings::{Fault, Findings};
 use super::packet::{Packet, TCP, Transport, UDP, marks};
 use super::random::{Aim, Exchange};
-use super::reference::{Reference, Rule, Station, Verdict};
+use super::reference::{Endpoint, Reference, Rule, Verdict};
 use super::support::{plug_all, silence};
 use super::wire::{TIME_TO_APPLY, Wire};
 use super::world::{LOCAL_PORTS, UNFILTERED_PORT, Vpn, World};
@@ -226,10 +226,10 @@ impl<'a> Trial<'a> {
         let mut faults = Vec::new();
         for (case, (_, frame)) in cases.iter().zip(&frames) {
             let mark = marks(frame).next().context("a frame has no mark")?;
-            for &(station, kind, expected) in &case.verdicts {
-                let arrived = self.wire.has_arrived(self.mac(station), mark)?;
+            for &(endpoint, kind, expected) in &case.verdicts {
+                let arrived = self.wire.has_arrived(self.mac(endpoint), mark)?;
                 if expected != Verdict::Unspecified && expected != arrived.into() {
-                    let what = self.describe(case, station);
+                    let what = self.describe(case, endpoint);
                     faults.push(Fault {
                         kind,
                         expected,
@@ -241,13 +241,13 @@ impl<'a> Trial<'a> {
         Ok(faults)
     }
 
-    fn mac(&self, station: Station) -> Mac {
-        station.map_or(OUTSIDER, |port| self.world.ports[port].mac)
+    fn mac(&self, endpoint: Endpoint) -> Mac {
+        endpoint.map_or(OUTSIDER, |port| self.world.ports[port].mac)
     }
 
-    fn describe(&self, case: &Case, at: Station) -> String {
-        let name = |station: Station| {
-            let Some(index) = station else {
+    fn describe(&self, case: &Case, at: Endpoint) -> String {
+        let name = |endpoint: Endpoint| {
+            let Some(index) = endpoint else {
                 return "the uplink".to_owned();
             };
             let port = &self.model.ports[index];

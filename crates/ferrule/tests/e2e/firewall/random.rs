@@ -11,7 +11,7 @@ use super::packet::{
     DCCP, DHCP, End, ICMP, ICMPV6, IGMP, Packet, SCTP, TCP, Transport, UDP, UDP_LITE, link_local,
 };
 use super::prefix::Prefix;
-use super::reference::{Direction, PROTOCOLS, Path, Reference, Remote, Rule, Station};
+use super::reference::{Direction, Endpoint, PROTOCOLS, Path, Reference, Remote, Rule};
 use super::world::{LOCAL_PORTS, UNFILTERED_PORT};
 
 pub const SUBNETS: [&str; 2] = ["10.77.0.0/24", "2001:db8:77::/64"];
@@ -283,7 +283,7 @@ impl Random {
         }
     }
 
-    fn peer(&mut self, model: &Reference, rule: &Rule, ipv6: bool) -> Option<(Station, End)> {
+    fn peer(&mut self, model: &Reference, rule: &Rule, ipv6: bool) -> Option<(Endpoint, End)> {
         let mut admitted: Vec<_> = match &rule.remote {
             Remote::Any => Vec::new(),
             Remote::Prefix(prefix) => vec![*prefix],

@@ -100,13 +100,13 @@ pub struct Port {
 }
 
 /// A port on the host, or None for all that is behind the uplink.
-pub type Station = Option<usize>;
+pub type Endpoint = Option<usize>;
 
 /// The ends of a packet's way.
 #[derive(Debug, Clone, Copy)]
 pub struct Path {
-    pub from: Station,
-    pub to: Station,
+    pub from: Endpoint,
+    pub to: Endpoint,
 }
 
 impl Path {
@@ -217,9 +217,9 @@ impl Reference {
         .filter(|(port, _)| port.filtered)
     }
 
-    fn may_send(&self, station: Station, packet: &Packet) -> bool {
+    fn may_send(&self, endpoint: Endpoint, packet: &Packet) -> bool {
         let (mac, ip) = packet.from;
-        station.map(|port| &self.ports[port]).is_none_or(|port| {
+        endpoint.map(|port| &self.ports[port]).is_none_or(|port| {
             let owns = |(own, prefix): &(Mac, Prefix)| {
                 *own == mac && (prefix.contains(ip) || ip == link_local(mac))
             };

@@ -118,5 +118,16 @@ fn an_unprivileged_agent_makes_entries_once_the_device_is_there(cloud: &Cloud) -
     add_devices(&host)?;
     wait_for_entries(&host, &[&guest])?;
     guest.unplug()?;
-    wait_for_entries(&host, &[])
+    wait_for_entries(&host, &[])?;
+
+    let multicast = r#"[{"item": {"fdb_entry": {"device": "shared0", "mac": [1, 0, 94, 0, 0, 1]}}, "is_wanted": false}]"#;
+    let helper = format!(
+        "echo '{multicast}' | {} host-helper",
+        env!("CARGO_BIN_EXE_ferrule")
+    );
+    same(
+        "the answer",
+        host.run(&["sh", "-c", &helper])?,
+        r#"[{"Err":"that is not a unicast MAC"}]"#,
+    )
 }

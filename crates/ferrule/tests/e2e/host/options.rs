@@ -113,6 +113,7 @@ fn links_are_veths(host: &Hypervisor) -> Result<()> {
     for end in ["int-br-phys1", "phy-br-phys1"] {
         let link = host.run(&["ip", "-details", "link", "show", end])?;
         ensure!(link.contains("mtu 1576") && link.contains("veth"), "{link}");
+        ensure!(link.contains("addrgenmode none"), "{link}");
         same(
             end,
             vsctl(host, &format!("get Interface {end} type"))?,

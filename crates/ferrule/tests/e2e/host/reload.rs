@@ -7,7 +7,7 @@ use super::pair::Pair;
 use crate::operators::says;
 use crate::qos::support::{Policy, limits, wait_for_limits};
 use crate::support::phrases::{CLOSED, DRIFT};
-use crate::support::{Log, Writes, all_flows, connected, same, settle, vsctl, wait_for_flows};
+use crate::support::{Log, Writes, all_flows, connected, same, settle, vsctl};
 
 pub fn tests() -> Vec<Test> {
     vec![Test::shared(
@@ -42,7 +42,7 @@ fn mappings_tunnel_types_and_extensions_change_without_loss_or_a_full_pull(
     policy.limit_packets("ingress", 900)?;
     cloud.neutron().update_port(limited, policy.field())?;
     settle(host)?;
-    let (flows, log) = (all_flows(host)?, Log::from_now(host));
+    let (flows, log) = (own_flows(host)?, Log::from_now(host));
 
     pair.without_loss(|| {
         an_option_of_no_flow_writes_nothing(host)?;
@@ -82,7 +82,10 @@ fn mappings_tunnel_types_and_extensions_change_without_loss_or_a_full_pull(
         }
         host.signal_agent(Signal::SIGHUP)?;
         wait_for_limits(host, &[])?;
-        wait_for_flows(host, &flows)
+        wait_until(
+            "the flows to be as before",
+            || Ok(own_flows(host)? == flows),
+        )
     })?;
 
     ensure!(
@@ -95,6 +98,13 @@ fn mappings_tunnel_types_and_extensions_change_without_loss_or_a_full_pull(
         cloud.neutron().wait_for_status(port, "ACTIVE")?;
     }
     same("the drift", log.lines(&[DRIFT]), [""; 0])
+}
+
+/// Without the members of the default group, which every test's ports join.
+fn own_flows(host: &Hypervisor) -> Result<Vec<String>> {
+    let mut flows = all_flows(host)?;
+    flows.retain(|flow| !flow.ends_with(",2/2)"));
+    Ok(flows)
 }
 
 fn an_option_of_no_flow_writes_nothing(host: &Hypervisor) -> Result<()> {
@@ -126,6 +136,13 @@ fn bad_files_change_nothing(host: &Hypervisor) -> Result<()> {
         host.set("ovs", "bridge_mappings", mappings)?;
         says(host, "reload", 1, &["keeps its configuration", cause])?;
     }
+    host.set("ovs", "bridge_mappings", "physnet1:br-phys1")?;
+    host.set("ovs", "tunnel_bridge", "br-other")?;
+    says(host, "reload", 1, &["ovs-vsctl del-br br-tun"])?;
+    host.unset("ovs", "tunnel_bridge")?;
+    says(host, "pause 1m", 0, &[])?;
+    says(host, "reload", 1, &["repairs are paused"])?;
+    says(host, "pause 0", 0, &[])?;
     says(
         host,
         "config",

@@ -3,6 +3,7 @@
 use std::io;
 
 use futures_util::TryStreamExt;
+use model::MacAddr;
 use rtnetlink::Handle;
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::neighbour::{NeighbourAttribute, NeighbourFlags, NeighbourMessage};
@@ -22,6 +23,11 @@ impl Table {
         mac: [u8; 6],
         is_wanted: bool,
     ) -> io::Result<bool> {
+        // As root for another user, this must not touch multicast filters or a tunnel's flood list.
+        let address = MacAddr::from(mac);
+        if address.is_multicast() || address.is_nil() {
+            return Err(io::Error::other("that is not a unicast MAC"));
+        }
         let index = match find(netlink, device).await {
             // Its entries have gone with it.
             Err(error) if !is_wanted && error.raw_os_error() == Some(nix::libc::ENODEV) => {

@@ -39,7 +39,10 @@ impl Planner {
                 _ => None,
             };
         }
-        let (kind, _) = packet.message().filter(|_| family == Family::V6)?;
+        if family != Family::V6 {
+            return None;
+        }
+        let (kind, _) = packet.message()?;
         match direction {
             Direction::Ingress if is_multicast && RECEIVED_IF_MULTICAST.contains(&kind) => {
                 Some(true)

@@ -41,6 +41,10 @@ fn mappings_tunnel_types_and_extensions_change_without_loss_or_a_full_pull(
     policy.limit("egress", 900_000, 0)?;
     policy.limit_packets("ingress", 900)?;
     cloud.neutron().update_port(limited, policy.field())?;
+    vsctl(
+        host,
+        "add-br br-first -- set Bridge br-first datapath_type=netdev",
+    )?;
     settle(host)?;
     let (flows, log) = (own_flows(host)?, Log::from_now(host));
 
@@ -49,10 +53,6 @@ fn mappings_tunnel_types_and_extensions_change_without_loss_or_a_full_pull(
         bad_files_change_nothing(host)?;
 
         // The first name renumbers the bridge that is in use.
-        vsctl(
-            host,
-            "add-br br-first -- set Bridge br-first datapath_type=netdev",
-        )?;
         host.set(
             "ovs",
             "bridge_mappings",
@@ -74,9 +74,11 @@ fn mappings_tunnel_types_and_extensions_change_without_loss_or_a_full_pull(
             0,
             &["read: ", "running agent: has the same values"],
         )?;
-        wait_until("the policy's limits", || Ok(limits(host)?.len() == 2))?;
-        the_new_networks_work(cloud, &pair)?;
-
+        wait_until("the policy's limits", || Ok(limits(host)?.len() == 2))
+    })?;
+    // Not under the streams: the userspace datapath can drop a tunnelled packet when any device comes or goes.
+    the_new_networks_work(cloud, &pair)?;
+    pair.without_loss(|| {
         for [section, key, value] in AT_START {
             host.set(section, key, value)?;
         }

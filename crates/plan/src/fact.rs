@@ -9,7 +9,9 @@ use model::{AddressChange, FdbEntries, MacAddr, Peer, PolicyChange, PortId, Tunn
 use netfilter::Device;
 use openflow::{Flow, OfPort};
 
-use crate::{AncillaryPort, BridgeId, LocalVlan, Owner, PortName, SwitchPort, trunk};
+use crate::{
+    AncillaryPort, BridgeId, InheritedRouting, LocalVlan, Owner, PortName, SwitchPort, trunk,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Fact {
@@ -20,8 +22,7 @@ pub enum Fact {
     TrunkAbandoned(PortName),
     /// The flows that the tunnel bridge held when this agent first saw it.
     InheritedTunnelFlows(Vec<Flow>),
-    /// See [`crate::inherited_deliveries`].
-    InheritedDeliveries(Vec<(OfPort, MacAddr)>),
+    InheritedRouting(InheritedRouting),
     /// A port, a network, a trunk, a QoS policy, or any other of the server's resources.
     Resource(Update),
     /// Whether anything that the port needs is known only from saved facts.

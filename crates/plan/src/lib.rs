@@ -26,7 +26,7 @@ pub use config::{
 };
 pub use engine::{Planner, Revision};
 pub use fact::{DeviceRules, Fact, Generation, Listener, MulticastFilter};
-pub use features::dvr::inherited_deliveries;
+pub use features::dvr::{InheritedRouting, inherited_routing};
 pub use features::firewall::iptables::is_hybrid_plug;
 pub use features::firewall::native::switching::switched_vlan;
 pub use features::snooping::is_snooped;

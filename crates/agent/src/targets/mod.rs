@@ -72,7 +72,7 @@ impl Targets {
             planned,
             installed: self.installed,
         };
-        if !switch.may_refuse(planner.config()) {
+        if !switch.awaits_integration_bridge(planner.config()) {
             self.flows.step(inputs, cx);
         }
         let lags = self.flows.check_lags(replica, planner.config(), cx);

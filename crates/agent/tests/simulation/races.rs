@@ -5,9 +5,10 @@ use std::time::Duration;
 use agent::Options;
 
 use crate::models::cloud::{HERE, Host, Port, SegmentType};
-use crate::watch::Watch;
-use crate::world::{BridgeDefect, Driver, Features, Setup, World};
-use crate::{converged, routing};
+use crate::probe::{Exit, Origin, Probe};
+use crate::watch::{Watch, passing};
+use crate::world::{BridgeDefect, Driver, Features, PHYSICAL, Setup, World};
+use crate::{converged, faults, routing};
 
 const A_WHILE: Duration = Duration::from_secs(30);
 const PROVIDER: usize = 2;
@@ -139,6 +140,36 @@ fn a_router_whose_flows_the_uplink_rejects_is_silenced_before_the_rest_go_in() {
             watch.run(world, 4 * A_WHILE);
         }
     });
+}
+
+#[test]
+fn a_held_router_routes_under_the_hosts_mac_by_a_physical_bridge_that_is_made_anew() {
+    let mut host = routed_host(PROVIDER);
+    host.plug(ROUTER, true);
+    host.run(A_WHILE);
+    for last_agent_saw_it_go in [false, true] {
+        in_many_orders(&host, |world, watch| {
+            if last_agent_saw_it_go {
+                world.record.switch_upset = true;
+                world.database.delete("Bridge", PHYSICAL);
+                world.reconfigure();
+                watch.run(world, A_WHILE);
+            }
+            world.kill_agent();
+            faults::remake_bridge(world);
+            world.defects.unpullable = Some(world.server.cloud.ports[&ROUTER].id());
+            world.start_agent();
+            watch.run(world, A_WHILE);
+            faults::remake_bridge(world);
+            watch.run(world, A_WHILE);
+            let leaves = |(probe, exit): &(Probe, Exit)| {
+                probe.origin == Origin::Guest(ROUTER) && matches!(exit, Exit::Uplink(_))
+            };
+            assert!(passing(world).iter().any(leaves));
+            world.defects.unpullable = None;
+            watch.run(world, 4 * A_WHILE);
+        });
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use model::{AddressPair, MacAddr, Port, SegmentType};
 use openflow::{Action, Field, Flow, Match, OfPort};
 use plan::{
-    Awaited, BridgeId, Fact, HoldScope, Owner, Planner, PortState, Tagging, inherited_deliveries,
+    Awaited, BridgeId, Fact, HoldScope, Owner, Planner, PortState, Tagging, inherited_routing,
     merge,
 };
 
@@ -68,7 +68,7 @@ fn restarted(mode: Mode, before: &Host, flows: &Flows) -> Host {
     };
     host.hear([
         Fact::InheritedTunnelFlows(on(BridgeId::Tunnel).collect()),
-        inherited_deliveries(on(INTEGRATION)),
+        inherited_routing(on(INTEGRATION)),
     ]);
     host
 }

@@ -51,9 +51,11 @@ impl Switch {
         matches!(self.database, Database::Connected | Database::Lost)
     }
 
-    /// With no driver named, the agent refuses to run if it finds a firewall's flows.
-    pub fn may_refuse(&self, config: &Config) -> bool {
-        config.firewall.noop_by_default && !self.has_read_integration_bridge
+    /// Whether no bridge may be written to until the integration bridge's flows are read. With no
+    /// driver named, a firewall's flows there stop the agent. They also tell which ports are routers.
+    pub fn awaits_integration_bridge(&self, config: &Config) -> bool {
+        (config.firewall.noop_by_default || config.distributed_routing)
+            && !self.has_read_integration_bridge
     }
 
     /// What the switch can do, while OVSDB is there.
@@ -214,7 +216,7 @@ impl Switch {
 
     /// Acts on what the integration bridge held before this agent wrote to it.
     fn take_over(&mut self, dump: &Dump, options: &Options, cx: &mut StepContext) {
-        if self.may_refuse(&options.plan) {
+        if options.plan.firewall.noop_by_default && !self.has_read_integration_bridge {
             if let Some(driver) = dump.firewall {
                 return self.refuse(Refusal::FirewallUnset(driver), cx);
             }
@@ -280,7 +282,7 @@ fn inherit_flows(bridge: BridgeId, flows: &Flows, config: &Config, cx: &mut Step
     let installed = flows.installed_flows(bridge);
     match bridge {
         BridgeId::Integration if config.distributed_routing => {
-            cx.learn(plan::inherited_deliveries(installed))
+            cx.learn(plan::inherited_routing(installed))
         }
         BridgeId::Tunnel => cx.learn(Fact::InheritedTunnelFlows(installed.collect())),
         _ => {}

@@ -3,7 +3,7 @@
 
 mod ports;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use model::{MacAddr, Port, SegmentId};
@@ -50,6 +50,12 @@ impl Uplink {
             }),
         }
     }
+
+    fn replace_router_mac(&self, vlan: LocalVlan, router: MacAddr, own: MacAddr) -> Flow {
+        let matches = Match::any().vlan(vlan.tag()).eth_src(router);
+        let actions = [Action::set_mac(Field::EthSrc, own), self.outbound.jump()];
+        self.from_router.flow(priority::PLAIN, matches, actions)
+    }
 }
 
 #[derive(Default)]
@@ -59,8 +65,17 @@ pub(super) struct Dvr {
     other_hosts: BTreeSet<MacAddr>,
     /// The addresses of the distributed routers that are plugged here, each with its MAC.
     routers: Demands<SegmentId, (IpAddr, MacAddr)>,
-    /// The MACs that each port got frames for before this agent started.
-    inherited_deliveries: Tracked<(), BTreeSet<(OfPort, MacAddr)>>,
+    inherited: Tracked<(), InheritedRouting>,
+}
+
+/// What the integration bridge's flows say of routing as it was before this agent started.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct InheritedRouting {
+    /// The MACs that each port got frames for. A flow that restores a router's MAC names no port,
+    /// and must stay no longer than the delivery that follows it.
+    pub deliveries: BTreeSet<(OfPort, MacAddr)>,
+    /// The distributed routers' ports, each with the host MAC that stood for its own.
+    pub routers: BTreeMap<OfPort, MacAddr>,
 }
 
 impl Dvr {
@@ -114,9 +129,8 @@ impl Feature for Dvr {
                 stale.owners.extend(changed.copied().map(Owner::DvrHost));
                 self.other_hosts.clone_from(others);
             }
-            Fact::InheritedDeliveries(deliveries) => {
-                let deliveries = deliveries.iter().copied().collect();
-                self.inherited_deliveries.set((), Some(deliveries), stale);
+            Fact::InheritedRouting(found) => {
+                self.inherited.set((), Some(found.clone()), stale);
             }
             _ => {}
         }
@@ -184,6 +198,7 @@ impl Feature for Dvr {
             self.plan_open(view, open, plan);
         }
         self.hold(view, port, plan);
+        self.plan_held_router(view, port, plan);
     }
 
     fn plan_owner(&self, view: &View<'_>, _: &Features, owner: &Owner, plan: &mut OwnerPlan) {
@@ -199,15 +214,23 @@ impl Feature for Dvr {
     }
 }
 
-/// Which port the integration bridge's flows deliver each MAC to. A flow that restores a router's
-/// MAC names no port, and must stay no longer than the delivery that follows it.
-pub fn inherited_deliveries(flows: impl Iterator<Item = Flow>) -> Fact {
-    let switching = flows.filter(|flow| flow.key.table == integration::SWITCHING);
-    let deliveries = switching.filter_map(|flow| {
-        let found = FoundFlow::new(BridgeId::Integration, &flow)?;
-        found.addressee().zip(found.matches.get_mac(Field::EthDst))
-    });
-    Fact::InheritedDeliveries(deliveries.collect())
+/// Reads the integration bridge's flows, whichever agent wrote them.
+pub fn inherited_routing(flows: impl Iterator<Item = Flow>) -> Fact {
+    use integration::{SWITCHING, TO_ROUTER_BY_PROVIDER, TO_ROUTER_BY_TUNNEL};
+
+    let mut routing = InheritedRouting::default();
+    for flow in flows {
+        let Some(found) = FoundFlow::new(BridgeId::Integration, &flow) else {
+            continue;
+        };
+        let delivery = found.addressee().zip(found.matches.get_mac(Field::EthDst));
+        match found.table {
+            SWITCHING => routing.deliveries.extend(delivery),
+            TO_ROUTER_BY_TUNNEL | TO_ROUTER_BY_PROVIDER => routing.routers.extend(delivery),
+            _ => {}
+        }
+    }
+    Fact::InheritedRouting(routing)
 }
 
 /// Whether the port is this host's copy of a distributed router's interface.

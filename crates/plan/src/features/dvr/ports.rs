@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use model::{MacAddr, Port, SegmentType};
 use openflow::eth_type;
 
-use super::{Dvr, Uplink, is_router};
+use super::{Dvr, InheritedRouting, Uplink, is_router};
 use crate::Tagging;
 use crate::features::prelude::*;
 use crate::pipeline::icmpv6::ROUTER_ADVERTISEMENT;
@@ -70,11 +70,31 @@ impl Dvr {
         };
         if lacks_facts
             && let Some(ofport) = port.switch.ofport.valid()
-            && let Some(deliveries) = view.read(&self.inherited_deliveries, &())
+            && let Some(InheritedRouting { deliveries, .. }) = view.read(&self.inherited, &())
         {
             let own = deliveries.range((ofport, MacAddr::nil())..=(ofport, MacAddr::broadcast()));
             plan.holds
                 .extend(own.map(|&(_, mac)| HoldScope::RoutedTo(mac)));
+        }
+    }
+
+    /// Holding is not enough for a router: an uplink that was made anew has no flow to hold.
+    pub(super) fn plan_held_router(
+        &self,
+        view: &View<'_>,
+        port: &PluggedPort<'_>,
+        plan: &mut OwnerPlan,
+    ) {
+        if let PortPhase::Held(vlan) = port.phase
+            && let Some(inherited) = view.read(&self.inherited, &())
+            && let Some(ofport) = port.switch.ofport.valid()
+            && let Some(&own) = inherited.routers.get(&ofport)
+            && let Some(router) = port.vif.attached_mac
+            && let Some(record) = &port.vif.record
+            && let Some(bridge) = view.config().uplink(&record.segment_type)
+            && let Some(uplink) = Uplink::of(bridge)
+        {
+            plan.add(bridge, [uplink.replace_router_mac(vlan, router, own)]);
         }
     }
 
@@ -186,13 +206,9 @@ impl Path<'_> {
 
     fn leaving_router(&self, own: MacAddr) -> Vec<Flow> {
         let (table, router) = (self.uplink.from_router, self.bound.port.mac);
-        let disguise = [
-            Action::set_mac(Field::EthSrc, own),
-            self.uplink.outbound.jump(),
-        ];
         let sent = || self.on_local_vlan().eth_src(router);
         let mut flows = vec![
-            table.flow(priority::PLAIN, sent(), disguise),
+            self.uplink.replace_router_mac(self.vlan, router, own),
             table.drop(priority::TO_ROUTER, self.on_local_vlan().eth_dst(router)),
         ];
         // A provider network may have stations without a router of their own, and its switches
@@ -215,9 +231,8 @@ impl Path<'_> {
     fn entering_router(&self, own: MacAddr) -> impl Iterator<Item = Flow> {
         let router = self.bound.port.mac;
         // The ARP responder answers to a request's Ethernet source, as some stations do.
-        let asks = self.bound.port.fixed_ips.iter().any(IpAddr::is_ipv4);
-        let arriving = if asks { self.arriving() } else { None };
-        let answer = arriving.map(|arriving| {
+        // A router without IPv4 has the flow too, since a later agent knows routers by it.
+        let answer = self.arriving().map(|arriving| {
             let pop = (!self.is_flat()).then_some(Action::PopVlan);
             let actions = [Action::set_mac(Field::EthDst, router)]
                 .into_iter()

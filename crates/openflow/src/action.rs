@@ -1,6 +1,6 @@
 //! What a flow does with a packet.
 
-use crate::field::{VLAN_ID_MASK, VLAN_PRESENT, mac_number};
+use crate::field::{VLAN_ID_MASK, VLAN_PRESENT, mac_number, number_mac};
 use crate::{Field, MacAddr, MeterId, OfPort, Subfield};
 
 /// An action or instruction. One with options that are not modelled here decodes as unknown.
@@ -87,6 +87,14 @@ impl Action {
                 field: Field::VlanVid,
                 value,
             } => Some((value & VLAN_ID_MASK) as u16),
+            _ => None,
+        }
+    }
+
+    /// The MAC that it writes to `field`.
+    pub fn mac_set(&self, field: Field) -> Option<MacAddr> {
+        match *self {
+            Self::SetField { field: set, value } if set == field => Some(number_mac(value)),
             _ => None,
         }
     }

@@ -173,6 +173,28 @@ fn a_held_router_routes_under_the_hosts_mac_by_a_physical_bridge_that_is_made_an
 }
 
 #[test]
+fn a_held_router_whose_flow_the_uplink_rejects_is_silenced() {
+    let mut host = routed_host(PROVIDER);
+    host.plug(ROUTER, true);
+    host.run(A_WHILE);
+    in_many_orders(&host, |world, watch| {
+        world.kill_agent();
+        world.defects.unpullable = Some(world.server.cloud.ports[&ROUTER].id());
+        world.start_agent();
+        watch.run(world, A_WHILE);
+        for _ in 0..5 {
+            world.weather.rejected_bundles = 0.5;
+            faults::remake_bridge(world);
+            watch.run(world, A_WHILE / 3);
+            world.weather.rejected_bundles = 0.0;
+            watch.run(world, 4 * A_WHILE);
+        }
+        world.defects.unpullable = None;
+        watch.run(world, 4 * A_WHILE);
+    });
+}
+
+#[test]
 fn a_router_stays_closed_while_its_physical_bridge_takes_no_flows() {
     for defect in [BridgeDefect::DoesNotConnect, BridgeDefect::RejectsFlows] {
         in_many_orders(&routed_host(PROVIDER), |world, watch| {

@@ -218,7 +218,7 @@ fn vif(port: u16, record: Option<VlanRecord>) -> SwitchPort {
     let vif = Vif {
         meter_ids: Default::default(),
         id: Some(port_id(port)),
-        attached_mac: None,
+        attached_mac: Some(mac(port as u8)),
         incarnation: 0,
         inherited: record.is_some(),
         record,

@@ -252,6 +252,25 @@ fn the_stock_agents_two_flows_for_a_mac_stay_and_go_together() {
     }));
 }
 
+/// The stock agent leaves this flow behind when a router's port goes, and the ofport can be reused.
+#[test]
+fn a_guest_on_a_former_routers_ofport_keeps_its_own_mac() {
+    let before = routed(Mode::Distributed, vlan(300));
+    let mut flows = wanted(&before);
+    let to_host = Match::any().vlan(1).eth_dst(host_mac(OWN));
+    let to_router = [
+        Action::set_mac(Field::EthDst, mac(9)),
+        Action::PopVlan,
+        Action::Output(OfPort(1000 + u32::from(GUEST))),
+    ];
+    flows.insert((INTEGRATION, Flow::new(4, 5, to_host, to_router)));
+    let host = restarted(Mode::Distributed, &before, &flows);
+    let replaced = (wanted(&host).into_iter())
+        .filter(|(bridge, _)| *bridge == PHYSICAL)
+        .filter_map(|(_, flow)| flow.key.matches.get_mac(Field::EthSrc));
+    assert_eq!(Vec::from_iter(replaced), [mac(1)]);
+}
+
 #[test]
 fn the_stock_agents_drops_in_the_flood_table_hide_no_inherited_tunnel() {
     let gateway = Match::any().vlan(1).arp();

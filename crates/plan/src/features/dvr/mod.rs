@@ -8,9 +8,9 @@ use std::net::IpAddr;
 
 use model::{MacAddr, Port, SegmentId};
 
-use crate::Tagging;
 use crate::features::prelude::*;
 use crate::port::life_cycle::lagging_bridge;
+use crate::{SwitchPort, Tagging};
 
 /// What differs between the two kinds of bridge by which a network leaves the host.
 struct Uplink {
@@ -74,13 +74,21 @@ pub struct InheritedRouting {
     /// The MACs that each port got frames for. A flow that restores a router's MAC names no port,
     /// and must stay no longer than the delivery that follows it.
     pub deliveries: BTreeSet<(OfPort, MacAddr)>,
-    /// The distributed routers' ports, each with the host MAC that stood for its own.
-    pub routers: BTreeMap<OfPort, MacAddr>,
+    /// The host MAC that stood for each distributed router's port. Its ofport alone would not tell
+    /// the port, since the stock agent leaves the flows of routers that have gone.
+    pub routers: BTreeMap<(OfPort, MacAddr), MacAddr>,
 }
 
 impl Dvr {
     fn host_mac(&self, view: &View<'_>) -> Option<MacAddr> {
         view.read(&self.host_mac, &()).copied()
+    }
+
+    /// The port's MAC and the host's, if an earlier agent had the port as a distributed router's.
+    fn inherited_router(&self, view: &View<'_>, port: &SwitchPort) -> Option<(MacAddr, MacAddr)> {
+        let (ofport, router) = (port.ofport.valid()?, port.vif()?.attached_mac?);
+        let routers = &view.read(&self.inherited, &())?.routers;
+        Some((router, *routers.get(&(ofport, router))?))
     }
 }
 
@@ -166,6 +174,14 @@ impl Feature for Dvr {
         lagging_bridge(view, bound.segment_type).map_or(Gate::Open, Gate::Wait)
     }
 
+    /// Not a router whose uplink has refused to replace its MAC.
+    fn may_hold(&self, view: &View<'_>, name: &PortName) -> bool {
+        let port = view.switch_port(name);
+        port.and_then(|it| self.inherited_router(view, it))
+            .is_none()
+            || view.rejection(&Owner::Port(name.clone())).is_none()
+    }
+
     /// The shape of the pipeline follows from the configuration alone, so it never waits for the server.
     fn plan_bridge(&self, view: &View<'_>, bridge: BridgeId, plan: &mut OwnerPlan) {
         let Some(uplink) = Uplink::of(bridge) else {
@@ -226,7 +242,15 @@ pub fn inherited_routing(flows: impl Iterator<Item = Flow>) -> Fact {
         let delivery = found.addressee().zip(found.matches.get_mac(Field::EthDst));
         match found.table {
             SWITCHING => routing.deliveries.extend(delivery),
-            TO_ROUTER_BY_TUNNEL | TO_ROUTER_BY_PROVIDER => routing.routers.extend(delivery),
+            TO_ROUTER_BY_TUNNEL | TO_ROUTER_BY_PROVIDER => {
+                let router = found
+                    .actions
+                    .iter()
+                    .find_map(|it| it.mac_set(Field::EthDst));
+                if let Some(((ofport, own), router)) = delivery.zip(router) {
+                    routing.routers.insert((ofport, router), own);
+                }
+            }
             _ => {}
         }
     }

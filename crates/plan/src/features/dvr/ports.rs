@@ -86,10 +86,7 @@ impl Dvr {
         plan: &mut OwnerPlan,
     ) {
         if let PortPhase::Held(vlan) = port.phase
-            && let Some(inherited) = view.read(&self.inherited, &())
-            && let Some(ofport) = port.switch.ofport.valid()
-            && let Some(&own) = inherited.routers.get(&ofport)
-            && let Some(router) = port.vif.attached_mac
+            && let Some((router, own)) = self.inherited_router(view, port.switch)
             && let Some(record) = &port.vif.record
             && let Some(bridge) = view.config().uplink(&record.segment_type)
             && let Some(uplink) = Uplink::of(bridge)

@@ -212,7 +212,7 @@ fn routing_fact() -> impl Strategy<Value = Fact> {
             others: others.into_iter().map(host_mac).collect(),
         });
     let delivery = (0..PORTS).prop_map(|port| (OfPort(1000 + u32::from(port)), mac(port as u8)));
-    let router = (0..PORTS).prop_map(|port| (OfPort(1000 + u32::from(port)), host_mac(OWN)));
+    let router = delivery.clone().prop_map(|port| (port, host_mac(OWN)));
     let inherited = (vec(delivery, 0..6), vec(router, 0..3)).prop_map(|(deliveries, routers)| {
         Fact::InheritedRouting(plan::InheritedRouting {
             deliveries: deliveries.into_iter().collect(),

@@ -213,7 +213,7 @@ impl Agent {
             }
             self.generation = revision.generation;
             for vlan in revision.recycled {
-                self.targets.flows.recycle(vlan);
+                self.targets.flows.recycle(vlan, cx);
             }
             for (owner, plan) in revision.plans {
                 self.replace(owner, plan, cx);

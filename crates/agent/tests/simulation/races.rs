@@ -7,7 +7,7 @@ use agent::Options;
 use crate::models::cloud::{HERE, Host, Port, SegmentType};
 use crate::probe::{Exit, Origin, Probe};
 use crate::watch::{Watch, passing};
-use crate::world::{BridgeDefect, Driver, Features, PHYSICAL, Setup, World};
+use crate::world::{BridgeDefect, Driver, Features, PHYSICAL, Setup, TUNNELS, World};
 use crate::{converged, faults, routing};
 
 const A_WHILE: Duration = Duration::from_secs(30);
@@ -264,6 +264,28 @@ fn what_an_earlier_agents_tunnels_learned_goes_before_its_vlan_is_given_out() {
         world.boot(2, PROVIDER);
         world.start_agent();
     });
+}
+
+#[test]
+fn what_the_datapath_learns_again_after_a_networks_last_port_goes_too() {
+    let learned = |world: &World| {
+        let flows = world.switch.bridges[TUNNELS].flows.iter();
+        Vec::from_iter(flows.filter(|it| it.hard_timeout > 0).cloned())
+    };
+    let mut world = World::with_one_guest(1, Setup::new(Driver::Noop, false));
+    let mut watch = Watch::default();
+    watch.start_over(&mut world);
+    // The probes teach the tunnel bridge where port 1 is.
+    world.record.changed = true;
+    watch.run(&mut world, A_WHILE);
+    let flow = learned(&world).pop().unwrap();
+    world.unplug(0);
+    world.run(Duration::from_secs(1));
+    assert!(learned(&world).is_empty());
+    let tunnels = world.switch.bridges.get_mut(TUNNELS).unwrap();
+    tunnels.flows.add(flow.flow, flow.cookie, flow.hard_timeout);
+    world.run(A_WHILE);
+    assert!(learned(&world).is_empty());
 }
 
 /// Reloads with `edit` and then without it. Only the ports in `cut_off` may lose traffic.

@@ -22,10 +22,12 @@ use self::zones::ZoneFlusher;
 use super::target::{Inputs, PlanChange, Target};
 use crate::messages::{BridgeEvent, BridgeIdentity, ConnectionId, Effect};
 use crate::report::Link;
-use crate::support::context::StepContext;
+use crate::support::context::{StepContext, Timer};
 
 /// A bundle of this many flows holds the next up for some tens of milliseconds.
 const SLICE: usize = 1000;
+/// Time for the datapath to drop or revalidate its flows after a change.
+const REVALIDATION: Duration = Duration::from_secs(3);
 const UNWATCHED_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
@@ -38,6 +40,8 @@ pub(crate) struct Flows {
     lingering_holds: Vec<(Generation, HoldScope)>,
     /// Whether the switch has proved too old for flow monitors.
     unwatched: bool,
+    /// VLANs whose learned flows are deleted once more, if they are still free by then.
+    second_sweeps: BTreeMap<LocalVlan, Timer>,
     lags: Lags,
     zones: ZoneFlusher,
 }
@@ -132,8 +136,14 @@ impl Flows {
         self.lags.publish_fences(replica, config, cx);
     }
 
-    /// Has what the switch learned on a VLAN that changed hands deleted before it is used.
-    pub fn recycle(&mut self, vlan: LocalVlan) {
+    /// Has what the switch learned on a VLAN that changed hands deleted before it is used. A
+    /// datapath flow that outlives the deletion learns again when its last packets are counted.
+    pub fn recycle(&mut self, vlan: LocalVlan, cx: &mut StepContext) {
+        self.sweep(vlan);
+        self.second_sweeps.insert(vlan, cx.timer(REVALIDATION));
+    }
+
+    fn sweep(&mut self, vlan: LocalVlan) {
         if let Some(bridge) = self.bridges.get_mut(&BridgeId::Tunnel) {
             bridge.flows.recycle(vlan);
         }
@@ -249,6 +259,12 @@ impl Target for Flows {
     }
 
     fn step(&mut self, inputs: Inputs<'_>, cx: &mut StepContext) {
+        let due = (self.second_sweeps).extract_if(.., |_, timer| timer.has_expired(cx));
+        for (vlan, _) in Vec::from_iter(due) {
+            if inputs.planner.segment_on(vlan).is_none() {
+                self.sweep(vlan);
+            }
+        }
         loop {
             // The integration bridge is the first.
             let mut installed = None;

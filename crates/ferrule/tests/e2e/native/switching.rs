@@ -3,9 +3,9 @@
 use std::net::Ipv4Addr;
 
 use anyhow::{Result, ensure};
-use lab::{Agent, Cloud, Frame, Guest, Mac, NetworkType, Nic, Physnet, Test, json};
+use lab::{Agent, Cloud, Frame, Guest, Hypervisor, Mac, NetworkType, Nic, Physnet, Test, json};
 
-use crate::support::{Log, NOBODY, STRANGER};
+use crate::support::{Log, NOBODY, STRANGER, settle};
 
 const OPEN: u16 = 7000;
 const ALL_HOSTS: (Mac, Ipv4Addr) = (Mac::new(1, 0, 0x5e, 0, 0, 1), Ipv4Addr::new(224, 0, 0, 1));
@@ -99,7 +99,7 @@ fn no_mac_or_tag_takes_a_packet_past_the_rules(cloud: &Cloud) -> Result<()> {
     // On a flat network, a guest's own tag would be the outer one on the wire.
     let hopping = datagram(&sender, NOBODY, &unfiltered, "for another VLAN")?.tagged(7);
     wire.never_receives((&sender.nic(), &hopping), (&sender.nic(), &outbound))?;
-    a_mac_behind_a_port_is_found_and_followed(&sender, &unfiltered, &wire)?;
+    a_mac_behind_a_port_is_found_and_followed(&host, &sender, &unfiltered, &wire)?;
 
     host.kill_agent();
     let log = Log::from_now(&host);
@@ -126,6 +126,7 @@ fn no_mac_or_tag_takes_a_packet_past_the_rules(cloud: &Cloud) -> Result<()> {
 }
 
 fn a_mac_behind_a_port_is_found_and_followed(
+    host: &Hypervisor,
     sender: &Guest,
     bridge: &Guest,
     wire: &Nic,
@@ -138,6 +139,9 @@ fn a_mac_behind_a_port_is_found_and_followed(
         nic.receives(&sender, &frame("for a MAC that has not spoken")?)?;
     }
     for (home, other) in [(&near, wire), (wire, &near)] {
+        // The switch learns again from a cached flow's packets when it counts them, up to 0.5 s
+        // later. Those from the MAC's last home must not be counted after the move.
+        settle(host)?;
         other.receives(home, &announcement)?;
         let frame = frame("for a MAC that has spoken")?;
         // The datapath's cache follows a learned flow a moment later.

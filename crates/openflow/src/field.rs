@@ -38,6 +38,11 @@ impl OfPort {
     pub const ALL: Self = Self(0xffff_fffc);
     pub const CONTROLLER: Self = Self(0xffff_fffd);
     pub const LOCAL: Self = Self(0xffff_fffe);
+
+    /// Whether it is above `OFPP_MAX`, as all of those are.
+    pub fn is_reserved(self) -> bool {
+        self.0 > 0xffff_ff00
+    }
 }
 
 /// Connection-tracking flags. Combine them with `|`.

@@ -1,13 +1,15 @@
 //! Faults that only some orders of events show. Each story is told under many seeds, with slow links.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use agent::Options;
+use openflow::OfPort;
 
 use crate::models::cloud::{HERE, Host, Port, SegmentType};
-use crate::probe::{Exit, Origin, Probe};
+use crate::probe::{Content, Exit, Origin, Probe};
 use crate::watch::{Watch, passing};
-use crate::world::{BridgeDefect, Driver, Features, PHYSICAL, Setup, TUNNELS, World};
+use crate::world::{BridgeDefect, Driver, Features, PHYSICAL, Service, Setup, TUNNELS, World};
 use crate::{converged, faults, routing};
 
 const A_WHILE: Duration = Duration::from_secs(30);
@@ -320,4 +322,82 @@ fn a_reload_that_unmaps_a_bridge_cuts_off_only_its_networks() {
 #[test]
 fn a_reload_without_tunnels_cuts_off_only_their_networks() {
     reloaded_and_back(|it| it.plan.tunnels = None, &[0]);
+}
+
+/// Has the guests held by a new agent, and deletes `link` before or after that agent starts. `take`
+/// adds the port that gets its ofport, and names it.
+fn give_a_links_ofport_away(
+    network: usize,
+    link: &str,
+    take: impl Fn(&mut World) -> String,
+    check: impl Fn(&World, u32),
+) {
+    let mut host = World::with_one_guest(1, Setup::new(Driver::Native, false));
+    host.boot(6, network);
+    for number in [2, 3] {
+        host.server.create_port(Port {
+            port_security: false,
+            ..Port::new(number.into(), network, [10, 0, 0, 1 + number].into(), HERE)
+        });
+        host.plug(number.into(), true);
+    }
+    host.switch.reuses_ofports = true;
+    host.run(A_WHILE);
+    for is_running in [false, true] {
+        in_many_orders(&host, |world, watch| {
+            let ofport_of = |world: &World, name: &str| world.switch.port(name).unwrap().1.ofport;
+            let ofport = ofport_of(world, link);
+            world.kill_agent();
+            world.outage(Service::Broker, 3 * A_WHILE);
+            if is_running {
+                world.start_agent();
+                watch.run(world, A_WHILE);
+            }
+            world.record.switch_upset = true;
+            world.database.delete("Port", link);
+            world.reconfigure();
+            let name = take(world);
+            world.reconfigure();
+            assert_eq!(ofport_of(world, &name), ofport);
+            if !is_running {
+                world.start_agent();
+            }
+            watch.run(world, A_WHILE);
+            check(world, ofport);
+            watch.run(world, 3 * A_WHILE);
+        });
+    }
+}
+
+#[test]
+fn a_held_network_floods_at_home_and_not_to_a_guest_on_its_uplinks_old_ofport() {
+    let boot = |world: &mut World| {
+        world.boot(5, 0);
+        world.name_of(5).unwrap()
+    };
+    for (network, link) in [(1, "patch-tun"), (PROVIDER, "int-br-phys")] {
+        give_a_links_ofport_away(network, link, boot, |world, _| {
+            let unknown_unicast = passing(world).into_iter().filter(|(probe, _)| {
+                probe.origin == Origin::Guest(2)
+                    && matches!(probe.content, Content::Tcp { to: 5, .. })
+            });
+            let exits = BTreeSet::from_iter(unknown_unicast.map(|it| it.1));
+            assert_eq!(exits, [Exit::Guest(3)].into());
+        });
+    }
+}
+
+#[test]
+fn a_held_networks_vlan_is_not_translated_for_a_nic_on_its_links_old_ofport() {
+    let add_nic = |world: &mut World| {
+        world.switch.create_device("eth2");
+        world.database.add_port(PHYSICAL, "eth2");
+        "eth2".to_owned()
+    };
+    give_a_links_ofport_away(PROVIDER, "phy-br-phys", add_nic, |world, ofport| {
+        for found in world.switch.bridges[PHYSICAL].flows.iter() {
+            let sender = found.flow.key.matches.get_in_port();
+            assert_ne!(sender, Some(OfPort(ofport)), "{}", found.flow);
+        }
+    });
 }

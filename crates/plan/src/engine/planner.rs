@@ -195,7 +195,7 @@ impl Planner {
                 }
             }
             Owner::Port(name) if let Some(plugged) = life_cycle::decide(view, features, name) => {
-                life_cycle::plan(&plugged, &mut plan);
+                life_cycle::plan(&view, &plugged, &mut plan);
                 for feature in features {
                     feature.plan_port(view, &plugged, &mut plan);
                 }

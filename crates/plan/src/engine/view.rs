@@ -12,7 +12,7 @@ use crate::names::PatchPair;
 use crate::port::groups::Summary;
 use crate::port::local_vlans::{Assignment, LocalVlans};
 use crate::switch::Interface;
-use crate::{BridgeId, Config, Enforcer, LocalVlan, Owner, PortName, SwitchPort};
+use crate::{BridgeId, Config, Enforcer, HoldScope, LocalVlan, Owner, PortName, SwitchPort};
 
 pub(crate) struct View<'a> {
     facts: &'a Facts,
@@ -189,6 +189,20 @@ impl<'a> View<'a> {
             port.ofport.valid()
         };
         (ofport(near, BridgeId::Integration), ofport(far, bridge))
+    }
+
+    /// Lets held flows go on naming those ofports: the flows of `vlan`, or else those of no VLAN.
+    pub fn link_holds(&self, uplink: BridgeId, vlan: Option<LocalVlan>) -> Vec<HoldScope> {
+        let (near, far) = self.link_ofports(uplink);
+        let hold = |bridge, ofport: Option<OfPort>| {
+            ofport.map(|ofport| HoldScope::Link {
+                bridge,
+                ofport,
+                vlan,
+            })
+        };
+        let ends = [hold(BridgeId::Integration, near), hold(uplink, far)];
+        ends.into_iter().flatten().collect()
     }
 
     /// Where a segment's frames from other hosts enter the integration bridge.

@@ -15,6 +15,7 @@ impl Feature for Bridges {
         let Some(PatchPair { near, far }) = names::patch_pair(view.config(), bridge) else {
             return plan.add(bridge, integration_defaults());
         };
+        plan.holds.extend(view.link_holds(bridge, None));
         let veth_mtu = view.config().veth_mtu_to(bridge);
         plan.host
             .extend(veth_mtu.and_then(|mtu| veth(view, &near, &far, mtu)));

@@ -30,6 +30,14 @@ pub enum HoldScope {
     ExtensionVlan(Extension, LocalVlan),
     /// Flows that any port may depend on.
     Shared,
+    /// No flow's own. Another scope's flows go on naming an end of a link only while this is held
+    /// too, since a deleted link's ofport may be given to any port.
+    Link {
+        bridge: BridgeId,
+        ofport: OfPort,
+        /// For a VLAN's flows, only that VLAN's uplink will do.
+        vlan: Option<LocalVlan>,
+    },
     /// Flows that are better gone than out of date. No plan holds these.
     Never,
 }
@@ -41,6 +49,22 @@ impl HoldScope {
             Self::Port(ofport) | Self::ExtensionPort(_, ofport) => Some(ofport),
             _ => None,
         }
+    }
+
+    /// The hold that a flow of this scope needs to match or output to `ofport`, if it means a link.
+    pub fn link(self, bridge: BridgeId, flow: &Flow, ofport: OfPort) -> Option<Self> {
+        let (own, vlan) = match self {
+            // These lead to tunnels, and any tunnel keeps a frame on its network.
+            Self::Remote(_) => return None,
+            Self::Vlan(vlan) => (None, Some(vlan)),
+            Self::RoutedTo(_) => (FoundFlow::new(bridge, flow)?.addressee(), None),
+            _ => (self.port(), None),
+        };
+        (!ofport.is_reserved() && own != Some(ofport)).then_some(Self::Link {
+            bridge,
+            ofport,
+            vlan,
+        })
     }
 }
 

@@ -191,7 +191,7 @@ fn is_linked(view: &View<'_>, bridge: BridgeId) -> bool {
 }
 
 /// The port's row, holds and status.
-pub(crate) fn plan(port: &PluggedPort<'_>, plan: &mut OwnerPlan) {
+pub(crate) fn plan(view: &View<'_>, port: &PluggedPort<'_>, plan: &mut OwnerPlan) {
     let mut want = |row| plan.rows.push((port.name.clone(), row));
     match (port.phase, port.open()) {
         (_, Some(open)) => want(Row::Access {
@@ -200,12 +200,19 @@ pub(crate) fn plan(port: &PluggedPort<'_>, plan: &mut OwnerPlan) {
             record: open.record.clone(),
             tx_steering: open.bound.port.tx_steering,
         }),
-        (Held(vlan), _) => plan.holds.extend([
-            HoldScope::Vlan(vlan),
-            HoldScope::Remote(vlan),
-            HoldScope::Rules,
-            HoldScope::Shared,
-        ]),
+        (Held(vlan), _) => {
+            plan.holds.extend([
+                HoldScope::Vlan(vlan),
+                HoldScope::Remote(vlan),
+                HoldScope::Rules,
+                HoldScope::Shared,
+            ]);
+            if let Some(record) = &port.vif.record
+                && let Some(uplink) = view.config().uplink(&record.segment_type)
+            {
+                plan.holds.extend(view.link_holds(uplink, Some(vlan)));
+            }
+        }
         // Its flows go with its row, while ovs-vswitchd may still have the port.
         (Removed, _) if port.switch.is_dead() => want(Row::Absent),
         _ => want(Row::Dead),

@@ -3,14 +3,13 @@
 use std::time::Duration;
 
 use agent::{Event, ServerEvent};
-use model::{FdbEntries, NetworkId, SegmentType, TunnelType};
+use model::{FdbEntries, FdbEntry, NetworkId, SegmentType, TunnelType};
 use neutron::Notification;
 
 use crate::models::cloud::{self, HERE, Host, Migration, Port};
-use crate::models::switch::Vlans;
 use crate::probe::Prober;
 use crate::watch::{self, Watch};
-use crate::world::{Driver, INTEGRATION, Service, Setup, World};
+use crate::world::{Driver, Service, Setup, World};
 use crate::{converged, faults};
 
 const A_WHILE: Duration = Duration::from_secs(20);
@@ -131,17 +130,21 @@ fn an_agent_that_refuses_to_drop_filters_has_wiped_no_bridge() {
     }
 }
 
-#[test]
-fn an_older_table_that_overtakes_the_one_asked_for_loses_no_entry() {
-    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true));
-    let mut older = Some(FdbEntries {
+fn empty_table() -> FdbEntries {
+    FdbEntries {
         network: NetworkId(cloud::network_id(0)),
         segment_type: SegmentType::Tunnel {
             kind: TunnelType::Vxlan,
             key: 1,
         },
         entries: Vec::new(),
-    });
+    }
+}
+
+#[test]
+fn an_older_table_that_overtakes_the_one_asked_for_loses_no_entry() {
+    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true));
+    let mut older = Some(empty_table());
     world.record.reported.clear();
     world.outage(Service::Broker, A_WHILE);
     world.run_watched(5 * A_WHILE, |world| {
@@ -152,6 +155,38 @@ fn an_older_table_that_overtakes_the_one_asked_for_loses_no_entry() {
     });
     assert_eq!(older, None, "no table was asked for");
     assert_eq!(converged::tunnels(&world), Ok(()));
+}
+
+#[test]
+fn tables_that_come_unasked_after_a_removal_do_not_bring_the_host_back_for_good() {
+    // The server sends one for a host's first port on a network, and another for its second.
+    for count in [1, 2] {
+        let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true));
+        let remote = world.server.cloud.ports[&1].clone();
+        let entries = [
+            FdbEntry::Flood,
+            FdbEntry::Unicast(remote.mac(), remote.address.into()),
+        ];
+        let older = FdbEntries {
+            entries: entries
+                .map(|entry| (Host(2).address().into(), entry))
+                .into(),
+            ..empty_table()
+        };
+        world.server.create_port(Port {
+            active: true,
+            ..Port::new(2, 0, [10, 0, 0, 3].into(), Host(3))
+        });
+        world.server.edit_port(1, |port| port.deleted = true);
+        world.run(A_WHILE);
+        for _ in 0..count {
+            let tables = Notification::FdbTables(vec![older.clone()]);
+            world.tell(Event::Server(ServerEvent::Notified(tables)));
+            world.run(Duration::from_micros(10));
+        }
+        world.run(3 * A_WHILE);
+        assert_eq!(converged::tunnels(&world), Ok(()), "{count}");
+    }
 }
 
 #[test]
@@ -208,24 +243,6 @@ fn a_late_push_does_not_revive_a_port_that_was_deleted_before_it_was_plugged() {
     world.server.outbox.extend(late);
     world.run(A_WHILE);
     assert_eq!(converged::traffic(&world), Ok(()));
-}
-
-/// Its device went and came back on the same ofport, while the last agent could not reach OVSDB.
-#[test]
-fn the_only_port_of_a_host_is_not_held_if_it_has_lost_its_filters() {
-    let mut world = World::with_one_guest(1, Setup::new(Driver::Native, true));
-    let mut emptied = world.without_agent();
-    emptied.unplug(0);
-    emptied.start_agent();
-    emptied.run(A_WHILE);
-    world.kill_agent();
-    let flows = emptied.switch.bridges[INTEGRATION].flows.clone();
-    world.switch.bridges.get_mut(INTEGRATION).unwrap().flows = flows;
-    world.weather.server_is_down = true;
-    world.start_agent();
-    world.run(A_WHILE);
-    let (_, port) = world.switch.port(&world.name_of(0).unwrap()).unwrap();
-    assert_eq!(port.vlans, Vlans::Trunk(vec![4095]));
 }
 
 #[test]

@@ -109,6 +109,19 @@ fn leaves_segment(port: &Port, table: &FdbEntries) -> bool {
     })
 }
 
+/// Whether `table` has an entry that `known` has not. Only the ARP responder keeps addresses.
+pub(super) fn adds_to(known: &FdbEntries, table: &FdbEntries, answers_arp: bool) -> bool {
+    let kept = |&(host, entry): &(IpAddr, FdbEntry)| match entry {
+        FdbEntry::Flood => (host, None),
+        FdbEntry::Unicast(mac, ip) => (
+            host,
+            Some((mac, (answers_arp && ip.is_ipv4()).then_some(ip))),
+        ),
+    };
+    let known = BTreeSet::from_iter(known.entries.iter().map(kept));
+    table.entries.iter().any(|it| !known.contains(&kept(it)))
+}
+
 fn macs(table: &FdbEntries) -> BTreeMap<MacAddr, IpAddr> {
     let mac_at = |&(address, entry): &(IpAddr, FdbEntry)| match entry {
         FdbEntry::Unicast(mac, _) => Some((mac, address)),

@@ -13,7 +13,7 @@ use neutron::api::{Filter, Reply, Request};
 use neutron::{Body, Object, ResourceType};
 use plan::{Fact, LocalVlan, Planner, VlanRecord};
 
-use super::endpoints::Endpoints;
+use super::endpoints::{Endpoints, adds_to};
 use super::tunnel_sync::TunnelSync;
 use crate::messages::{CallError, CallId};
 use crate::sources::source::Shared;
@@ -39,6 +39,8 @@ struct FdbRequest {
     journal: Option<Vec<Fact>>,
     /// The table, once it has come.
     table: Option<FdbEntries>,
+    /// Whether it has entries that a later table lacked, so that one more is needed.
+    has_older_entries: bool,
     /// When to pull the DOWN ports if the table has come, and else the ACTIVE ones.
     pull_timer: Timer,
     pull: Option<CallId>,
@@ -89,6 +91,7 @@ impl FdbSync {
         let Some(vlan) = planner.fdb_vlan_of(table.network, &table.segment_type) else {
             return;
         };
+        let answers_arp = planner.config().tunnels.iter().any(|it| it.arp_responder);
         endpoints.named_in(&table);
         cx.learn(Fact::PartialFdbTable(table.clone()));
         let Some(request) = self
@@ -96,11 +99,18 @@ impl FdbSync {
             .get_mut(&vlan)
             .filter(|it| it.backoff.failures > 0)
         else {
+            // With no journal, nothing tells whether it is older than what is in force.
+            if (planner.fdb_entries(vlan)).is_some_and(|in_force| {
+                adds_to(&in_force, &table, answers_arp) || endpoints.would_lose(&in_force, &table)
+            }) {
+                self.stale.insert(vlan);
+            }
             return;
         };
         cx.facts.extend(request.journal.iter().flatten().cloned());
         if let Some(first) = &mut request.table {
             // The first may have been an older one, which the server sent unasked.
+            request.has_older_entries |= adds_to(&table, first, answers_arp);
             return first.entries.extend(table.entries);
         }
         let in_force = planner.fdb_entries(vlan);
@@ -173,6 +183,7 @@ impl FdbSync {
                     backoff: Backoff::default(),
                     journal: None,
                     table: None,
+                    has_older_entries: false,
                     pull_timer: Timer::default(),
                     pull: None,
                 })
@@ -214,11 +225,15 @@ impl FdbSync {
             request.pull_timer = cx.timer(Duration::ZERO);
             return;
         }
+        let has_older_entries = request.has_older_entries;
         // Without the journal, nothing tells what has changed since the table was made.
         if let Some(journal) = self.requests.remove(&vlan).and_then(|it| it.journal) {
             endpoints.complete(&mut table, &in_force, ports);
-            self.stale.remove(&vlan);
-
+            if has_older_entries {
+                self.stale.insert(vlan);
+            } else {
+                self.stale.remove(&vlan);
+            }
             cx.learn(Fact::FdbTable(table));
             cx.facts.extend(journal);
         }

@@ -66,6 +66,7 @@ impl Agent {
             Event::Database(DatabaseEvent::Transacted(result)) => {
                 targets.ovsdb.transacted(result, cx)
             }
+            Event::Database(DatabaseEvent::Lost) if !switch.knows_ports() => {}
             Event::Database(DatabaseEvent::Lost) => {
                 switch.database = Database::Lost;
                 targets.ovsdb.connection_lost(cx);

@@ -10,7 +10,8 @@ use netfilter::Device;
 use openflow::{Flow, OfPort};
 
 use crate::{
-    AncillaryPort, BridgeId, InheritedRouting, LocalVlan, Owner, PortName, SwitchPort, trunk,
+    AncillaryPort, BridgeId, InheritedRouting, LocalVlan, Owner, PortName, SwitchPort, Tagging,
+    trunk,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -56,6 +57,8 @@ pub enum Fact {
     IptablesCleaned(bool),
     /// One of the owner's flows or filters was refused, or (`None`) should be tried again.
     Rejected(Owner, Option<Arc<str>>),
+    /// The tag that a port is to have, while the outcome of a transaction on its row is unknown.
+    TagSent(PortName, Option<Tagging>),
     /// Every bridge has the flows of this generation.
     Installed(Generation),
     /// Whether a physical bridge is no longer waited for, since it does not take its flows.

@@ -36,6 +36,7 @@ pub use owner::Owner;
 pub use owner_plan::{BridgeRow, OwnerPlan, Row};
 pub use pipeline::hold::HoldScope;
 pub use pipeline::merge::{is_conjunctive, merge};
+pub use port::life_cycle::lost_filters;
 pub use shaping::{Guarantee, MeterIds, PortLimits, Shaping};
 pub use status::{Awaited, DownReason, Incarnation, PortState, PortStatus};
 pub use switch::{

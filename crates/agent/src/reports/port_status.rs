@@ -314,11 +314,12 @@ impl PortStatuses {
         {
             return false;
         }
+        // For a port that is bound elsewhere, the server sends a table only if it is a router's.
         let best = ports
             .filter(|(_, port)| {
                 (port.shown.bound_here || port.shown.trusted) && !port.shown.leaving
             })
-            .max_by_key(|(_, port)| port.shown.bound_here);
+            .max_by_key(|(_, port)| (port.shown.bound_here, port.shown.distributed_here));
         let Some((&id, _)) = best else { return false };
         self.edit(id, |port| port.owes_refresh = true);
         self.due.add(id);

@@ -4,6 +4,7 @@ mod converged;
 mod deadlines;
 mod economy;
 mod faults;
+mod holds;
 mod isolation;
 mod migration;
 mod models;

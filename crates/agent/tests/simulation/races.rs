@@ -1,23 +1,22 @@
 //! Faults that only some orders of events show. Each story is told under many seeds, with slow links.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use agent::Options;
-use openflow::OfPort;
+use openflow::Field;
 
 use crate::models::cloud::{HERE, Host, Port, SegmentType};
-use crate::probe::{Content, Exit, Origin, Probe};
+use crate::probe::{Exit, Origin, Probe};
 use crate::watch::{Watch, passing};
 use crate::world::{BridgeDefect, Driver, Features, PHYSICAL, Service, Setup, TUNNELS, World};
 use crate::{converged, faults, routing};
 
-const A_WHILE: Duration = Duration::from_secs(30);
-const PROVIDER: usize = 2;
+pub const A_WHILE: Duration = Duration::from_secs(30);
+pub const PROVIDER: usize = 2;
 const ROUTER: u64 = 4;
 
 /// `story` starts on a copy of `host` with an agent of its own, and must end converged.
-fn in_many_orders(host: &World, story: impl Fn(&mut World, &mut Watch)) {
+pub fn in_many_orders(host: &World, story: impl Fn(&mut World, &mut Watch)) {
     for seed in 0..40 {
         println!("seed {seed}");
         let (mut world, mut watch) = (host.without_agent(), Watch::default());
@@ -33,6 +32,16 @@ fn in_many_orders(host: &World, story: impl Fn(&mut World, &mut Watch)) {
         watch.run(&mut world, 2 * A_WHILE);
         assert_eq!(converged::traffic(&world), Ok(()));
     }
+}
+
+fn run_until(world: &mut World, watch: &mut Watch, is_reached: impl Fn(&World) -> bool) {
+    for _ in 0..10_000 {
+        if is_reached(world) {
+            return;
+        }
+        watch.run(world, Duration::from_millis(10));
+    }
+    panic!("the story never got there");
 }
 
 #[test]
@@ -324,80 +333,91 @@ fn a_reload_without_tunnels_cuts_off_only_their_networks() {
     reloaded_and_back(|it| it.plan.tunnels = None, &[0]);
 }
 
-/// Has the guests held by a new agent, and deletes `link` before or after that agent starts. `take`
-/// adds the port that gets its ofport, and names it.
-fn give_a_links_ofport_away(
-    network: usize,
-    link: &str,
-    take: impl Fn(&mut World) -> String,
-    check: impl Fn(&World, u32),
-) {
-    let mut host = World::with_one_guest(1, Setup::new(Driver::Native, false));
-    host.boot(6, network);
-    for number in [2, 3] {
+#[test]
+fn a_port_that_closes_while_its_tag_is_on_its_way_keeps_its_filters() {
+    let mut host = World::with_one_guest(1, Setup::new(Driver::Native, true));
+    // The last has no filters, and keeps the network on the host.
+    for (number, place) in [(2, HERE), (3, Host(2)), (4, HERE)] {
         host.server.create_port(Port {
-            port_security: false,
-            ..Port::new(number.into(), network, [10, 0, 0, 1 + number].into(), HERE)
+            port_security: number != 4,
+            active: place != HERE,
+            ..Port::new(
+                number.into(),
+                PROVIDER,
+                [10, 0, 0, 1 + number].into(),
+                place,
+            )
         });
-        host.plug(number.into(), true);
     }
-    host.switch.reuses_ofports = true;
+    host.plug(4, true);
     host.run(A_WHILE);
-    for is_running in [false, true] {
-        in_many_orders(&host, |world, watch| {
-            let ofport_of = |world: &World, name: &str| world.switch.port(name).unwrap().1.ofport;
-            let ofport = ofport_of(world, link);
-            world.kill_agent();
-            world.outage(Service::Broker, 3 * A_WHILE);
-            if is_running {
-                world.start_agent();
-                watch.run(world, A_WHILE);
-            }
-            world.record.switch_upset = true;
-            world.database.delete("Port", link);
-            world.reconfigure();
-            let name = take(world);
-            world.reconfigure();
-            assert_eq!(ofport_of(world, &name), ofport);
-            if !is_running {
-                world.start_agent();
-            }
+    in_many_orders(&host, |world, watch| {
+        for _ in 0..4 {
+            world.server.edit_port(2, |port| port.admin_up = true);
+            world.plug(2, true);
+            run_until(world, watch, |world| world.tag_of(2).is_some());
+            world.server.edit_port(2, |port| port.admin_up = false);
             watch.run(world, A_WHILE);
-            check(world, ofport);
-            watch.run(world, 3 * A_WHILE);
-        });
-    }
-}
-
-#[test]
-fn a_held_network_floods_at_home_and_not_to_a_guest_on_its_uplinks_old_ofport() {
-    let boot = |world: &mut World| {
-        world.boot(5, 0);
-        world.name_of(5).unwrap()
-    };
-    for (network, link) in [(1, "patch-tun"), (PROVIDER, "int-br-phys")] {
-        give_a_links_ofport_away(network, link, boot, |world, _| {
-            let unknown_unicast = passing(world).into_iter().filter(|(probe, _)| {
-                probe.origin == Origin::Guest(2)
-                    && matches!(probe.content, Content::Tcp { to: 5, .. })
-            });
-            let exits = BTreeSet::from_iter(unknown_unicast.map(|it| it.1));
-            assert_eq!(exits, [Exit::Guest(3)].into());
-        });
-    }
-}
-
-#[test]
-fn a_held_networks_vlan_is_not_translated_for_a_nic_on_its_links_old_ofport() {
-    let add_nic = |world: &mut World| {
-        world.switch.create_device("eth2");
-        world.database.add_port(PHYSICAL, "eth2");
-        "eth2".to_owned()
-    };
-    give_a_links_ofport_away(PROVIDER, "phy-br-phys", add_nic, |world, ofport| {
-        for found in world.switch.bridges[PHYSICAL].flows.iter() {
-            let sender = found.flow.key.matches.get_in_port();
-            assert_ne!(sender, Some(OfPort(ofport)), "{}", found.flow);
         }
     });
+}
+
+#[test]
+fn the_mac_of_a_router_that_lost_its_device_is_replaced_until_it_is_off_its_vlan() {
+    let mut host = routed_host(PROVIDER);
+    host.plug(ROUTER, true);
+    host.run(A_WHILE);
+    in_many_orders(&host, |world, watch| {
+        for _ in 0..4 {
+            world.set_device(ROUTER, false);
+            let mac = world.server.cloud.ports[&ROUTER].mac();
+            run_until(world, watch, |world| {
+                let mut flows = world.switch.bridges[PHYSICAL].flows.iter();
+                !flows.any(|it| it.flow.key.matches.get_mac(Field::EthSrc) == Some(mac))
+            });
+            world.set_device(ROUTER, true);
+            world.reconfigure();
+            assert_eq!(world.tag_of(ROUTER), None);
+            watch.run(world, A_WHILE);
+        }
+    });
+}
+
+#[test]
+fn a_port_that_opens_while_its_dead_tag_is_on_its_way_is_not_up_yet() {
+    let mut host = World::with_one_guest(1, Setup::new(Driver::Noop, true));
+    host.boot(2, 0);
+    host.run(A_WHILE);
+    in_many_orders(&host, |world, watch| {
+        world.server.edit_port(0, |port| port.admin_up = false);
+        run_until(world, watch, |world| world.tag_of(0).is_none());
+        world.outage(Service::Database, 3 * A_WHILE);
+        watch.run(world, A_WHILE);
+        world.server.edit_port(0, |port| port.admin_up = true);
+        watch.run(world, A_WHILE);
+        assert!(!world.server.cloud.ports[&0].active);
+        watch.run(world, A_WHILE);
+    });
+}
+
+#[test]
+fn a_table_is_asked_for_by_a_router_rather_than_by_a_port_that_is_bound_elsewhere() {
+    let mut world = routed_host(1);
+    world.unplug(2);
+    world.server.create_port(Port {
+        is_guest: false,
+        port_security: false,
+        active: true,
+        ..Port::new(5, 1, [10, 0, 0, 6].into(), Host(2))
+    });
+    world.plug(ROUTER, true);
+    world.plug(5, true);
+    world.run(A_WHILE);
+    world.outage(Service::Broker, A_WHILE);
+    world.server.create_port(Port {
+        active: true,
+        ..Port::new(6, 1, [10, 0, 0, 7].into(), Host(2))
+    });
+    world.run(6 * A_WHILE);
+    assert_eq!(converged::tunnels(&world), Ok(()));
 }

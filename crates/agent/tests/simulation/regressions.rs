@@ -168,9 +168,7 @@ fn tables_that_come_unasked_after_a_removal_do_not_bring_the_host_back_for_good(
             FdbEntry::Unicast(remote.mac(), remote.address.into()),
         ];
         let older = FdbEntries {
-            entries: entries
-                .map(|entry| (Host(2).address().into(), entry))
-                .into(),
+            entries: entries.map(|entry| (Host(2).address(), entry)).into(),
             ..empty_table()
         };
         world.server.create_port(Port {

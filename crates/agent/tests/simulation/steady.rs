@@ -74,8 +74,13 @@ impl Steady {
             self.streams.clear();
         }
         self.streams.retain(|&(probe, exit, ports)| {
-            let has_stayed =
-                |port| self.places.contains_key(port) && !prober.world.was_replugged(*port);
+            // A subport is where its parent is, though it is bound there only later.
+            let has_stayed = |port: &u64| {
+                let trunk = prober.world.server.cloud.trunk_of(*port);
+                self.places.contains_key(port)
+                    && trunk.is_none_or(|it| self.places.contains_key(&it.parent))
+                    && !prober.world.was_replugged(*port)
+            };
             ports.iter().all(has_stayed) && prober.objection(&self.policy, probe, exit).is_none()
         });
         for &(probe, exit, _) in &self.streams {

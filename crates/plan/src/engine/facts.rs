@@ -10,7 +10,7 @@ use crate::names::{self, PatchPair};
 use crate::port::groups::Groups;
 use crate::port::local_vlans::LocalVlans;
 use crate::switch::Interface;
-use crate::{BridgeId, Config, Fact, LocalVlan, Owner, PortName, SwitchPort};
+use crate::{BridgeId, Config, Fact, LocalVlan, Owner, PortName, SwitchPort, Tagging};
 
 #[derive(PartialEq)]
 pub(crate) struct Rejection {
@@ -28,6 +28,7 @@ pub(crate) struct Facts {
     pub from_saved_facts: Tracked<PortId, ()>,
     pub groups: Groups,
     pub switch_ports: Tracked<PortName, SwitchPort>,
+    pub sent_tags: Tracked<PortName, Tagging>,
     pub vlans: LocalVlans,
     pub lagging: Tracked<BridgeId, ()>,
     pub rejections: Tracked<Owner, Rejection>,
@@ -52,6 +53,11 @@ impl Facts {
         facts
     }
 
+    /// Whether no segment has the VLAN, while an earlier agent's port may still forward on it.
+    pub fn is_left_to_unknown_ports(&self, vlan: LocalVlan) -> bool {
+        self.unknown_ports.contains(vlan) && !self.vlans.by_vlan.untracked().contains_key(&vlan)
+    }
+
     pub fn learn(&mut self, fact: Fact, stale: &mut Stale) {
         match fact {
             Fact::Resource(update) => {
@@ -69,6 +75,9 @@ impl Facts {
                 if self.switch_ports.set(name, port, stale) {
                     stale.owners.insert(owner);
                 }
+            }
+            Fact::TagSent(name, tagging) => {
+                self.sent_tags.set(name, tagging, stale);
             }
             Fact::Installed(generation) => self.vlans.end_quarantines(generation, stale),
             Fact::BridgeLags(bridge, lags) => {

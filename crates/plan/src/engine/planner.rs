@@ -158,7 +158,8 @@ impl Planner {
         for feature in &mut self.features {
             feature.settle(facts, &changes, stale);
         }
-        let recycled = vlans.iter().filter(|change| !change.is_inherited);
+        let recycled = (vlans.iter())
+            .filter(|change| !change.is_inherited && !facts.is_left_to_unknown_ports(change.vlan));
         recycled.map(|change| change.vlan).collect()
     }
 
@@ -195,7 +196,7 @@ impl Planner {
                 }
             }
             Owner::Port(name) if let Some(plugged) = life_cycle::decide(view, features, name) => {
-                life_cycle::plan(&view, &plugged, &mut plan);
+                life_cycle::plan(view, &plugged, &mut plan);
                 for feature in features {
                     feature.plan_port(view, &plugged, &mut plan);
                 }

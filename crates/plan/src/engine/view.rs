@@ -12,7 +12,9 @@ use crate::names::PatchPair;
 use crate::port::groups::Summary;
 use crate::port::local_vlans::{Assignment, LocalVlans};
 use crate::switch::Interface;
-use crate::{BridgeId, Config, Enforcer, HoldScope, LocalVlan, Owner, PortName, SwitchPort};
+use crate::{
+    BridgeId, Config, Enforcer, HoldScope, LocalVlan, Owner, PortName, SwitchPort, Tagging,
+};
 
 pub(crate) struct View<'a> {
     facts: &'a Facts,
@@ -164,6 +166,11 @@ impl<'a> View<'a> {
     /// Whether an earlier agent left a port on the VLAN that the server has yet to describe.
     pub fn has_unknown_port(&self, vlan: LocalVlan) -> bool {
         self.is_demanded(&self.facts.unknown_ports, vlan)
+    }
+
+    /// The tag that the port may have already, though the switch has not said so yet.
+    pub fn sent_tag(&self, name: &PortName) -> Option<Tagging> {
+        self.read(&self.facts.sent_tags, name).copied()
     }
 
     /// Whether a port on the VLAN is left as it was found. Not for ports' plans, which decide that.

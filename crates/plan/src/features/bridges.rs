@@ -11,6 +11,10 @@ const DEFAULT_TUNNEL_LINK: (&str, &str) = ("patch-tun", "patch-int");
 pub(super) struct Bridges;
 
 impl Feature for Bridges {
+    fn hold_scope(found: &FoundFlow<'_>) -> Option<HoldScope> {
+        (found.table == CANARY).then_some(HoldScope::Never)
+    }
+
     fn plan_bridge(&self, view: &View<'_>, bridge: BridgeId, plan: &mut OwnerPlan) {
         let Some(PatchPair { near, far }) = names::patch_pair(view.config(), bridge) else {
             return plan.add(bridge, integration_defaults());

@@ -11,6 +11,8 @@ pub const POPULATED: Priority = Priority(2);
 pub const ANNOUNCEMENT: Priority = Priority(2);
 pub const ALLOWED_SOURCE: Priority = Priority(2);
 pub const UNTRANSLATED: Priority = Priority(2);
+/// Above the drop that takes its place without distributed routing, so that it can be held.
+pub const TO_ROUTER_CHECK: Priority = Priority(3);
 pub const TO_LOCAL_VLAN: Priority = Priority(3);
 pub const TO_PROVIDER_VLAN: Priority = Priority(4);
 pub const CHECK_MAC: Priority = Priority(9);
@@ -61,6 +63,7 @@ pub const SHARED_FROM_UPLINK: Priority = Priority(88);
 pub const TO_PAIR: Priority = Priority(87);
 /// Below distributed routing's flows.
 pub const FROM_UPLINK: Priority = Priority(15);
+pub const NOT_FROM_UPLINK: Priority = Priority(14);
 
 // EGRESS_BASE.
 pub const EXEMPT_SOURCE: Priority = Priority(95);

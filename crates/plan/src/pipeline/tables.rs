@@ -65,7 +65,9 @@ pub mod integration {
         LOCAL_EGRESS = 30, "local_egress";
         PACKET_RATE = 58, "packet_rate";
         BANDWIDTH = 59, "bandwidth";
-        SWITCHING = 60, "switching", DEFAULT => NO_PORT;
+        SWITCHING = 60, "switching",
+            NOT_FROM_UPLINK => "it has the network's tag, and is not from its uplink",
+            DEFAULT => NO_PORT;
         EGRESS_BASE = 71, "egress_base", DEFAULT => SPOOFED;
         EGRESS_RULES = 72, "egress_rules",
             NO_MATCH => "port security: no guest may send such a packet",

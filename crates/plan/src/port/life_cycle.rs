@@ -1,6 +1,7 @@
 //! Whether a port is closed, held as it was found, or open on its local VLAN.
 
-use model::SegmentType;
+use model::{MacAddr, SegmentType};
+use openflow::{Field, Flow, Match};
 
 use super::binding;
 use super::phase::PortPhase::{Closed, Held, Open, Removed, Waiting};
@@ -77,7 +78,10 @@ pub(crate) fn decide<'a>(
         Open => gates.keep_flows.is_some(),
         Held(_) => true,
         // A port that was open keeps its filters until the switch has taken it off its VLAN.
-        _ => vif.record.is_some() && !switch.is_dead(),
+        _ => {
+            (vif.record.is_some() && !switch.is_dead())
+                || matches!(view.sent_tag(name), Some(Tagging::Access(_)))
+        }
     };
     // Nothing is reported from saved facts, neither up nor down.
     if !matches!(state, Awaiting(_)) && vif.id.is_some_and(|id| view.is_from_saved_facts(id)) {
@@ -138,7 +142,9 @@ fn admit<'a>(
 
 fn state_when_open(view: &View<'_>, port: &AdmittedPort<'_>, gates: &Gates) -> PortState {
     let (switch, vlan) = (port.bound.switch, port.record.vlan);
-    let is_tagged = switch.tagging == Tagging::Access(vlan) && switch.settled;
+    let is_tagged = switch.tagging == Tagging::Access(vlan)
+        && switch.settled
+        && view.sent_tag(port.bound.name) != Some(Tagging::Dead);
     let awaited = match (&gates.keep_flows, &gates.not_up) {
         (None, _) if !is_tagged => Some(Awaited::Tag),
         (Some(awaited), _) | (_, Some(awaited)) => Some(awaited.clone()),
@@ -221,6 +227,7 @@ pub(crate) fn plan(view: &View<'_>, port: &PluggedPort<'_>, plan: &mut OwnerPlan
         plan.holds
             .extend(port.switch.ofport.valid().map(HoldScope::Port));
     }
+    plan.br_int(note_lost_filters(port));
     plan.status = Some(PortStatus {
         id: port.vif.id,
         incarnation: Incarnation::of(port.vif.incarnation),
@@ -236,4 +243,25 @@ pub(crate) fn silence_if_closed(port: &PluggedPort<'_>, plan: &mut OwnerPlan) {
     {
         plan.br_int([integration::ENTRY.drop(priority::CLOSED_PORT, from_port(ofport))]);
     }
+}
+
+/// A port's filters go with its ofport, before its dead tag lands. Should the agent end in between
+/// and the device return, this tells the next one not to hold the port. No frame comes to the table.
+fn note_lost_filters(port: &PluggedPort<'_>) -> Option<Flow> {
+    let (None, Tagging::Access(vlan)) = (port.switch.ofport.valid(), port.switch.tagging) else {
+        return None;
+    };
+    let matches = Match::any()
+        .vlan(vlan.tag())
+        .eth_src(port.vif.attached_mac?);
+    Some(integration::CANARY.drop(priority::PLAIN, matches))
+}
+
+/// The VLAN and the MAC of the port, if this flow of the integration bridge is such a note.
+pub fn lost_filters(flow: &Flow) -> Option<(u16, MacAddr)> {
+    let matches = &flow.key.matches;
+    if flow.key.table != integration::CANARY {
+        return None;
+    }
+    matches.get_vlan().zip(matches.get_mac(Field::EthSrc))
 }

@@ -157,7 +157,10 @@ fn a_restart_writes_no_passing_flow_and_deletes_none_in_any_order_of_answers() {
                 }
                 assert_eq!(wanted(&host), flows);
                 let mut holds = host.plans.values().flat_map(|plan| &plan.holds);
-                assert!(holds.all(|scope| matches!(scope, HoldScope::Remote(_))));
+                assert!(holds.all(|scope| matches!(
+                    scope,
+                    HoldScope::Remote(_) | HoldScope::Link { vlan: None, .. }
+                )));
             }
         }
     }
@@ -176,7 +179,7 @@ fn physical_networks_are_kept_apart_before_the_server_has_answered() {
             "table=0,priority=0 actions=NORMAL",
             "table=0,priority=1 actions=goto_table:3",
             "table=0,priority=2,in_port=102 actions=drop",
-            "table=0,priority=2,in_port=103 actions=goto_table:1",
+            "table=0,priority=3,in_port=103 actions=goto_table:1",
             "table=1,priority=0 actions=goto_table:2",
             "table=2,priority=2,in_port=103 actions=drop",
             "table=3,priority=1 actions=NORMAL"

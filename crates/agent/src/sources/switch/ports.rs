@@ -47,9 +47,9 @@ impl SwitchPorts {
     }
 
     /// Stops trusting the inherited ports whose filters are missing from `flows`, the integration
-    /// bridge's: all of them without the canary, and else those whose filters are on another ofport, or
-    /// that the firewall's flows would not take for ports of their VLAN. `was_native` says that an
-    /// earlier agent's native firewall labelled every port that it opened.
+    /// bridge's: all of them without the canary, and else those whose filters were lost or are on another
+    /// ofport, or that the firewall's flows would not take for ports of their VLAN. `was_native` says
+    /// that an earlier agent's native firewall labelled every port that it opened.
     pub fn check_inherited_filters(
         &mut self,
         flows: impl Iterator<Item = Flow>,
@@ -59,7 +59,9 @@ impl SwitchPorts {
     ) {
         let (mut has_canary, mut filters) = (false, BTreeMap::<MacAddr, BTreeSet<i64>>::new());
         let (mut labels, mut switched) = (BTreeMap::new(), BTreeSet::new());
+        let mut unfiltered = BTreeSet::new();
         for flow in flows {
+            unfiltered.extend(plan::lost_filters(&flow));
             has_canary |= flow.key.table == CANARY;
             labels.extend(label(&flow));
             switched.extend(plan::switched_vlan(BridgeId::Integration, &flow).map(LocalVlan::tag));
@@ -85,19 +87,20 @@ impl SwitchPorts {
         // An unfiltered port has no flows with its MAC, and without a label it passes others' filters by.
         // The stock hybrid driver labels no port, so there a label is due only where flows switch.
         let is_hybrid = config.firewall.enforcer() == FirewallDriver::Hybrid;
-        let is_mislabelled = |name: &str, ofport: Option<i64>| {
-            let tag = self.replica.port_named(name).and_then(|(_, port)| port.tag);
-            match ofport.and_then(|ofport| labels.get(&ofport).copied()) {
-                None if is_hybrid => tag.is_some_and(|tag| switched.contains(&tag)),
-                label => (was_native || !labels.is_empty()) && label != tag.map(u128::from),
-            }
+        let is_mislabelled = |tag: Option<u16>, ofport: Option<i64>| match ofport
+            .and_then(|ofport| labels.get(&ofport).copied())
+        {
+            None if is_hybrid => tag.is_some_and(|tag| switched.contains(&tag)),
+            label => (was_native || !labels.is_empty()) && label != tag.map(u128::from),
         };
         let unguarded = self
             .inherited
             .extract_if(.., |name, &mut (interface, ofport)| {
+                let tag = self.replica.port_named(name).and_then(|(_, port)| port.tag);
                 !has_canary
+                    || (tag.zip(mac_of(interface))).is_some_and(|it| unfiltered.contains(&it))
                     || has_moved(interface, ofport) == Some(true)
-                    || is_mislabelled(name, ofport)
+                    || is_mislabelled(tag, ofport)
             });
         for (name, _) in unguarded.collect::<Vec<_>>() {
             self.publish(&name, config, cx);

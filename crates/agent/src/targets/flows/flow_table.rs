@@ -116,6 +116,10 @@ impl FlowTable {
     }
 
     pub fn release(&mut self, scope: HoldScope) {
+        // A flow of any scope may name it.
+        if matches!(scope, HoldScope::Link { .. }) {
+            self.dirty.extend(self.held.values().flatten().cloned());
+        }
         self.dirty
             .extend(self.held.remove(&scope).into_iter().flatten());
     }
@@ -280,8 +284,8 @@ impl FlowTable {
                     cookie: COOKIE,
                 }),
             }
-            for scope in kept.into_iter().flat_map(|(scopes, _)| scopes) {
-                self.held.entry(scope).or_default().insert(key.clone());
+            if let Some((scope, _)) = kept {
+                self.held.entry(scope).or_default().insert(key);
             }
         }
         changes.extend(additions);
@@ -308,13 +312,13 @@ impl FlowTable {
 
     /// What must stay of an installed flow for the sake of a held scope: all of a flow that nobody
     /// wants, and of a clause, its share in the conjunctions that nobody has planned yet. Nothing
-    /// stays of a group that is planned. With it come the scopes that it stays for.
+    /// stays of a group that is planned.
     fn kept(
         &self,
         key: &FlowKey,
         found: &Installed,
         is_held: impl Fn(HoldScope) -> bool,
-    ) -> Option<(Vec<HoldScope>, Vec<Action>)> {
+    ) -> Option<(HoldScope, Vec<Action>)> {
         let is_wanted = self.wanted.contains(key);
         let is_clause = plan::is_conjunctive(&found.actions);
         if is_wanted && !is_clause {
@@ -325,12 +329,11 @@ impl FlowTable {
             actions: found.actions.clone(),
         };
         let scope = HoldScope::of(self.bridge, &flow).filter(|&scope| is_held(scope))?;
-        let mut scopes = self.keep_present_links(scope, &mut flow, is_held)?;
-        scopes.push(scope);
+        flow.actions = self.without_gone_links(scope, &flow, is_held)?;
         let group = key.matches.get_exact(GROUP_REGISTER.field());
         if let Some(group) = group {
             let is_planned = self.planned.contains(&RuleUnit::Group(group));
-            return (!is_planned).then_some((scopes, flow.actions));
+            return (!is_planned).then_some((scope, flow.actions));
         }
         if scope == HoldScope::Rules && is_clause {
             flow.actions.retain(|action| match *action {
@@ -339,34 +342,27 @@ impl FlowTable {
                 }
                 _ => true,
             });
-            return (!flow.actions.is_empty()).then_some((scopes, flow.actions));
+            return (!flow.actions.is_empty()).then_some((scope, flow.actions));
         }
-        (!is_wanted).then_some((scopes, flow.actions))
+        (!is_wanted).then_some((scope, flow.actions))
     }
 
-    /// Takes out a held flow's outputs to links that are gone, so that a flood still reaches local
-    /// ports. Returns the links that it still names, or `None` if it takes frames from a gone one.
-    fn keep_present_links(
+    /// A held flow's actions but for outputs to links that are gone, so that a flood still reaches
+    /// local ports. `None` if it takes its frames from such a link.
+    fn without_gone_links(
         &self,
         scope: HoldScope,
-        flow: &mut Flow,
+        flow: &Flow,
         is_held: impl Fn(HoldScope) -> bool,
-    ) -> Option<Vec<HoldScope>> {
-        let mut links = Vec::new();
-        let mut may_name = |ofport| {
-            let link = scope.link(self.bridge, flow, ofport);
-            links.extend(link.filter(|&link| is_held(link)));
-            link.is_none_or(&is_held)
-        };
-        if !flow.key.matches.get_in_port().is_none_or(&mut may_name) {
+    ) -> Option<Vec<Action>> {
+        let is_gone =
+            |ofport| (scope.link(self.bridge, flow, ofport)).is_some_and(|it| !is_held(it));
+        if flow.key.matches.get_in_port().is_some_and(is_gone) {
             return None;
         }
-        let actions = flow.actions.iter().filter(|action| match **action {
-            Action::Output(ofport) => may_name(ofport),
-            _ => true,
-        });
-        flow.actions = actions.cloned().collect();
-        Some(links)
+        let mut actions = flow.actions.clone();
+        actions.retain(|action| !matches!(*action, Action::Output(ofport) if is_gone(ofport)));
+        Some(actions)
     }
 
     pub fn committed(&mut self, changes: Vec<FlowMod>) {

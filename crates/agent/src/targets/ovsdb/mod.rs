@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use ovsdb::{Changes, Replica, Transaction, Uuid};
-use plan::{BridgeId, Config, Owner, Planner, PortName, Row};
+use plan::{BridgeId, Config, Fact, Owner, Planner, PortName, Row, Tagging};
 
 use self::editor::{RowEditor, RowState};
 use self::qos::{Qos, QosItem};
@@ -54,6 +54,8 @@ pub(crate) struct Ovsdb {
     verified: BTreeMap<Item, Option<Uuid>>,
     drift: Drift<Item>,
     behind_flows: Gate<PortName>,
+    /// The ports whose tags the last transaction may change, while its outcome is unknown.
+    sent_tags: Vec<PortName>,
     lags: BTreeMap<BridgeId, Lag>,
     mark: Option<Mark>,
 }
@@ -67,6 +69,7 @@ impl Ovsdb {
             verified: BTreeMap::new(),
             drift: Drift::default(),
             behind_flows: Gate::default(),
+            sent_tags: Vec::new(),
             lags: BTreeMap::new(),
             mark,
         }
@@ -177,6 +180,7 @@ impl Ovsdb {
                 "Changing {} in OVSDB",
                 drift::samples(&Vec::from_iter(batch.items()))
             );
+            batch.items().for_each(|item| self.note_sent_tag(item, cx));
             transaction.comment("ferrule");
             if !is_qos {
                 transaction.request_reconfigure();
@@ -184,6 +188,19 @@ impl Ovsdb {
             cx.effects.push(Effect::Transact(transaction));
             self.unchecked.start((), batch, ());
         }
+    }
+
+    fn note_sent_tag(&mut self, item: &Item, cx: &mut StepContext) {
+        let Item::Row(name) = item else {
+            return;
+        };
+        let tagging = match self.rows.in_force(name) {
+            Some((_, Row::Access { record, .. }, _)) => Tagging::Access(record.vlan),
+            Some((_, Row::Dead, _)) => Tagging::Dead,
+            _ => return,
+        };
+        cx.learn(Fact::TagSent(name.clone(), Some(tagging)));
+        self.sent_tags.push(name.clone());
     }
 
     /// Returns whether it added to `transaction`.
@@ -327,6 +344,12 @@ impl Target for Ovsdb {
         let Some(replica) = inputs.replica else {
             return;
         };
+        // OVSDB sends a transaction's changes ahead of its reply, and all rows on a new connection.
+        if !self.is_busy() {
+            let landed = self.sent_tags.drain(..);
+            cx.facts
+                .extend(landed.map(|name| Fact::TagSent(name, None)));
+        }
         while let Some(name) = self.behind_flows.release(inputs.installed) {
             self.unchecked.add(Item::Row(name));
         }

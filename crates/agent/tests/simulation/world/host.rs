@@ -15,6 +15,7 @@ use super::{BridgeDefect, Driver, INTEGRATION, Link, PHYSICAL, Service, UPLINK, 
 use crate::models::cloud::{HERE, Port};
 use crate::models::database::{Atom, Database};
 use crate::models::iptables::{self, Iptables};
+use crate::models::switch::Vlans;
 
 const DEAD_VLAN: i64 = 4095;
 
@@ -123,6 +124,14 @@ impl World {
     pub fn was_replugged(&self, number: u64) -> bool {
         let (replugged, trunk) = (&self.record.replugged, self.server.cloud.trunk_of(number));
         replugged.contains(&number) || trunk.is_some_and(|trunk| replugged.contains(&trunk.parent))
+    }
+
+    /// The VLAN that ovs-vswitchd has the port on, unless that is the dead one.
+    pub fn tag_of(&self, number: u64) -> Option<u16> {
+        match self.switch.port(&self.name_of(number)?)?.1.vlans {
+            Vlans::Access(tag) => Some(tag),
+            Vlans::Trunk(_) => None,
+        }
     }
 
     pub fn name_of(&self, number: u64) -> Option<String> {

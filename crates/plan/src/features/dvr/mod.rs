@@ -110,6 +110,11 @@ impl Feature for Dvr {
             {
                 Some(HoldScope::HostMacs)
             }
+            // The translations that we wrote for a held VLAN lie behind these, also once routing is off.
+            (physical::ENTRY, priority::TO_ROUTER_CHECK)
+            | (physical::FROM_ROUTER | tunnel::FROM_HOST, priority::DEFAULT) => {
+                Some(HoldScope::Shared)
+            }
             (tunnel::FROM_HOST | physical::FROM_HOST, _) => {
                 mac(Field::EthSrc).and(Some(HoldScope::HostMacs))
             }
@@ -266,7 +271,7 @@ fn physical_flows(patch: Option<OfPort>) -> impl Iterator<Item = Flow> {
     use physical::{ENTRY, FROM_HOST, FROM_ROUTER};
     let normal = [Action::Output(OfPort::NORMAL)];
     let outbound =
-        patch.map(|patch| ENTRY.goto(priority::UNTRANSLATED, from_port(patch), FROM_ROUTER));
+        patch.map(|patch| ENTRY.goto(priority::TO_ROUTER_CHECK, from_port(patch), FROM_ROUTER));
     outbound.into_iter().chain([
         ENTRY.goto(priority::PLAIN, Match::any(), FROM_HOST),
         FROM_HOST.flow(priority::PLAIN, Match::any(), normal),

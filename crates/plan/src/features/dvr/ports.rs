@@ -55,7 +55,8 @@ impl Dvr {
     /// A port that keeps its filters may be a router, whose MAC must not get out meanwhile. And until
     /// a VLAN's routers are known, its ports get routed frames as they did before.
     pub(super) fn hold(&self, view: &View<'_>, port: &PluggedPort<'_>, plan: &mut OwnerPlan) {
-        if port.keeps_flows
+        // One that has lost its device can be back on its VLAN before its dead tag lands.
+        if (port.keeps_flows || (port.phase.is_closed() && !port.switch.is_dead()))
             && let Some(record) = &port.vif.record
         {
             plan.holds.push(HoldScope::Routers(record.vlan));

@@ -34,6 +34,11 @@ impl Feature for L2population {
 
     fn settle(&mut self, facts: &Facts, changes: &Changes, stale: &mut Stale) {
         for &vlan in &changes.vlans {
+            if facts.is_left_to_unknown_ports(vlan)
+                && let Some(table) = self.fdb.tables.get(&vlan)
+            {
+                self.ports.inherit_flood(vlan, table.floods(), stale);
+            }
             let network = facts.vlans.by_vlan.untracked().get(&vlan);
             self.fdb.reset(vlan, network.map(|it| &it.record), stale);
         }

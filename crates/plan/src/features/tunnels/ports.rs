@@ -60,6 +60,21 @@ impl TunnelPorts {
         Vec::new()
     }
 
+    /// Keeps the tunnels to `peers` for a VLAN whose flows are held from now on.
+    pub fn inherit_flood(
+        &mut self,
+        vlan: LocalVlan,
+        peers: impl Iterator<Item = Peer>,
+        stale: &mut Stale,
+    ) {
+        if let Some(mut floods) = self.inherited_floods.untracked().get(&()).cloned() {
+            let ports = peers.flat_map(|peer| self.by_peer.untracked(peer));
+            let ofports = ports.filter_map(|port| port.ofport.valid());
+            floods.entry(vlan).or_default().extend(ofports);
+            self.inherited_floods.set((), Some(floods), stale);
+        }
+    }
+
     /// Forgets the inherited floods of the VLANs about which all is known.
     pub fn settle(
         &mut self,

@@ -104,7 +104,10 @@ pub(super) fn network_of(found: &FoundFlow<'_>) -> Option<LocalVlan> {
     use priority::*;
 
     match (found.table, found.priority) {
-        (SWITCHING, LEARN_FROM_UPLINK | SHARED_FROM_UPLINK | priority::FROM_UPLINK)
+        (
+            SWITCHING,
+            LEARN_FROM_UPLINK | SHARED_FROM_UPLINK | priority::FROM_UPLINK | NOT_FROM_UPLINK,
+        )
         | (tunnel::OUTBOUND, _) => found.matched_vlan(),
         (
             EGRESS_SWITCHING,

@@ -68,14 +68,14 @@ impl SwitchedPorts {
 fn filtered_on(view: &View<'_>, name: &PortName) -> Option<LocalVlan> {
     let switch = view.switch_port(name)?;
     let port = view.get::<Port>(switch.vif()?.id?).value()?;
-    match (
-        switch.tagging,
-        Enforcer::of(&view.config().firewall, name, port.id)?,
-    ) {
-        (Tagging::Access(vlan), Enforcer::Flows) if port.is_filtered() => {
-            switch.ofport.valid().and(Some(vlan))
-        }
-        _ => None,
+    let enforcer = Enforcer::of(&view.config().firewall, name, port.id)?;
+    if enforcer != Enforcer::Flows || !port.is_filtered() {
+        return None;
+    }
+    switch.ofport.valid()?;
+    match switch.tagging {
+        Tagging::Access(vlan) => Some(vlan),
+        _ => view.sent_tag(name)?.vlan(),
     }
 }
 
@@ -114,6 +114,9 @@ impl SwitchedNetwork {
         plan.br_int(own);
         let from_uplink = self.admit(priority::FROM_UPLINK, Match::any());
         plan.br_int(from_uplink);
+        // While these flows are held, a link that is made anew must not reach NORMAL.
+        let from_elsewhere = Match::any().vlan(self.vlan.tag());
+        plan.br_int([SWITCHING.drop(priority::NOT_FROM_UPLINK, from_elsewhere)]);
 
         if let Some(patch) = self.uplink
             && self.ports.iter().any(|it| it.0 == Delivery::Learning)

@@ -39,12 +39,7 @@ fn member(conjunctions: &[u32]) -> Flow {
 }
 
 fn verdict(id: u32) -> Flow {
-    Flow::new(
-        82,
-        120,
-        Match::any().conj_id(id),
-        [Action::Output(OfPort(1))],
-    )
+    Flow::new(82, 120, Match::any().conj_id(id), [Action::set_reg(10, 1)])
 }
 
 fn add(flow: Flow) -> FlowMod {

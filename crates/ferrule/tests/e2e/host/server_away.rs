@@ -3,12 +3,12 @@
 use anyhow::{Result, ensure};
 use lab::{Agent, Cloud, Test, json, wait_until};
 
-use super::pair::{Pair, wait_for_entry};
+use super::pair::Pair;
 use super::signals::terminate;
 use crate::support::Writes;
 use crate::support::{
     DEAD_VLAN, Log, MANAGED, all_flows, connected, cut_off, same, settle, vsctl, wait_for_flows,
-    wait_for_tag,
+    wait_for_tables, wait_for_tag,
 };
 
 pub fn tests() -> Vec<Test> {
@@ -33,7 +33,7 @@ fn a_restart_without_the_server_changes_nothing_and_failed_calls_are_retried(
     let unreported = far_host.plug(&unreported)?;
     neutron.wait_for_status(unreported.port(), "ACTIVE")?;
 
-    wait_for_entry(far_host, &pair.vxlan.near)?;
+    wait_for_tables(far_host)?;
     cloud.stop_rpc_server()?;
 
     // A running agent needs no server to put a restarted switch right.

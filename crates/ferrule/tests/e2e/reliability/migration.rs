@@ -5,9 +5,8 @@ use lab::{Cloud, Guest, Hypervisor, NetworkType, Neutron, Port, Stream, Test, js
 
 use super::scene::{Scene, wait_for_entry};
 use super::support::{datagram, with_debug_log};
-use crate::operators::says;
 use crate::support::phrases::CLOSED;
-use crate::support::{DEAD_VLAN, Log, live_tag, same, wait_for_tag};
+use crate::support::{DEAD_VLAN, Log, live_tag, same, wait_for_tables, wait_for_tag};
 
 /// The group admits every port from here on, which takes in those of a [`Stream`].
 const OPEN_PORT: u16 = 20_000;
@@ -37,10 +36,7 @@ fn other_hosts_reach_a_guest_that_is_migrating(cloud: &Cloud) -> Result<()> {
     let stream = Stream::start(&peer, &guest)?;
     other.kill_agent();
     other.start_agent()?;
-    wait_until("the new agent to have its table", || {
-        let networks = says(&other, "networks --json", 0, &[])?;
-        Ok(serde_json::from_str::<serde_json::Value>(&networks)?[0]["has_table"] == true)
-    })?;
+    wait_for_tables(&other)?;
     stream.finish()?.ensure_no_loss()?;
     wait_for_entry(&other, guest.port()).context("after a restart")?;
     same("the status", neutron.status(guest.port())?, "DOWN")?;

@@ -9,6 +9,8 @@ use std::fs;
 use anyhow::{Context, Result, ensure};
 use lab::{Cloud, Frame, Guest, Hypervisor, Mac, Network, NetworkType, Port, json, wait_until};
 
+use crate::operators::says;
+
 pub const MANAGED: [&str; 3] = ["br-int", "br-tun", "br-phys1"];
 pub use self::writes::Writes;
 
@@ -90,6 +92,16 @@ pub fn live_tag(host: &Hypervisor, port: &Port) -> Result<u16> {
 pub fn wait_for_tag(host: &Hypervisor, port: &Port, tag: u16) -> Result<()> {
     wait_until(&format!("port {} to have tag {tag}", port.id), || {
         same("the tag", host.tag(port)?, Some(tag)).map(|()| true)
+    })
+}
+
+/// Until then the entries on the switch may be an earlier agent's, which this one cannot restore.
+pub fn wait_for_tables(host: &Hypervisor) -> Result<()> {
+    wait_until("the agent to have its l2population tables", || {
+        let networks = says(host, "networks --json", 0, &[])?;
+        let networks: Vec<serde_json::Value> = serde_json::from_str(&networks)?;
+        let tables = Vec::from_iter(networks.iter().filter_map(|it| it["has_table"].as_bool()));
+        Ok(!tables.is_empty() && !tables.contains(&false))
     })
 }
 

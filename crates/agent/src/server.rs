@@ -193,6 +193,7 @@ impl Server {
                 break;
             }
         }
+        self.each_source(planner, |source, shared| source.derive_facts(shared, cx));
         self.saved_facts
             .publish_dependent_ports(&self.objects.cache, cx);
     }

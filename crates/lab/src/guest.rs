@@ -114,14 +114,27 @@ impl Guest {
     /// Creates the guest's device on a host, with os-vif's bridge and veth if the binding asks
     /// for a hybrid plug, and leaves the switch alone.
     pub fn create_tap(&self, host: &Hypervisor) -> Result<()> {
+        self.create_devices(host, &self.port, "eth0")?;
+        *lock(&self.host) = Some(host.machine.clone());
+        self.configure("ethtool -K eth0 tx off")
+    }
+
+    /// Runs `script`, which leaves an `eth0`, and gives that its addresses.
+    pub(crate) fn configure(&self, script: &str) -> Result<()> {
+        let script = format!("{script}\nip link set eth0 up\n{}", self.addressing);
+        self.namespace.place().shell(&script)
+    }
+
+    /// `port` is as it is bound on `host`, and `inner` names the guest's end.
+    pub(crate) fn create_devices(&self, host: &Hypervisor, port: &Port, inner: &str) -> Result<()> {
         let (mtu, mac, pid) = (self.mtu, self.mac(), self.namespace.pid());
-        let [tap, qbr, qvb, qvo] = ["tap", "qbr", "qvb", "qvo"].map(|kind| self.port.device(kind));
+        let [tap, qbr, qvb, qvo] = ["tap", "qbr", "qvb", "qvo"].map(|kind| port.device(kind));
         let mut script = format!(
             "ip link add {tap} up mtu {mtu} type veth \
-                 peer name eth0 address {mac} mtu {mtu} netns {pid}
+                 peer name {inner} address {mac} mtu {mtu} netns {pid}
              ethtool -K {tap} tx off\n"
         );
-        if self.port.is_hybrid() {
+        if port.is_hybrid() {
             script += &format!(
                 "ip link add {qbr} up type bridge forward_delay 0 ageing_time 0 mcast_snooping 0
                  ip link add {qvb} up mtu {mtu} master {qbr} type veth peer name {qvo} mtu {mtu}
@@ -132,11 +145,8 @@ impl Guest {
             );
         }
         host.switch().place().shell(&script)?;
-        *lock(&self.host) = Some(host.machine.clone());
         lock(&host.machine.guests).push(self.namespace.clone());
-        let addressing = &self.addressing;
-        let script = format!("ethtool -K eth0 tx off\nip link set eth0 up\n{addressing}");
-        self.namespace.place().shell(&script)
+        Ok(())
     }
 
     /// Deletes the guest's device, as the end of QEMU does. A port that is still on `br-int`

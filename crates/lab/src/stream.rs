@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::net::UdpSocket;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -14,7 +16,7 @@ use crate::guest::Guest;
 use crate::wait::wait_for;
 
 const INTERVAL: Duration = Duration::from_millis(5);
-/// Five minutes' worth. The receiver's buffer holds them all.
+/// Five minutes' worth, at that interval. The receiver's buffer holds them all.
 const MOST_DATAGRAMS: u32 = 60_000;
 const BUFFER_BYTES: usize = 64 << 20;
 const OPENING: u32 = u32::MAX;
@@ -23,6 +25,7 @@ const CLOSING: u32 = u32::MAX - 1;
 /// 200 UDP datagrams a second from one guest to another, until finished or dropped.
 pub struct Stream {
     sender: JoinHandle<u32>,
+    sent: Arc<AtomicU32>,
     stop: mpsc::Sender<()>,
     ends: Ends,
 }
@@ -43,6 +46,10 @@ struct Ends {
 impl Stream {
     /// Waits until the path works, and then starts counting.
     pub fn start(from: &Guest, to: &Guest) -> Result<Self> {
+        Self::start_every(INTERVAL, from, to)
+    }
+
+    pub fn start_every(interval: Duration, from: &Guest, to: &Guest) -> Result<Self> {
         let bind = |guest: &Guest| guest.enter(|| Ok(UdpSocket::bind((guest.ip()?, 0))?));
         let ends = Ends {
             from: bind(from)?,
@@ -54,19 +61,32 @@ impl Stream {
 
         let (socket, address) = (ends.from.try_clone()?, ends.to.local_addr()?);
         let (stop, stopped) = mpsc::channel();
+        let sent = Arc::new(AtomicU32::new(0));
+        let so_far = sent.clone();
         let sender = thread::spawn(move || {
             let mut sent = 0;
             while sent < MOST_DATAGRAMS {
                 // A datagram that cannot be sent counts as lost.
                 let _ = socket.send_to(&sent.to_be_bytes(), address);
                 sent += 1;
-                if stopped.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout) {
+                so_far.store(sent, Ordering::Relaxed);
+                if stopped.recv_timeout(interval) != Err(RecvTimeoutError::Timeout) {
                     break;
                 }
             }
             sent
         });
-        Ok(Self { sender, stop, ends })
+        Ok(Self {
+            sender,
+            sent,
+            stop,
+            ends,
+        })
+    }
+
+    /// The number of the next datagram.
+    pub fn position(&self) -> u32 {
+        self.sent.load(Ordering::Relaxed)
     }
 
     /// Stops, and waits for what is under way. The path must work by now, or soon.

@@ -130,6 +130,17 @@ impl Port {
         (*target != binding.host).then_some(&binding.host)
     }
 
+    /// Whether `host` is the target of a migration that is not activated yet. The source's binding
+    /// is inactive too once the guest has left, but the activation has undone it.
+    pub fn is_migrating_to(&self, host: &str) -> bool {
+        let is_ready = |it: &Binding| it.host == host && it.vif_type != VifType::Unbound;
+        self.active_binding().is_some_and(|active| {
+            active.host != host
+                && (active.migrating_to.as_deref() == Some(host)
+                    || self.bindings.iter().any(is_ready))
+        })
+    }
+
     /// Whether the server shows the port as ACTIVE on `host`'s Open vSwitch.
     pub fn is_active_on(&self, host: &str) -> bool {
         let is_there = |binding: &Binding| binding.host == host && binding.vif_type == VifType::Ovs;

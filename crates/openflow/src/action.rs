@@ -40,6 +40,8 @@ pub enum Action {
     },
     Ct(Box<Ct>),
     CtClear,
+    /// Runs the actions on a copy of the packet and its registers. None may be a clone.
+    Clone(Box<[Action]>),
     /// Picks the queue of whichever port the packet leaves by.
     SetQueue(u32),
     /// Comes first. OVS refuses the flow unless the meter exists.
@@ -113,6 +115,7 @@ impl Action {
                 ct.exec = ct.exec.into_iter().map(Self::canonical).collect();
                 Self::Ct(ct)
             }
+            Self::Clone(actions) => Self::Clone(actions.into_iter().map(Self::canonical).collect()),
             other => other,
         }
     }
@@ -184,6 +187,14 @@ pub enum LearnSpec {
     Match { src: LearnSource, dst: Subfield },
     Load { src: LearnSource, dst: Subfield },
     Output(Subfield),
+}
+
+impl LearnSpec {
+    /// Matches `dst` against what the packet at hand has in `from`.
+    pub fn matching(dst: Subfield, from: Subfield) -> Self {
+        let src = LearnSource::Field(from);
+        Self::Match { src, dst }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -237,6 +237,7 @@ impl Display for Action {
             Self::Ct(ct) => write!(f, "ct({ct})"),
             Self::Controller(id) => write!(f, "controller(id={id})"),
             Self::CtClear => f.write_str("ct_clear"),
+            Self::Clone(actions) => write!(f, "clone({})", joined(actions)),
             Self::SetQueue(queue) => write!(f, "set_queue:{queue}"),
             Self::Meter(id) => write!(f, "meter:{id}"),
             Self::Unknown(bytes) => write!(f, "unknown_action({})", hex_bytes(bytes)),

@@ -227,6 +227,10 @@ impl Config {
             .as_ref()
             .is_some_and(|tunnels| tunnels.l2_population)
     }
+
+    pub fn arp_responder(&self) -> bool {
+        self.tunnels.iter().any(|it| it.arp_responder)
+    }
 }
 
 impl TunnelConfig {

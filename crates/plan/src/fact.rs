@@ -10,7 +10,7 @@ use netfilter::Device;
 use openflow::{Flow, OfPort};
 
 use crate::{
-    AncillaryPort, BridgeId, InheritedRouting, LocalVlan, Owner, PortName, SwitchPort, Tagging,
+    AncillaryPort, BridgeId, InheritedRouting, LocalVlan, Migration, Owner, PortName, SwitchPort, Tagging,
     trunk,
 };
 
@@ -39,6 +39,10 @@ pub enum Fact {
     FdbAdd(FdbEntries),
     FdbRemove(FdbEntries),
     FdbUpdate(AddressChange),
+    /// A port that migrates from or to this host.
+    Migration(PortId, Option<Migration>),
+    /// The tunnel address of the host at a migration's other end.
+    Endpoint(String, Option<IpAddr>),
     /// What stands for a distributed router's MAC in frames from this host, and from the others.
     DvrMacs {
         own: MacAddr,

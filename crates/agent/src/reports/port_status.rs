@@ -128,6 +128,8 @@ pub(crate) struct PortStatuses {
     due: Job<PortId, Report>,
     /// The VLANs whose tables the server has been asked for.
     refreshed: Vec<LocalVlan>,
+    /// The ports whose down reports wait.
+    withheld: BTreeSet<PortId>,
 }
 
 impl PortStatuses {
@@ -139,6 +141,7 @@ impl PortStatuses {
             up_by_place: BTreeMap::new(),
             due: Job::new(Lane::ALL.len()),
             refreshed: Vec::new(),
+            withheld: BTreeSet::new(),
         }
     }
 
@@ -191,6 +194,19 @@ impl PortStatuses {
 
     pub fn reset_backoff(&mut self) {
         self.due.reset_backoff();
+    }
+
+    pub fn withhold_down(&mut self, id: PortId, is_withheld: bool) {
+        if is_withheld {
+            self.withheld.insert(id);
+        } else if self.withheld.remove(&id) {
+            self.edit(id, |_| {});
+        }
+    }
+
+    /// If it is up.
+    pub fn report_again(&mut self, id: PortId) {
+        self.due.add(id);
     }
 
     pub fn report_all(&mut self) {
@@ -380,7 +396,7 @@ impl PortStatuses {
             let Some(port) = self.ports.get_mut(id) else {
                 return false;
             };
-            if std::mem::take(&mut port.owes_down) {
+            if !self.withheld.contains(id) && std::mem::take(&mut port.owes_down) {
                 down.push(*id);
             } else if port.may_report_up() {
                 port.owes_refresh = false;

@@ -1,6 +1,7 @@
 //! Sources: what the server, the switch and the disk say, as facts for the planner.
 
 mod dvr_macs;
+mod migrations;
 pub mod objects;
 pub mod resync;
 pub mod saved_facts;
@@ -19,6 +20,7 @@ pub fn all() -> Vec<Box<dyn Source>> {
         Box::new(dvr_macs::DvrMacs::new()),
         Box::new(tunnels::Tunnels::new()),
         Box::new(trunks::Trunks::new()),
+        Box::<migrations::Migrations>::default(),
         Box::new(unplugged::Unplugged::new()),
     ]
 }

@@ -33,7 +33,7 @@ pub(crate) trait Source {
 
     fn notified(&mut self, cast: &Notification, shared: &mut Shared<'_>, cx: &mut StepContext) {}
 
-    fn answered(&mut self, answer: &Answer, shared: &mut Shared<'_>, cx: &mut StepContext);
+    fn answered(&mut self, answer: &Answer, shared: &mut Shared<'_>, cx: &mut StepContext) {}
 
     fn port_changed(
         &mut self,
@@ -52,13 +52,16 @@ pub(crate) trait Source {
     ) {
     }
 
+    /// Gives the facts that follow from the cache, the plan or the time. Before every revision.
+    fn derive_facts(&mut self, shared: &mut Shared<'_>, cx: &mut StepContext) {}
+
     /// Makes the calls that are due. Only while the broker is there.
-    fn step(&mut self, shared: &mut Shared<'_>, cx: &mut StepContext);
+    fn step(&mut self, shared: &mut Shared<'_>, cx: &mut StepContext) {}
 
     /// The broker is back.
-    fn reset_backoff(&mut self);
+    fn reset_backoff(&mut self) {}
 
-    fn resync(&mut self, resync: Resync, shared: &mut Shared<'_>, cx: &mut StepContext);
+    fn resync(&mut self, resync: Resync, shared: &mut Shared<'_>, cx: &mut StepContext) {}
 
     /// On a reload, gives the new planner all that `old` was told and that still holds.
     fn replay(&mut self, old: &Planner, shared: &mut Shared<'_>, cx: &mut StepContext) {}

@@ -11,11 +11,11 @@ use crate::field::{FieldCode, low_bits, number};
 use crate::matches::Entry;
 use crate::{Action, Ct, CtZone, Field, Learn, LearnSource, LearnSpec, MeterId, OfPort, Subfield};
 
-/// A ct inside a ct stays bytes, which bounds the recursion.
+/// A ct or clone inside another stays bytes, which bounds the recursion.
 #[derive(Clone, Copy, PartialEq)]
 enum Place {
     Flow,
-    InsideCt,
+    Nested,
 }
 
 pub fn instructions(bytes: &[u8]) -> Vec<Action> {
@@ -105,6 +105,11 @@ fn nicira(subtype: u16, mut body: Reader, place: Place) -> Option<Action> {
             id: body.u32()?,
         }),
         nicira_action::CT if place == Place::Flow => ct(body).map(Action::from),
+        nicira_action::CLONE if place == Place::Flow => {
+            let mut actions = Vec::new();
+            push_actions(&mut actions, body.0.get(6..)?, Place::Nested);
+            Some(Action::Clone(actions.into()))
+        }
         nicira_action::CT_CLEAR => Some(Action::CtClear),
         _ => None,
     }
@@ -131,7 +136,7 @@ fn ct(mut body: Reader) -> Option<Ct> {
         return None;
     }
     let mut exec = Vec::new();
-    push_actions(&mut exec, body.0, Place::InsideCt);
+    push_actions(&mut exec, body.0, Place::Nested);
     Some(Ct {
         commit: flags & CT_COMMIT != 0,
         force: flags & CT_FORCE != 0,

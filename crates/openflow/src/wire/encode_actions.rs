@@ -138,6 +138,11 @@ fn put_action(out: &mut Vec<u8>, action: &Action) -> Result {
         }
         Action::Ct(ref ct) => put_ct(out, ct)?,
         Action::CtClear => begin_nicira(out, nicira_action::CT_CLEAR),
+        Action::Clone(ref actions) => {
+            begin_nicira(out, nicira_action::CLONE);
+            out.pad_from(start);
+            put_nested(out, actions)?;
+        }
         Action::Unknown(ref bytes) => {
             out.extend_from_slice(bytes);
             return Ok(());
@@ -173,8 +178,12 @@ fn put_ct(out: &mut Vec<u8>, ct: &Ct) -> Result {
     }
     out.push(ct.table.map_or(Ok(NO_TABLE), real_table)?);
     out.put_bytes(0, 5); // Padding, and no application gateway.
-    ct.exec.iter().try_for_each(|action| match action {
-        Action::Ct(_) => Err(EncodeError::Nested),
+    put_nested(out, &ct.exec)
+}
+
+fn put_nested(out: &mut Vec<u8>, actions: &[Action]) -> Result {
+    actions.iter().try_for_each(|action| match action {
+        Action::Ct(_) | Action::Clone(_) => Err(EncodeError::Nested),
         _ => put_action(out, action),
     })
 }

@@ -41,6 +41,7 @@ mod nicira_action {
     pub const CONJUNCTION: u16 = 34;
     pub const CT: u16 = 35;
     pub const LEARN_WITH_LIMIT: u16 = 45;
+    pub const CLONE: u16 = 42;
     pub const CT_CLEAR: u16 = 43;
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use model::{PortId, Resources};
 
 use super::tracked::{Demands, Stale, Topic, Tracked};
+use crate::migration::Migrations;
 use crate::names::{self, PatchPair};
 use crate::port::groups::Groups;
 use crate::port::local_vlans::LocalVlans;
@@ -30,6 +31,7 @@ pub(crate) struct Facts {
     pub switch_ports: Tracked<PortName, SwitchPort>,
     pub sent_tags: Tracked<PortName, Tagging>,
     pub vlans: LocalVlans,
+    pub migrations: Migrations,
     pub lagging: Tracked<BridgeId, ()>,
     pub rejections: Tracked<Owner, Rejection>,
     /// The VLANs on which an earlier agent left ports that the server has yet to describe.
@@ -75,6 +77,12 @@ impl Facts {
                 if self.switch_ports.set(name, port, stale) {
                     stale.owners.insert(owner);
                 }
+            }
+            Fact::Migration(id, migration) => {
+                self.migrations.set(id, migration, &mut self.vlans, stale)
+            }
+            Fact::Endpoint(host, address) => {
+                self.migrations.endpoints.set(host, address, stale);
             }
             Fact::TagSent(name, tagging) => {
                 self.sent_tags.set(name, tagging, stale);

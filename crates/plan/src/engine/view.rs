@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::hash::Hash;
+use std::net::IpAddr;
 
 use model::{Group, GroupId, Known, PortId, Resource, ResourceKey, Resources, SegmentId};
 use openflow::OfPort;
@@ -11,9 +12,10 @@ use super::tracked::{Demands, Topic, Tracked};
 use crate::names::PatchPair;
 use crate::port::groups::Summary;
 use crate::port::local_vlans::{Assignment, LocalVlans};
+use crate::port::phase::BoundPort;
 use crate::switch::Interface;
 use crate::{
-    BridgeId, Config, Enforcer, HoldScope, LocalVlan, Owner, PortName, SwitchPort, Tagging,
+    BridgeId, Config, Enforcer, HoldScope, LocalVlan, Migration, Owner, PortName, SwitchPort, Tagging,
 };
 
 pub(crate) struct View<'a> {
@@ -176,6 +178,26 @@ impl<'a> View<'a> {
     /// Whether a port on the VLAN is left as it was found. Not for ports' plans, which decide that.
     pub fn has_held_port(&self, vlan: LocalVlan) -> bool {
         self.is_demanded(&self.facts.held_ports, vlan)
+    }
+
+    /// The segment's ports that migrate from or to this host.
+    pub fn migrations(
+        &self,
+        segment: SegmentId,
+    ) -> impl Iterator<Item = (PortId, &'a Migration)> + use<'a> {
+        let ports = self.read(&self.facts.migrations.by_segment, &segment);
+        ports.into_iter().flatten().map(|(&id, it)| (id, it))
+    }
+
+    pub fn migration_of(&self, port: &BoundPort<'_>) -> Option<&'a Migration> {
+        self.read(&self.facts.migrations.by_segment, &port.segment)?
+            .get(&port.port.id)
+    }
+
+    /// The tunnel address of the host at the other end.
+    pub fn endpoint_of(&self, migration: &Migration) -> Option<IpAddr> {
+        let endpoints = &self.facts.migrations.endpoints;
+        self.read(endpoints, &migration.other_host).copied()
     }
 
     pub fn lags(&self, bridge: BridgeId) -> bool {

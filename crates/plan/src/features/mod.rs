@@ -11,8 +11,9 @@ mod prelude;
 mod provider;
 mod qos;
 pub(crate) mod snooping;
+mod subport_rarp;
 mod trunks;
-mod tunnels;
+pub(crate) mod tunnels;
 
 use openflow::Flow;
 
@@ -35,6 +36,7 @@ const REGISTRY: &[Registration] = &[
     Registration::of::<snooping::Snooping>(),
     Registration::of::<dvr::Dvr>(),
     Registration::of::<trunks::Trunks>(),
+    Registration::of::<subport_rarp::SubportRarp>(),
     Registration::of::<ancillary::Ancillary>(),
     Registration::of::<qos::Qos>(),
     Registration::of::<fdb::Fdb>(),

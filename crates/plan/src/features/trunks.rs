@@ -109,6 +109,13 @@ impl Feature for Trunks {
 }
 
 impl Planner {
+    /// The subports of the trunk whose parent is `parent`, if that is plugged here.
+    pub fn subports(&self, parent: PortId) -> impl Iterator<Item = PortId> {
+        let trunk = self.facts.resources.get::<Trunk>(parent).value();
+        let subports = trunk.into_iter().flat_map(|it| &it.subports);
+        subports.map(|it| it.port)
+    }
+
     /// The guest's interface, for a trunk's port on the integration bridge.
     pub fn behind_trunk(&self, name: &str) -> Option<&PortName> {
         let outer = trunk::outer_of(name)?;

@@ -16,6 +16,8 @@ pub enum HoldScope {
     Vlan(LocalVlan),
     /// A local VLAN's forwarding entries for other hosts.
     Remote(LocalVlan),
+    /// What passes frames between the two ends of a migration, on a local VLAN.
+    Relay(LocalVlan),
     /// What keeps the MACs of a local VLAN's distributed routers on this host.
     Routers(LocalVlan),
     /// What brings frames that another host routed to a MAC here.
@@ -55,7 +57,7 @@ impl HoldScope {
     pub fn link(self, bridge: BridgeId, flow: &Flow, ofport: OfPort) -> Option<Self> {
         let (own, vlan) = match self {
             // These lead to tunnels, and any tunnel keeps a frame on its network.
-            Self::Remote(_) => return None,
+            Self::Remote(_) | Self::Relay(_) => return None,
             Self::Vlan(vlan) => (None, Some(vlan)),
             Self::RoutedTo(_) => (FoundFlow::new(bridge, flow)?.addressee(), None),
             _ => (self.port(), None),

@@ -5,6 +5,7 @@
 
 pub(crate) mod hold;
 pub(crate) mod merge;
+pub(crate) mod migration;
 mod packets;
 pub(crate) mod priority;
 mod registers;
@@ -50,9 +51,14 @@ pub fn drop_reason(bridge: BridgeId, table: u8, priority: u16) -> Option<&'stati
 /// Whether a flow found on `bridge` is an agent's to keep or delete. Learned flows, and flows in
 /// tables that no agent uses, are not.
 pub fn is_managed(bridge: BridgeId, found: &InstalledFlow) -> bool {
-    const LEARNED: [(Table, Priority); 2] = [
+    const LEARNED: [(Table, Priority); 7] = [
         (integration::EGRESS_SWITCHING, priority::LEARNED_MAC),
         (tunnel::UNICAST, priority::LEARNED),
+        (integration::CANARY, priority::MIGRATED),
+        (tunnel::OUTBOUND, priority::MIGRATED),
+        (tunnel::FROM_GRE, priority::MIGRATED),
+        (tunnel::FROM_VXLAN, priority::MIGRATED),
+        (tunnel::FROM_GENEVE, priority::MIGRATED),
     ];
     let key = &found.flow.key;
     Table::of(bridge, key.table)

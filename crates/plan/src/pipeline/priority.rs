@@ -26,6 +26,21 @@ pub const GUEST_TAG_AT_ENTRY: Priority = Priority(65534);
 pub const CLOSED_PORT: Priority = Priority(65534);
 pub const DEAD_VLAN: Priority = Priority(65535);
 
+// Live migration. What it learns is in CANARY, OUTBOUND and the tables of the tunnel types.
+pub const MIGRATED: Priority = Priority(3);
+/// In ENTRY.
+pub const ANNOUNCE_SUBPORTS: Priority = Priority(150);
+/// In SWITCHING, above whatever forwards.
+pub const ARRIVAL_RARP: Priority = Priority(106);
+pub const ARRIVAL: Priority = Priority(105);
+/// In the tables of the tunnel types.
+pub const RELAY_RARP: Priority = Priority(6);
+pub const RELAY_MULTICAST: Priority = Priority(5);
+pub const RELAY_UNICAST: Priority = Priority(4);
+pub const FLOOD_TO_TARGETS: Priority = Priority(2);
+/// In FLOOD.
+pub const RELAYED_TO_LOCAL_PORT: Priority = Priority(2);
+
 // Distributed routing, on the uplinks.
 pub const TO_ROUTER: Priority = Priority(2);
 pub const STAYS_LOCAL: Priority = Priority(3);
@@ -105,6 +120,8 @@ pub const BATCH: Priority = Priority(142);
 pub const DELIVER: Priority = Priority(141);
 pub const GONE_PORT: Priority = Priority(140);
 pub const SWITCHED_NETWORK: Priority = Priority(130);
+pub const MIGRATING_FROM_UPLINK: Priority = Priority(126);
+pub const LOCATE_MIGRATING: Priority = Priority(125);
 pub const PRIORITY_TAG: Priority = Priority(121);
 pub const LEARN_FROM_PORT: Priority = Priority(120);
 pub const REASSEMBLED: Priority = Priority(110);
@@ -115,6 +132,7 @@ pub const COMMIT: Priority = Priority(98);
 pub const SHARED_MAC: Priority = Priority(97);
 pub const TO_LOCAL_PAIR: Priority = Priority(96);
 pub const GUEST_TAG: Priority = Priority(95);
+pub const AT_OTHER_END: Priority = Priority(94);
 pub const EXEMPT_MULTICAST: Priority = Priority(79);
 pub const IP_MULTICAST: Priority = Priority(78);
 pub const OTHER_MULTICAST: Priority = Priority(77);

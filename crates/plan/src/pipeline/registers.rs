@@ -26,6 +26,8 @@ pub(crate) const EGRESS_STATE_REGISTER: Register = reg(9);
 pub(crate) const INGRESS_STATE_REGISTER: Register = reg(10);
 /// In the same tables, the number of the group whose rules a packet is tried against.
 pub const GROUP_REGISTER: Register = reg(11);
+/// Flags for the frames of a migrating port.
+pub(crate) const MIGRATION_REGISTER: Register = reg(12);
 /// Within SWITCHING and EGRESS_SWITCHING, how far a frame has come.
 pub(crate) const STAGE_REGISTER: Register = reg(13);
 /// Flags with which snooping's flows look at their own table again.

@@ -1,6 +1,6 @@
 //! Whether the server's data lets a plugged port join a network, and which.
 
-use model::{Binding, Known, Network, Port, Segment, SegmentType, VifType};
+use model::{Known, Network, Port, Segment, SegmentType};
 
 use super::local_vlans::SegmentDemand;
 use super::phase::{BindResult, BoundPort, PortBinding, Unbound};
@@ -155,16 +155,8 @@ pub(crate) fn check_host(port: &Port, host: &str) -> Result<(), DownReason> {
         return Ok(());
     }
     match port.active_binding() {
-        // A migration's target is wired while its binding is still inactive. The source's binding
-        // is inactive too once the guest has left, but the activation has undone it.
-        Some(active) if active.host != host => {
-            let is_ready =
-                |binding: &Binding| binding.host == host && binding.vif_type != VifType::Unbound;
-            if active.migrating_to.as_deref() == Some(host) || port.bindings.iter().any(is_ready) {
-                Ok(())
-            } else {
-                Err(DownReason::BoundElsewhere(active.host.clone()))
-            }
+        Some(active) if active.host != host && !port.is_migrating_to(host) => {
+            Err(DownReason::BoundElsewhere(active.host.clone()))
         }
         _ if port.concerns(host) => Ok(()),
         _ => Err(DownReason::Unbound),

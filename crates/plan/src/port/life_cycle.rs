@@ -210,6 +210,7 @@ pub(crate) fn plan(view: &View<'_>, port: &PluggedPort<'_>, plan: &mut OwnerPlan
             plan.holds.extend([
                 HoldScope::Vlan(vlan),
                 HoldScope::Remote(vlan),
+                HoldScope::Relay(vlan),
                 HoldScope::Rules,
                 HoldScope::Shared,
             ]);

@@ -127,6 +127,16 @@ impl LocalVlans {
         }
     }
 
+    /// Counts as a port of the segment, but gives it no VLAN if it has none.
+    pub fn retain(&mut self, segment: SegmentId, is_retained: bool) {
+        if is_retained {
+            self.ports.add(segment);
+        } else {
+            self.ports.remove(segment);
+            self.unsettled.insert(segment);
+        }
+    }
+
     /// Reclaims the VLANs of segments that lost their last port, then serves those that have none.
     pub fn settle(
         &mut self,

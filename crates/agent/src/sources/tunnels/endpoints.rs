@@ -26,7 +26,7 @@ impl Endpoints {
     }
 
     /// Whether `tunnel_sync` must be called, since one of `down` migrates from a host that joined
-    /// after the last call. Each host is asked about once.
+    /// after the last call.
     pub fn seek_sources<'a>(
         &mut self,
         table: &FdbEntries,
@@ -36,10 +36,20 @@ impl Endpoints {
         let known = macs(in_force);
         let ports =
             down.filter(|port| !known.contains_key(&port.mac) && leaves_segment(port, table));
-        let is_listed = |host: &str| self.by_host.iter().any(|it| it.contains_key(host));
-        let sources = ports.filter_map(Port::migrating_from);
+        self.seek(ports.filter_map(Port::migrating_from))
+    }
+
+    pub fn of(&self, host: &str) -> Option<IpAddr> {
+        self.by_host.as_ref()?.get(host).copied()
+    }
+
+    /// Whether `tunnel_sync` must be called again for one of `hosts`. Each is asked about once.
+    pub fn seek<'a>(&mut self, hosts: impl Iterator<Item = &'a str>) -> bool {
+        let Some(listed) = &self.by_host else {
+            return false;
+        };
         let before = self.sought.len();
-        (self.sought).extend(sources.filter(|host| !is_listed(host)).map(String::from));
+        (self.sought).extend(hosts.filter(|&it| !listed.contains_key(it)).map(String::from));
         self.is_seeking |= self.sought.len() > before;
         self.sought.len() > before
     }
@@ -90,8 +100,7 @@ impl Endpoints {
                 continue;
             };
             let is_on_segment = leaves_segment(port, table);
-            let registered = self.by_host.as_ref().and_then(|hosts| hosts.get(source));
-            if is_on_segment && let Some(&address) = registered.or(known.get(&port.mac)) {
+            if is_on_segment && let Some(address) = self.of(source).or(known.get(&port.mac).copied()) {
                 let entry = |&ip| (address, FdbEntry::Unicast(port.mac, ip));
                 table.entries.extend(port.fixed_ips.iter().map(entry));
             }

@@ -91,7 +91,7 @@ impl FdbSync {
         let Some(vlan) = planner.fdb_vlan_of(table.network, &table.segment_type) else {
             return;
         };
-        let answers_arp = planner.config().tunnels.iter().any(|it| it.arp_responder);
+        let answers_arp = planner.config().arp_responder();
         endpoints.named_in(&table);
         cx.learn(Fact::PartialFdbTable(table.clone()));
         let Some(request) = self
@@ -285,7 +285,7 @@ impl FdbSync {
     }
 }
 
-fn warn_of_failed_pull(network: NetworkId, error: &CallError) {
+pub(super) fn warn_of_failed_pull(network: NetworkId, error: &CallError) {
     let advice = error.advice_on_pull();
     tracing::warn!("Cannot pull the ports of network {network}: {error}{advice}");
 }

@@ -3,6 +3,7 @@
 mod endpoints;
 mod fdb_sync;
 mod missing_fdb;
+mod previews;
 mod tunnel_sync;
 
 use neutron::{Notification, topics};
@@ -11,6 +12,7 @@ use plan::{Config, Fact, Planner};
 use self::endpoints::Endpoints;
 use self::fdb_sync::FdbSync;
 use self::missing_fdb::MissingFdbDetector;
+use self::previews::Previews;
 use self::tunnel_sync::TunnelSync;
 use super::resync::Resync;
 use super::source::{Shared, Source};
@@ -22,6 +24,7 @@ pub(super) struct Tunnels {
     tunnel_sync: TunnelSync,
     fdb_sync: FdbSync,
     missing: MissingFdbDetector,
+    previews: Previews,
 }
 
 impl Tunnels {
@@ -31,6 +34,7 @@ impl Tunnels {
             tunnel_sync: TunnelSync::new(),
             fdb_sync: FdbSync::default(),
             missing: MissingFdbDetector::default(),
+            previews: Previews::new(),
         }
     }
 }
@@ -77,6 +81,9 @@ impl Source for Tunnels {
 
     fn answered(&mut self, answer: &Answer, shared: &mut Shared<'_>, cx: &mut StepContext) {
         self.tunnel_sync.answered(answer, &mut self.endpoints, cx);
+        if (self.previews).answered(answer, &mut self.endpoints, shared, cx) {
+            self.tunnel_sync.register();
+        }
         self.fdb_sync
             .remote_ports_pulled(answer, &mut self.endpoints, shared, cx);
         self.fdb_sync.down_ports_pulled(
@@ -88,6 +95,19 @@ impl Source for Tunnels {
         );
     }
 
+    fn derive_facts(&mut self, shared: &mut Shared<'_>, cx: &mut StepContext) {
+        let (needed, told) = (shared.planner.migration_hosts(), shared.planner.endpoints());
+        if self.endpoints.seek(needed.iter().copied()) {
+            self.tunnel_sync.register();
+        }
+        for host in needed.iter().copied().chain(told.keys().map(|it| &**it)) {
+            let address = self.endpoints.of(host).filter(|_| needed.contains(host));
+            if told.get(host) != address.as_ref() {
+                cx.learn(Fact::Endpoint(host.to_owned(), address));
+            }
+        }
+    }
+
     fn step(&mut self, shared: &mut Shared<'_>, cx: &mut StepContext) {
         for vlan in self.missing.step(shared.planner, cx) {
             self.fdb_sync.mark_stale(vlan);
@@ -96,11 +116,15 @@ impl Source for Tunnels {
         if shared.is_registered {
             self.tunnel_sync.step(shared.planner.config(), cx);
             self.fdb_sync.step(&self.endpoints, shared, cx);
+            if self.endpoints.are_known() {
+                self.previews.step(shared, cx);
+            }
         }
     }
 
     fn reset_backoff(&mut self) {
         self.tunnel_sync.reset_backoff();
+        self.previews.reset_backoff();
     }
 
     fn resync(&mut self, resync: Resync, shared: &mut Shared<'_>, _: &mut StepContext) {
@@ -146,9 +170,7 @@ impl Source for Tunnels {
         cx.facts
             .extend(old.complete_fdb_tables().map(Fact::FdbTable));
         // Addresses are kept only for the ARP responder.
-        let responds =
-            |planner: &Planner| planner.config().tunnels.iter().any(|it| it.arp_responder);
-        if responds(shared.planner) && !responds(old) {
+        if shared.planner.config().arp_responder() && !old.config().arp_responder() {
             for vlan in old.fdb_vlans() {
                 self.fdb_sync.mark_stale(vlan);
             }

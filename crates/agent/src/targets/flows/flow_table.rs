@@ -299,7 +299,11 @@ impl FlowTable {
         key: &FlowKey,
         is_held: impl Fn(HoldScope) -> bool,
     ) -> Option<LocalVlan> {
-        key.matches.get_exact(Field::TunnelId)?;
+        // A migration's flows match more, and go while the translation stays.
+        let tunnel_id = key.matches.get_exact(Field::TunnelId)?;
+        if key.matches != Match::any().exact(Field::TunnelId, tunnel_id) {
+            return None;
+        }
         let vlan_of =
             |actions: &[Action]| LocalVlan::new(actions.iter().find_map(Action::vlan_set)?);
         let vlan = vlan_of(&self.installed.get(key)?.actions)?;

@@ -200,6 +200,11 @@ impl<'a> Journey<'a> {
             }
             Action::Meter(id) => packet.meters.extend(bridge.meters.get(&id)),
             Action::SetQueue(queue) => packet.queue = queue,
+            Action::Controller(_) => {}
+            Action::Clone(ref actions) => {
+                let mut copy = packet.clone();
+                (actions.iter()).for_each(|action| self.act(bridge, action, &mut copy));
+            }
             Action::CtClear => packet.untrack(),
             Action::Ct(ref ct) => {
                 let zone = match ct.zone {

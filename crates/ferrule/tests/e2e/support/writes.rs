@@ -1,5 +1,7 @@
 //! The switch's own record of what the agent writes.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use lab::Hypervisor;
 
@@ -30,6 +32,14 @@ impl<'a> Writes<'a> {
 
     pub fn meter_changes(&self) -> Vec<String> {
         self.received("_METER_MOD")
+    }
+
+    /// How many bundles have had a flow change that contains `text`.
+    pub fn bundles_naming(&self, text: &str) -> usize {
+        let changes = self.flow_changes();
+        let named = changes.iter().filter(|it| it.contains(text));
+        let ids = named.filter_map(|it| it.split_once("bundle_id=")?.1.split(' ').next());
+        BTreeSet::from_iter(ids).len()
     }
 
     fn received(&self, message: &str) -> Vec<String> {

@@ -7,6 +7,7 @@ use model::{FdbEntries, MacAddr, NetworkId, Peer, SegmentType};
 
 use super::fdb::{Fdb, FdbTable};
 use super::ports::{TunnelPorts, plan_flood, send};
+use super::relay;
 use crate::VlanRecord;
 use crate::features::prelude::*;
 use crate::pipeline::tunnel::{ARP_RESPONDER, FLOOD, OUTBOUND, UNICAST};
@@ -18,6 +19,8 @@ const ARP_REPLY: u16 = 2;
 pub(crate) struct L2population {
     ports: TunnelPorts,
     fdb: Fdb,
+    /// The other ends of migrations, which no table may name yet.
+    migration_peers: BTreeSet<Peer>,
 }
 
 impl Feature for L2population {
@@ -44,10 +47,13 @@ impl Feature for L2population {
         }
         self.ports
             .settle(facts, |network| lacks_peers(&self.fdb, network), stale);
+        let old = std::mem::replace(&mut self.migration_peers, relay::peers(facts));
+        let changed = old.symmetric_difference(&self.migration_peers);
+        stale.owners.extend(changed.copied().map(Owner::Peer));
     }
 
     fn plan_bridge(&self, view: &View<'_>, bridge: BridgeId, plan: &mut OwnerPlan) {
-        if bridge == BridgeId::Tunnel && view.config().tunnels.iter().any(|it| it.arp_responder) {
+        if bridge == BridgeId::Tunnel && view.config().arp_responder() {
             let requests = Match::any().arp().eth_dst(MacAddr::broadcast());
             let to_responder = OUTBOUND.goto(priority::PLAIN, requests, ARP_RESPONDER);
             plan.add(bridge, [to_responder, ARP_RESPONDER.default_goto(FLOOD)]);
@@ -64,6 +70,19 @@ impl Feature for L2population {
                 .floods()
                 .filter_map(|peer| self.ports.ofport(view, peer)),
         );
+        let relays = relay::relays(view, network, &self.ports, plan);
+        // Only a whole table tells which hosts get the others' floods.
+        let is_whole = !self.fdb.incomplete.contains(&vlan);
+        let newcomers = (relays.iter())
+            .filter(|it| is_whole && it.is_source() && !tunnels.contains(&it.tunnel));
+        if let Some(relay) = newcomers.clone().next() {
+            let targets = newcomers.map(|it| it.tunnel).collect();
+            plan.add(BridgeId::Tunnel, [relay.flood_on(targets, view.config())]);
+        }
+        for relay in relays {
+            relay.plan(view.config(), plan);
+            tunnels.insert(relay.tunnel);
+        }
         if lacks_peers(&self.fdb, network) {
             plan.holds.push(HoldScope::Remote(vlan));
             let inherited = view.read(&self.ports.inherited_floods, &());
@@ -72,10 +91,16 @@ impl Feature for L2population {
         plan_flood(vlan, table.key, tunnels, plan);
     }
 
+    fn plan_port(&self, view: &View<'_>, port: &PluggedPort<'_>, plan: &mut OwnerPlan) {
+        if let Some(open) = port.open() {
+            relay::plan_neighbour(view, open, plan);
+        }
+    }
+
     fn plan_owner(&self, view: &View<'_>, _: &Features, owner: &Owner, plan: &mut OwnerPlan) {
         match *owner {
             Owner::Peer(peer) => {
-                let is_wanted = self.fdb.peers.contains(&peer);
+                let is_wanted = self.fdb.peers.contains(&peer) || self.migration_peers.contains(&peer);
                 self.ports.plan_peer(view, peer, is_wanted, || false, plan);
             }
             Owner::RemoteMac(vlan, mac) => {
@@ -97,7 +122,7 @@ impl Feature for L2population {
             .ports
             .by_peer
             .keys()
-            .chain(self.fdb.peers.keys().copied());
+            .chain(self.fdb.peers.keys().chain(&self.migration_peers).copied());
         let entries = self.fdb.tables.values().flat_map(FdbTable::owners);
         peers.map(Owner::Peer).chain(entries).collect()
     }

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use model::{Peer, SegmentType, TunnelType};
 
 use super::ports::{TunnelPorts, plan_flood};
+use super::relay::relays;
 use crate::OfportState;
 use crate::features::prelude::*;
 
@@ -121,6 +122,9 @@ impl Feature for Mesh {
             .filter(|peer| peer.kind == kind && (!is_known || self.peers.contains(peer)))
             .filter_map(|peer| by_peer.untracked(peer).find_map(|port| port.ofport.valid()));
         plan_flood(network.record.vlan, key, tunnels.collect(), plan);
+        for relay in relays(view, network, &self.ports, plan) {
+            relay.plan(view.config(), plan);
+        }
     }
 
     fn plan_owner(&self, view: &View<'_>, _: &Features, owner: &Owner, plan: &mut OwnerPlan) {

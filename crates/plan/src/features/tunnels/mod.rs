@@ -4,12 +4,14 @@ mod fdb;
 mod l2population;
 mod mesh;
 mod ports;
+mod relay;
 
 use model::{MacAddr, SegmentType, TunnelType};
 use openflow::{Learn, LearnSource, LearnSpec, Subfield};
 
 pub(super) use self::l2population::L2population;
 pub(super) use self::mesh::Mesh;
+pub use self::relay::DETOUR_SECONDS;
 use crate::features::prelude::*;
 use crate::pipeline::icmpv6::{NEIGHBOUR_ADVERTISEMENT, ROUTER_ADVERTISEMENT};
 use crate::pipeline::tunnel::{ARP_RESPONDER, ENTRY, FLOOD, LEARN, OUTBOUND, UNICAST};
@@ -27,6 +29,7 @@ impl Feature for Tunnels {
     fn hold_scope(found: &FoundFlow<'_>) -> Option<HoldScope> {
         match found.table {
             UNICAST | ARP_RESPONDER | FLOOD => found.matched_vlan().map(HoldScope::Remote),
+            table if TunnelType::ALL.map(tunnel::from).contains(&table) => relay::hold_scope(found),
             _ => None,
         }
     }
@@ -41,11 +44,7 @@ impl Feature for Tunnels {
         let SegmentType::Tunnel { kind, key } = network.record.segment_type else {
             return;
         };
-        let next = if view.config().distributed_routing {
-            tunnel::FROM_HOST
-        } else {
-            LEARN
-        };
+        let next = after_inbound(view.config());
         let tag = Action::set_vlan(network.record.vlan.tag());
         let inbound = tunnel::from(kind).flow(
             priority::PLAIN,
@@ -53,6 +52,15 @@ impl Feature for Tunnels {
             [Action::PushVlan, tag, next.jump()],
         );
         plan.add(BridgeId::Tunnel, [inbound]);
+    }
+}
+
+/// Where a frame from a tunnel goes once it has its local VLAN.
+fn after_inbound(config: &Config) -> Table {
+    if config.distributed_routing {
+        tunnel::FROM_HOST
+    } else {
+        LEARN
     }
 }
 
@@ -90,36 +98,33 @@ fn defaults(view: &View<'_>, patch: Option<OfPort>) -> Vec<Flow> {
     flows
 }
 
-/// Frames to this sender, on this VLAN, go back untagged through the tunnel that it came by.
+/// Frames to this sender, on this VLAN, go back the way that it came.
 fn learn_way_back() -> Action {
-    let field = |field| LearnSource::Field(Subfield::whole(field));
     let vlan_id = Subfield::bits(Field::VlanTci, 0, 12);
-    Action::Learn(Box::new(Learn {
+    let [source, addressee] = [Field::EthSrc, Field::EthDst].map(Subfield::whole);
+    let matches = [LearnSpec::matching(vlan_id, vlan_id), LearnSpec::matching(addressee, source)];
+    Action::from(Learn {
         table: UNICAST.number,
         priority: priority::LEARNED.0,
-        idle_timeout: 0,
         hard_timeout: LEARNED_LIFETIME_SECONDS,
         cookie: COOKIE,
-        flags: 0,
-        limit: 0,
-        specs: vec![
-            LearnSpec::Match {
-                src: LearnSource::Field(vlan_id),
-                dst: vlan_id,
-            },
-            LearnSpec::Match {
-                src: field(Field::EthSrc),
-                dst: Subfield::whole(Field::EthDst),
-            },
-            LearnSpec::Load {
-                src: LearnSource::Value(0),
-                dst: Subfield::whole(Field::VlanTci),
-            },
-            LearnSpec::Load {
-                src: field(Field::TunnelId),
-                dst: Subfield::whole(Field::TunnelId),
-            },
-            LearnSpec::Output(Subfield::whole(Field::InPort)),
-        ],
-    }))
+        specs: matches.into_iter().chain(way_back()).collect(),
+        ..Learn::default()
+    })
+}
+
+/// Has a learned flow send frames untagged through the tunnel that the one at hand came by.
+fn way_back() -> [LearnSpec; 3] {
+    let key = Subfield::whole(Field::TunnelId);
+    [
+        LearnSpec::Load {
+            src: LearnSource::Value(0),
+            dst: Subfield::whole(Field::VlanTci),
+        },
+        LearnSpec::Load {
+            src: LearnSource::Field(key),
+            dst: key,
+        },
+        LearnSpec::Output(Subfield::whole(Field::InPort)),
+    ]
 }

@@ -1,11 +1,12 @@
 //! Into and out of the firewall, and the switching around it. docs/pipeline.md has the whole path.
 //!
 //! NORMAL hands what it floods to every port of a VLAN, past the filters, and knows one port for
-//! each MAC. So a network that has a port filtered by flows, or a MAC that ports may share, is
-//! switched by flows. Any other is left to NORMAL.
+//! each MAC. So a network that has a port filtered by flows, a MAC that ports may share or a
+//! migrating guest is switched by flows. Any other is left to NORMAL.
 
 mod learning;
 mod lists;
+mod migrating;
 mod network;
 mod ports;
 
@@ -16,7 +17,7 @@ use openflow::ip_proto::IGMP;
 pub(crate) use self::lists::flood;
 pub(super) use self::network::SwitchedPorts;
 pub(super) use self::ports::port_flows;
-pub(crate) use self::ports::{Delivery, borrowed_macs};
+pub(crate) use self::ports::{Delivery, borrowed_macs, roams};
 
 use super::verdicts::commit_switched;
 use super::{dhcp_reply, ip, new_connection, reassembled};
@@ -108,11 +109,15 @@ pub(super) fn network_of(found: &FoundFlow<'_>) -> Option<LocalVlan> {
             SWITCHING,
             LEARN_FROM_UPLINK | SHARED_FROM_UPLINK | priority::FROM_UPLINK | NOT_FROM_UPLINK,
         )
+        | (SWITCHING, ARRIVAL | ARRIVAL_RARP)
         | (tunnel::OUTBOUND, _) => found.matched_vlan(),
         (
             EGRESS_SWITCHING,
             BATCH | SWITCHED_NETWORK | SHARED_MAC | IP_MULTICAST | FLOOD | UNKNOWN_UNICAST,
-        ) => found.labelled_vlan(),
+        )
+        | (EGRESS_SWITCHING, LOCATE_MIGRATING | MIGRATING_FROM_UPLINK | AT_OTHER_END) => {
+            found.labelled_vlan()
+        }
         _ => None,
     }
 }

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use model::{MacAddr, Port, SegmentId, SegmentType};
+use model::{MacAddr, Port, PortId, SegmentId, SegmentType};
 
 use super::{
-    Delivery, FROM_UPLINK, Stage, borrowed_macs, flood, flow, label, learning, on_vlan, switched,
+    Delivery, FROM_UPLINK, Stage, borrowed_macs, flood, flow, label, learning, migrating, on_vlan, switched,
 };
 use crate::Tagging;
 use crate::features::prelude::*;
@@ -51,14 +51,18 @@ impl SwitchedPorts {
         for &(mac, ofport) in view.demands(&self.borrowed, network.segment) {
             borrowed.entry(mac).or_default().insert(ofport);
         }
+        let migrations = view.migrations(network.segment);
+        let migrations = Vec::from_iter(migrations.map(|(id, it)| (id, it.clone())));
         let is_needed = ports.iter().any(|it| it.0 == Delivery::Filtered)
             || view.is_demanded(&self.closing, vlan)
-            || !borrowed.is_empty();
+            || !borrowed.is_empty()
+            || !migrations.is_empty();
         is_needed.then(|| SwitchedNetwork {
             vlan,
             uplink: view.uplink_ofport(segment_type),
             ports,
             borrowed,
+            migrations,
             is_tunnelled: matches!(segment_type, SegmentType::Tunnel { .. }),
         })
     }
@@ -88,6 +92,7 @@ pub(crate) struct SwitchedNetwork {
     ports: Vec<(Delivery, OfPort)>,
     /// The MACs in the ports' address pairs, each with the ports that have it.
     borrowed: BTreeMap<MacAddr, BTreeSet<OfPort>>,
+    migrations: Vec<(PortId, Migration)>,
     is_tunnelled: bool,
 }
 
@@ -125,6 +130,9 @@ impl SwitchedNetwork {
         }
         for (&mac, holders) in &self.borrowed {
             self.share(mac, holders, plan);
+        }
+        if let Some(patch) = self.uplink {
+            migrating::plan_network(&self.migrations, self.vlan, patch, plan);
         }
     }
 

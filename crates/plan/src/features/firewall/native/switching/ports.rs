@@ -7,10 +7,11 @@ use model::{MacAddr, Port};
 use openflow::CtState;
 
 use super::super::of_port;
-use super::{Stage, flow, label, learning, multicast, on_vlan, switched};
+use super::{Stage, flow, label, learning, migrating, multicast, on_vlan, switched};
 use crate::features::prelude::*;
 use crate::features::{dvr, port_security};
 use crate::pipeline::integration::*;
+use crate::pipeline::migration::Flag;
 
 /// How frames reach a port, in the order in which they are flooded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,12 +37,14 @@ impl Delivery {
     }
 }
 
-/// A migrating guest is plugged on two hosts as well. A distributed router is here for good.
-fn roams(view: &View<'_>, port: &Port) -> bool {
-    let is_settled = port
-        .active_binding()
-        .is_some_and(|binding| binding.host == view.host() && binding.migrating_to.is_none());
-    !dvr::is_router(view.config(), port) && (!is_settled || port.device_owner.is_roaming())
+/// Whether only learning tells if the port is live here. A distributed router is here for good, and
+/// a migrating guest has flows of its own.
+pub(crate) fn roams(view: &View<'_>, port: &Port) -> bool {
+    let owner = &port.device_owner;
+    let is_settled = owner.is_compute()
+        || owner.is_subport()
+        || (port.active_binding()).is_some_and(|binding| binding.host == view.host());
+    !dvr::is_router(view.config(), port) && (!is_settled || owner.is_roaming())
 }
 
 fn unicast_macs(bound: &BoundPort<'_>) -> impl Iterator<Item = MacAddr> {
@@ -79,15 +82,23 @@ pub(in super::super) fn port_flows(
     if kind == Delivery::Learning {
         flows.push(learning::behind_port(ofport, vlan));
     }
+    let mut if_here = on_vlan(vlan);
+    if let Some(migration) = (view.migration_of(bound)).filter(|it| migrating::may_be_away(it)) {
+        if_here = Flag::Away.is(false, if_here);
+        if migration.end == MigrationEnd::Target {
+            let (id, sent) = (bound.port.id, Match::any());
+            flows.extend(migrating::note_arrival(id, migration, vlan, ofport, sent));
+        }
+    }
     if kind == Delivery::Filtered {
-        flows.extend(to_filter(bound, ofport, vlan));
+        flows.extend(to_filter(bound, ofport, vlan, &if_here));
         if view.config().firewall.stock_multicast {
             flows.extend(unicast_in_disguise(bound, vlan));
         }
     } else if !roams(view, bound.port) {
         flows.extend(unicast_macs(bound).map(|mac| {
             // A new connection comes back here once it is committed.
-            let committed = on_vlan(vlan).ct_state(CtState::NONE, CtState::NEW);
+            let committed = if_here.clone().ct_state(CtState::NONE, CtState::NEW);
             let matches = switched(committed).untagged().eth_dst(mac);
             flow(priority::TO_PLAIN_PORT, matches, [Action::Output(ofport)])
         }));
@@ -97,7 +108,7 @@ pub(in super::super) fn port_flows(
 
 /// To the port's ingress filter, from an uplink and from a local port. These hold even while its
 /// network has no flows of its own, which take over the borrowed MACs.
-fn to_filter(bound: &BoundPort<'_>, ofport: OfPort, vlan: LocalVlan) -> Vec<Flow> {
+fn to_filter(bound: &BoundPort<'_>, ofport: OfPort, vlan: LocalVlan, if_here: &Match) -> Vec<Flow> {
     use priority::{TO_LOCAL_PAIR, TO_LOCAL_PORT, TO_PAIR, TO_PORT};
 
     // A stateless port commits nothing, so a local sender's new connection is committed first.
@@ -108,21 +119,21 @@ fn to_filter(bound: &BoundPort<'_>, ofport: OfPort, vlan: LocalVlan) -> Vec<Flow
         CtState::NEW
     };
     let mut flows = Vec::new();
-    let mut deliver = |mac, far, near, uncommitted| {
+    let mut deliver = |mac, far, near, local: Match| {
         let filter = || INGRESS_BASE.resubmit();
         let tagged = Match::any().vlan(vlan.tag()).eth_dst(mac);
         let untag = [Action::PopVlan].into_iter().chain(label(ofport, vlan));
         flows.push(SWITCHING.flow(far, tagged, untag.chain([filter()])));
-        let local = on_vlan(vlan).ct_state(CtState::NONE, uncommitted);
         let actions = [PORT_REGISTER.set(ofport.0), filter()];
         flows.push(flow(near, local.eth_dst(mac), actions));
     };
     for mac in unicast_macs(bound) {
-        deliver(mac, TO_PORT, TO_LOCAL_PORT, uncommitted);
+        let local = if_here.clone().ct_state(CtState::NONE, uncommitted);
+        deliver(mac, TO_PORT, TO_LOCAL_PORT, local);
     }
     // These are below the commit anyway, and must match alike for all ports that share the MAC.
     for mac in borrowed_macs(bound) {
-        deliver(mac, TO_PAIR, TO_LOCAL_PAIR, CtState::NONE);
+        deliver(mac, TO_PAIR, TO_LOCAL_PAIR, on_vlan(vlan));
     }
     flows
 }

@@ -1,0 +1,185 @@
+//! Following the live migrations that this host takes part in, until every host has had time to
+//! hear where the guest is.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use model::{FdbEntry, Known, Port, PortId};
+use neutron::Notification;
+use plan::{DETOUR_SECONDS, Fact, Migration, MigrationEnd, Planner};
+
+use super::source::{Shared, Source};
+use crate::support::context::{StepContext, Timer};
+
+// These three count from when the server shows the guest's ports ACTIVE on the target.
+/// A stock agent takes a moment to make its tunnel to the target.
+const TARGET_LINGERS: Duration = Duration::from_secs(3);
+const SOURCE_LINGERS: Duration = Duration::from_secs(DETOUR_SECONDS as u64 + 5);
+/// The source's down report comes within this time.
+const TARGET_LISTENS: Duration = Duration::from_secs(60);
+/// From the activation, or from when the guest's port was unplugged on the source.
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+
+/// A guest's interface, with the subports behind it.
+struct Interface {
+    end: MigrationEnd,
+    other_host: String,
+    /// Each is kept in the cache. `None` until its segment is known.
+    ports: BTreeMap<PortId, Option<Migration>>,
+    /// When the planner is told that it is over, and when it is forgotten.
+    lingers: Timer,
+    expires: Timer,
+}
+
+#[derive(Default)]
+pub(super) struct Migrations {
+    interfaces: BTreeMap<PortId, Interface>,
+    /// What the planner has been told.
+    told: BTreeMap<PortId, Migration>,
+}
+
+/// This host's end of the port's migration and the host at the other, before the activation.
+fn announced<'a>(port: &'a Port, host: &str) -> Option<(MigrationEnd, &'a str)> {
+    let active = port.active_binding()?;
+    if !port.device_owner.is_compute() {
+        None
+    } else if port.migrating_from() == Some(host) {
+        Some((MigrationEnd::Source, active.migrating_to.as_deref()?))
+    } else {
+        (port.is_migrating_to(host)).then_some((MigrationEnd::Target, &active.host))
+    }
+}
+
+impl Interface {
+    /// Whether the server has the port on the target, or beyond. `None` if it has it nowhere.
+    fn has_moved(&self, port: &Port, host: &str) -> Option<bool> {
+        let is_here = port.active_binding()?.host == host;
+        Some(is_here == (self.end == MigrationEnd::Target))
+    }
+
+    /// Returns whether it is still to be followed.
+    fn follow(&mut self, id: PortId, shared: &mut Shared<'_>, cx: &mut StepContext) -> bool {
+        let host = shared.host;
+        for port in [id].into_iter().chain(shared.planner.subports(id)) {
+            self.ports.entry(port).or_insert_with(|| {
+                shared.objects.keep_port(port);
+                None
+            });
+        }
+        let cache = &shared.objects.cache;
+        let Some(parent) = cache.port(id) else {
+            return false;
+        };
+        let has_moved = self.has_moved(parent, host);
+        if has_moved == Some(false) && announced(parent, host).is_none() {
+            return false;
+        }
+        let is_activated = has_moved == Some(true);
+        let mut is_up = is_activated;
+        for (&id, migration) in &mut self.ports {
+            let port = cache.port(id);
+            let home = |port: &Port| port.active_binding().map(|it| it.host.clone());
+            is_up &= port.is_none_or(|it| it.active && home(it) == home(parent));
+            // A port has no segment while it is bound anew.
+            let segment = port.and_then(|it| Some(it.segment(host)?.id));
+            let segment = migration.as_ref().map(|it| it.segment).or(segment);
+            *migration = port.zip(segment).map(|(port, segment)| Migration {
+                end: self.end,
+                other_host: self.other_host.clone(),
+                mac: port.mac,
+                segment,
+                is_activated,
+            });
+        }
+        let is_source = self.end == MigrationEnd::Source;
+        if is_up && !self.lingers.is_set() {
+            let (lingers, expires) = match self.end {
+                MigrationEnd::Source => (SOURCE_LINGERS, SOURCE_LINGERS),
+                MigrationEnd::Target => (TARGET_LINGERS, TARGET_LISTENS),
+            };
+            (self.lingers, self.expires) = (cx.timer(lingers), cx.timer(expires));
+        } else if is_activated || (is_source && !shared.statuses.is_plugged(id)) {
+            self.expires.expire_by(cx.now + LONGEST_WAIT, cx);
+        } else {
+            self.expires.stop();
+        }
+        !self.expires.has_expired(cx)
+    }
+
+    fn release(&self, shared: &mut Shared<'_>) {
+        (self.ports.keys()).for_each(|&port| shared.objects.release_port(port));
+    }
+}
+
+impl Source for Migrations {
+    fn port_changed(
+        &mut self,
+        id: PortId,
+        port: &Known<Port>,
+        shared: &Shared<'_>,
+        _: &mut StepContext,
+    ) {
+        let Some((end, other_host)) = port.value().and_then(|it| announced(it, shared.host)) else {
+            return;
+        };
+        let old = self.interfaces.remove(&id);
+        let interface = Interface {
+            end,
+            other_host: other_host.to_owned(),
+            ports: old.map(|it| it.ports).unwrap_or_default(),
+            lingers: Timer::default(),
+            expires: Timer::default(),
+        };
+        self.interfaces.insert(id, interface);
+    }
+
+    /// A stock agent removes a MAC's entry whichever host the removal names, so the source's down
+    /// report would take the target's entry with it.
+    fn notified(&mut self, cast: &Notification, shared: &mut Shared<'_>, _: &mut StepContext) {
+        let Notification::FdbRemove(removals) = cast else {
+            return;
+        };
+        let here = (self.interfaces.values()).filter(|it| it.end == MigrationEnd::Target);
+        let ports = here.flat_map(|it| it.ports.keys());
+        for port in ports.filter_map(|&id| shared.objects.cache.port(id)) {
+            let tables = removals.iter().filter(|it| it.network == port.network);
+            if port.is_active_on(shared.host)
+                && (tables.flat_map(|it| &it.entries))
+                    .any(|it| matches!(it.1, FdbEntry::Unicast(mac, _) if mac == port.mac))
+            {
+                shared.statuses.report_again(port.id);
+            }
+        }
+    }
+
+    fn derive_facts(&mut self, shared: &mut Shared<'_>, cx: &mut StepContext) {
+        let is_over = |id: &PortId, it: &mut Interface| !it.follow(*id, shared, cx);
+        for (_, interface) in Vec::from_iter(self.interfaces.extract_if(.., is_over)) {
+            interface.release(shared);
+        }
+        let going_on = (self.interfaces.values()).filter(|it| !it.lingers.has_expired(cx));
+        let ports = going_on.flat_map(|it| &it.ports);
+        let now = BTreeMap::from_iter(ports.filter_map(|(&id, it)| Some((id, it.as_ref()?))));
+        let ids = self.told.keys().chain(now.keys());
+        for id in Vec::from_iter(ids.copied()) {
+            let migration = now.get(&id).copied();
+            if self.told.get(&id) != migration {
+                // A down report would have the other hosts stop sending here. Until the
+                // activation, a subport closes only for reasons of its own.
+                let relays = migration.is_some_and(|it| {
+                    it.end == MigrationEnd::Source
+                        && (it.is_activated || self.interfaces.contains_key(&id))
+                });
+                shared.statuses.withhold_down(id, relays);
+                self.told.remove(&id);
+                self.told.extend(migration.map(|it| (id, it.clone())));
+                cx.learn(Fact::Migration(id, migration.cloned()));
+            }
+        }
+    }
+
+    fn replay(&mut self, _: &Planner, _: &mut Shared<'_>, cx: &mut StepContext) {
+        let told = self.told.iter();
+        (cx.facts).extend(told.map(|(&id, it)| Fact::Migration(id, Some(it.clone()))));
+    }
+}

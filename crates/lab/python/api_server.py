@@ -1,7 +1,12 @@
 """Serves the stock Neutron API in the lab. Neutron ships it only as a WSGI application."""
 
 import faulthandler
+import io
+import json
+import os
+import time
 from importlib.metadata import version
+from typing import Any
 
 # A start that hangs shows where in the log.
 faulthandler.dump_traceback_later(60)
@@ -25,6 +30,17 @@ class Server(ThreadingMixIn, WSGIServer):
     request_queue_size = 128
 
 
-server = make_server("192.0.2.1", 9696, application, server_class=Server)
+def noting_port_calls(environ: dict[str, Any], start_response: Any) -> Any:
+    """Notes each call that changes a port, for the lab's timelines."""
+    method, path = environ["REQUEST_METHOD"], environ["PATH_INFO"]
+    if method != "GET" and path.startswith("/v2.0/ports"):
+        body = environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+        environ["wsgi.input"] = io.BytesIO(body)
+        with open(os.environ["LAB_PORT_CALLS"], "a") as calls:
+            calls.write(json.dumps([time.time(), method, path, body.decode()]) + "\n")
+    return application(environ, start_response)
+
+
+server = make_server("192.0.2.1", 9696, noting_port_calls, server_class=Server)
 faulthandler.cancel_dump_traceback_later()
 server.serve_forever()

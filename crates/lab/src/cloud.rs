@@ -13,6 +13,8 @@ use crate::hypervisor::{Agent, Hypervisor};
 use crate::ini::Setting;
 use crate::isolation;
 use crate::neutron::Neutron;
+use crate::notifications::Notifications;
+use crate::nova::Nova;
 use crate::purpose::Purpose;
 use crate::usage::Usage;
 
@@ -59,6 +61,16 @@ impl Cloud {
 
     pub fn neutron(&self) -> &Neutron {
         &self.neutron
+    }
+
+    /// The events that Neutron has sent for Nova, whether or not that runs.
+    pub fn notifications(&self) -> Result<&Notifications> {
+        self.controller.notifications()
+    }
+
+    /// The real Nova, which the first call starts. It needs `scripts/install --nova`.
+    pub fn nova(&self) -> Result<Arc<Nova>> {
+        self.controller.nova()
     }
 
     /// The folder in which each hypervisor has a folder of logs.

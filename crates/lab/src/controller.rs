@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
@@ -14,7 +14,9 @@ use crate::database::{self, Database};
 use crate::fabric::{self, CONTROLLER_IP, Slot};
 use crate::ini::{Ini, Setting};
 use crate::kernel::{self, ask_outside};
-use crate::neutron::Neutron;
+use crate::neutron::{Neutron, PROJECT_ID};
+use crate::notifications::Notifications;
+use crate::nova::Nova;
 use crate::paths::{neutron_release, venv, workspace};
 use crate::process::{Daemon, Place, lock};
 use crate::purpose::Purpose;
@@ -39,10 +41,9 @@ const SERVER_CONFIG: &[Setting] = &[
     ("DEFAULT", "service_plugins", "router,qos,trunk"),
     ("DEFAULT", "rpc_workers", "1"),
     ("DEFAULT", "rpc_state_report_workers", "0"),
-    // Without a notifier, the server fails on a migrating port. No guest here has the `device_id`
-    // that would make it look for Nova.
-    ("DEFAULT", "notify_nova_on_port_status_changes", "true"),
-    ("DEFAULT", "notify_nova_on_port_data_changes", "false"),
+    // The least. An event for Nova waits for up to this long behind the one before it.
+    ("DEFAULT", "send_events_interval", "1"),
+    ("nova", "auth_type", "none"),
     // Otherwise one test's agents would take on another test's networks and routers.
     ("DEFAULT", "network_auto_schedule", "false"),
     ("DEFAULT", "router_auto_schedule", "false"),
@@ -81,6 +82,9 @@ pub(crate) struct Controller {
     pub broker: Broker,
     /// None inside the virtual machine, whose controller is outside.
     database: Option<Database>,
+    /// Likewise.
+    notifications: Option<Arc<Notifications>>,
+    nova: Mutex<Option<Arc<Nova>>>,
     extra_settings: Mutex<Ini>,
     /// To the broker, by RPC servers before the present one.
     earlier_logins: Mutex<usize>,
@@ -92,12 +96,13 @@ impl Controller {
         fabric::build(Slot::CONTROLLER)?;
         let broker = Broker::spawn(CONTROLLER_IP, TempDir::with_prefix("rabbitmq-")?, &logs)?;
         let database = Database::start(&logs)?;
-        let controller = Self::new(purpose, logs, ferrule, broker, Some(database))?;
+        let mut controller = Self::new(purpose, logs, ferrule, broker, Some(database))?;
+        controller.notifications = Some(Notifications::listen()?);
         controller.restart_server(&[])?;
         // The first network of a project makes its default security group; tests would race to.
         controller
             .neutron
-            .list("security-groups?project_id=fake_project_id")?;
+            .list(&format!("security-groups?project_id={PROJECT_ID}"))?;
         Ok(controller)
     }
 
@@ -122,6 +127,8 @@ impl Controller {
             api_server: Daemon::new("neutron-api", &logs),
             broker,
             database,
+            notifications: None,
+            nova: Mutex::default(),
             extra_settings: Mutex::default(),
             earlier_logins: Mutex::default(),
             free_slots: Mutex::new((10..250).map(Slot).collect()),
@@ -150,19 +157,26 @@ impl Controller {
                 ("DEFAULT", "api_paste_config", &paste.to_string_lossy()),
                 ("database", "connection", &database_url),
                 ("ml2", "extension_drivers", extension_drivers),
+                ("nova", "endpoint", &self.notifications()?.endpoint()),
                 ("oslo_policy", "policy_file", &policy.to_string_lossy()),
             ])
             .with(extra);
         fs::write(self.config_file(), config.to_string())?;
 
         let mut api = self.server_command("python")?;
-        api.arg(python.join("api_server.py"));
+        api.arg(python.join("api_server.py"))
+            .env("LAB_PORT_CALLS", self.port_calls());
         self.api_server.start(api)?;
         self.spawn_rpc_server()?;
         self.broker.wait_ready()?;
         self.api_server
             .wait_ready(|| self.neutron.list("agents").is_ok())?;
         self.wait_for_rpc_server()
+    }
+
+    /// The file in which the API server notes each call that changes a port.
+    pub fn port_calls(&self) -> PathBuf {
+        self.logs.join("port-calls.jsonl")
     }
 
     fn config_file(&self) -> PathBuf {
@@ -243,6 +257,17 @@ impl Controller {
 
     pub fn database(&self) -> Result<&Database> {
         (self.database.as_ref()).context("the database is outside the virtual machine")
+    }
+
+    pub fn notifications(&self) -> Result<&Notifications> {
+        (self.notifications.as_deref()).context("Nova's events go outside the virtual machine")
+    }
+
+    pub fn nova(&self) -> Result<Arc<Nova>> {
+        match &mut *lock(&self.nova) {
+            Some(nova) => Ok(nova.clone()),
+            none => Ok(none.insert(Arc::new(Nova::start(self)?)).clone()),
+        }
     }
 
     pub fn take_slot(&self) -> Result<Slot> {

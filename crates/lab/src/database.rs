@@ -23,8 +23,12 @@ const OPTIONS: [&str; 5] = [
 ];
 
 pub(crate) fn url(driver: &str) -> String {
+    url_of("neutron", driver)
+}
+
+pub(crate) fn url_of(schema: &str, driver: &str) -> String {
     let options = "unix_socket=/run/lab/mariadb.sock&charset=utf8mb4";
-    format!("mysql+{driver}://root@localhost/neutron?{options}")
+    format!("mysql+{driver}://root@localhost/{schema}?{options}")
 }
 
 pub(crate) struct Database {
@@ -38,7 +42,7 @@ impl Database {
             server: Daemon::new("mariadb", logs),
         };
         let caches = workspace().join(format!(".cache/database-{}", neutron_release()));
-        let cache = caches.join(cache_key()?);
+        let cache = caches.join(cache_key(&venv(), ())?);
         if cache.exists() {
             copy(&cache, Path::new(DATA))?;
         } else {
@@ -76,6 +80,34 @@ impl Database {
         self.server.terminate().map(drop)
     }
 
+    /// Loads further schemas from a cached dump. The first run with this Python environment and
+    /// this recipe has `fill` make them.
+    pub fn add_schemas(
+        &self,
+        name: &str,
+        schemas: &[&str],
+        (venv, recipe): (&Path, impl Hash),
+        fill: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let caches = workspace().join(format!(".cache/database-{name}"));
+        let (cache, place) = (caches.join(cache_key(venv, recipe)?), Place::default());
+        if let Ok(dump) = fs::File::open(&cache) {
+            let mut client = place.command("mariadb");
+            return output(client.args(["--no-defaults", SOCKET]).stdin(dump)).map(drop);
+        }
+        eprintln!("Creating the databases {schemas:?} (later runs reuse them)");
+        for schema in schemas {
+            self.sql(&format!("CREATE DATABASE {schema} CHARACTER SET utf8"))?;
+        }
+        fill()?;
+        let dump = ["mariadb-dump", "--no-defaults", SOCKET, "--databases"];
+        let dump = place.run(&[&dump, schemas].concat())?;
+        let _ = fs::remove_dir_all(&caches);
+        fs::create_dir_all(&caches)?;
+        fs::write(caches.join("unfinished"), dump)?;
+        Ok(fs::rename(caches.join("unfinished"), cache)?)
+    }
+
     pub fn pid(&self) -> Result<u32> {
         self.server.pid()
     }
@@ -86,11 +118,11 @@ impl Database {
     }
 }
 
-fn cache_key() -> Result<String> {
+fn cache_key(venv: &Path, recipe: impl Hash) -> Result<String> {
     let mut hasher = DefaultHasher::new();
-    fs::read(venv().join("requirements.txt"))?.hash(&mut hasher);
+    fs::read(venv.join("requirements.txt"))?.hash(&mut hasher);
     let version = Place::default().run(&["mariadbd", "--no-defaults", "--version"])?;
-    (version, OPTIONS).hash(&mut hasher);
+    (version, OPTIONS, recipe).hash(&mut hasher);
     Ok(format!("{:016x}", hasher.finish()))
 }
 

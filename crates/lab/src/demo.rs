@@ -12,21 +12,26 @@ use crate::frame::{Frame, Mac};
 use crate::guest::Guest;
 use crate::hypervisor::{Agent, Hypervisor};
 use crate::isolation::RunningLab;
-use crate::neutron::NetworkType;
+use crate::neutron::{ENDPOINT, Network, NetworkType, text};
+use crate::nova::{Compute, Nova};
 
 /// Holds a file for each guest and host, with the words that enter it from the controller.
 const DOORS: &str = "/run/lab/doors";
 
+/// Beside them, if the demo has Nova.
+const HAS_NOVA: &str = "nova";
+
 /// The demo's cloud, which stays up until this is dropped.
 pub struct Demo {
     guests: Vec<(String, Guest)>,
+    computes: Vec<Compute>,
     hosts: [Hypervisor; 2],
     _cloud: Cloud,
 }
 
 impl Demo {
     /// Builds the cloud and checks it, printing each step. See [`Cloud::start`].
-    pub fn run(name: &str, agent: Agent, ferrule: &Path) -> Result<Self> {
+    pub fn run(name: &str, agent: Agent, nova: bool, ferrule: &Path) -> Result<Self> {
         let start = Instant::now();
         let step = |text: &str| println!("[{:5.1} s] {text}", start.elapsed().as_secs_f32());
         let cloud = Cloud::start(name, ferrule)?;
@@ -40,7 +45,7 @@ impl Demo {
         }
 
         // Both networks use one address range, so only the switches keep them apart.
-        let mut guests = Vec::new();
+        let (mut guests, mut networks) = (Vec::new(), Vec::new());
         for (kind, base) in [(NetworkType::Vlan, 10), (NetworkType::Vxlan, 20)] {
             let network = cloud
                 .neutron()
@@ -61,6 +66,7 @@ impl Demo {
                 step(&format!("Guest {name} ({ip}) is ACTIVE on {}", host.name()));
                 guests.push((name, guest));
             }
+            networks.push(network);
         }
 
         for (from, to) in [(0, 1), (2, 3)] {
@@ -77,8 +83,13 @@ impl Demo {
                 "{stranger} cannot reach {to}, by ping or by broadcast"
             ));
         }
+        let computes = match nova {
+            true => show_nova(&cloud, &hosts, &networks, &guests[2].1, step)?,
+            false => Vec::new(),
+        };
         Ok(Self {
             guests,
+            computes,
             hosts,
             _cloud: cloud,
         })
@@ -99,7 +110,21 @@ impl Demo {
             );
             fs::write(format!("{DOORS}/host-{}", host.name()), words)?;
         }
+        if !self.computes.is_empty() {
+            fs::write(format!("{DOORS}/{HAS_NOVA}"), "")?;
+        }
         Ok(())
+    }
+
+    /// The variables with which the `openstack` client finds a kept demo's APIs.
+    pub fn client_environment(lab: &RunningLab) -> Vec<(String, String)> {
+        match lab.path(DOORS).join(HAS_NOVA).exists() {
+            true => Nova::client_environment().collect(),
+            false => vec![
+                ("OS_AUTH_TYPE".into(), "none".into()),
+                ("OS_ENDPOINT".into(), ENDPOINT.into()),
+            ],
+        }
     }
 
     /// The words that lead from the controller into a `guest` or a `host` of a kept demo.
@@ -122,6 +147,34 @@ impl Demo {
         let words = fs::read_to_string(doors.join(format!("{kind}-{name}")))?;
         Ok(words.split(' ').map(str::to_owned).collect())
     }
+}
+
+/// Boots a guest on the last network, which `peer` is on, and migrates it.
+fn show_nova(
+    cloud: &Cloud,
+    [source, target]: &[Hypervisor; 2],
+    networks: &[Network],
+    peer: &Guest,
+    step: impl Fn(&str),
+) -> Result<Vec<Compute>> {
+    let (nova, neutron) = (cloud.nova()?, cloud.neutron());
+    step("Keystone, Glance, Placement and Nova are up");
+    let computes = nova.add_computes(&[(source, &[]), (target, &[])])?;
+    step("Both hypervisors run libvirt and nova-compute");
+    for network in networks {
+        source.serve_dhcp(network)?;
+    }
+    let network = networks.last().context("there is no network")?;
+    let server = nova.boot(source, network, "default")?;
+    let ports = neutron.list(&format!("ports?device_id={}", server.id()))?;
+    let port = ports.first().context("Nova made no port")?;
+    let ip = neutron.port(&text(port, "id")?)?.ipv4()?;
+    peer.ping_address(ip)?;
+    step(&format!("Nova's guest ({ip}) answers on {}", source.name()));
+    server.live_migrate(target)?;
+    peer.ping_address(ip)?;
+    step(&format!("It has migrated live to {}", target.name()));
+    Ok(computes)
 }
 
 /// `neighbour` shares a network with `guest`, and shows that silence is not an outage.

@@ -238,6 +238,7 @@ fn log_tails(test_logs: &Path, controller_logs: &Path) -> String {
                 ("agent", LOG_LINES_SHOWN),
                 ("dhcp-agent", 5),
                 ("l3-agent", 5),
+                ("nova-compute", 5),
                 ("ovs-vswitchd", 5),
             ]
             .map(|(name, lines)| (host.path().join(format!("{name}.log")), lines))

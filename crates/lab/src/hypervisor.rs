@@ -1,8 +1,8 @@
 //! A hypervisor: its own namespaces, Open vSwitch and agents.
 
 use std::fs;
-use std::net::IpAddr;
-use std::path::PathBuf;
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::thread::sleep;
@@ -106,6 +106,14 @@ impl Hypervisor {
     /// The address of its tunnel endpoint.
     pub fn local_ip(&self) -> IpAddr {
         self.local_ip
+    }
+
+    pub(crate) fn management_ip(&self) -> Ipv4Addr {
+        self.slot.management_ip()
+    }
+
+    pub(crate) fn logs(&self) -> &Path {
+        &self.logs
     }
 
     pub fn switch(&self) -> &Switch {

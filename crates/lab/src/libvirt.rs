@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use crate::emulator;
 use crate::hypervisor::Hypervisor;
+use crate::namespace;
 use crate::neutron::Port;
 use crate::process::{Daemon, Place, output};
 
@@ -14,16 +15,19 @@ use crate::process::{Daemon, Place, output};
 const SETUP: &str = r#"
     mount --mkdir -t tmpfs libvirt /run/libvirt
     cd /run/libvirt
-    mkdir etc work dev dev/net drivers
+    mkdir etc work dev dev/net dev/pts dev/shm drivers
     mount -t overlay -o lowerdir=/etc,upperdir=etc,workdir=work etc /etc
     mount --mkdir -t tmpfs libvirt /etc/libvirt
     mount -t tmpfs var /var
     ln -s /run /var/run
     cp -a --parents /dev/null /dev/zero /dev/random /dev/urandom /dev/net/tun .
     mount --bind dev /dev
+    mount -t devpts -o newinstance devpts /dev/pts
+    ln -s pts/ptmx /proc/self/fd /dev
     echo libvirt-qemu:x:0:0::/:/bin/false >>/etc/passwd
     echo libvirt-qemu:x:0: >>/etc/group
-    echo 'auth_unix_rw = "none"' >/etc/libvirt/libvirtd.conf
+    printf '%s\n' 'auth_unix_rw = "none"' 'auth_tcp = "none"' 'listen_tcp = 1' 'listen_tls = 0' \
+        "host_uuid = \"$(cat /proc/sys/kernel/random/uuid)\"" >/etc/libvirt/libvirtd.conf
     printf '%s\n' 'user = "root"' 'group = "root"' 'security_driver = "none"' 'namespaces = []' \
         'cgroup_controllers = []' 'stdio_handler = "file"' >/etc/libvirt/qemu.conf
     ln -s /usr/lib/*/libvirt/connection-driver/libvirt_driver_qemu.so drivers
@@ -33,16 +37,23 @@ const CONNECTION: &str = "--connect=qemu:///system";
 
 /// It and its domains end with their hypervisor.
 pub struct Libvirt {
-    _daemon: Daemon,
+    daemon: Daemon,
     place: Place,
     logs: PathBuf,
 }
 
 impl Libvirt {
     pub fn start(host: &Hypervisor) -> Result<Self> {
-        let logs = host.config_file().with_file_name("");
+        Self::start_in(host, host.switch().place())
+    }
+
+    /// libvirt looks for QEMU on the `PATH` of `place`.
+    pub(crate) fn start_in(host: &Hypervisor, place: &Place) -> Result<Self> {
+        let logs = host.logs().to_owned();
         let daemon = Daemon::new("libvirtd", &logs);
-        daemon.start(emulator::command(host.switch().place(), SETUP, "libvirtd")?)?;
+        // It listens for the other hypervisors' migrations.
+        let program = "libvirtd --listen --pid-file /run/libvirt/libvirtd.pid";
+        daemon.start(emulator::command(place, SETUP, program)?)?;
         let pid = daemon.pid()?;
         let socket = format!("/proc/{pid}/root/run/libvirt/libvirt-sock");
         let program = || fs::read_to_string(format!("/proc/{pid}/comm"));
@@ -50,10 +61,19 @@ impl Libvirt {
             program().is_ok_and(|name| name == "libvirtd\n") && Path::new(&socket).exists()
         })?;
         Ok(Self {
-            _daemon: daemon,
-            place: Place::default().entering(format!("--mount=/proc/{pid}/ns/mnt")),
+            daemon,
+            place: namespace::place_of(pid),
             logs,
         })
+    }
+
+    /// Where commands see libvirt's files.
+    pub(crate) fn place(&self) -> &Place {
+        &self.place
+    }
+
+    pub(crate) fn pid(&self) -> Result<u32> {
+        self.daemon.pid()
     }
 
     /// Defines a domain with Nova's XML for the port. Having nothing to boot, it halts at once.

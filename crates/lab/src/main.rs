@@ -15,6 +15,9 @@ use lab::{Agent, Demo, RunningLab};
 const KEPT: &str = "kept-demo";
 /// What the background process prints when the cloud is ready.
 const READY: &str = "The cloud stays up. Try:";
+const NOVA_HINTS: &str =
+    "  ./dev openstack server create --image tiny --flavor tiny --network vxlan --wait mine
+  ./dev openstack server migrate --live-migration --wait mine";
 const HINTS: &str = "  ./dev openstack network agent list
   ./dev openstack port list
   ./dev guest vxlan1 ping -c 3 10.0.0.22    (with no command: a shell)
@@ -30,6 +33,9 @@ enum Cli {
         /// Leave the cloud up
         #[arg(long)]
         keep: bool,
+        /// Add the real Nova, and boot and migrate a guest in QEMU
+        #[arg(long)]
+        nova: bool,
         /// The agent that the hypervisors run
         #[arg(long, value_enum, default_value = "ferrule")]
         agent: Agent,
@@ -79,6 +85,7 @@ fn run(cli: Cli) -> Result<()> {
     match cli {
         Cli::Demo {
             keep,
+            nova,
             agent,
             ferrule,
             background,
@@ -90,17 +97,18 @@ fn run(cli: Cli) -> Result<()> {
                 ferrule.display()
             );
             match (background, keep) {
-                (true, _) => stay_up(agent, &ferrule),
-                (_, true) => start_in_background(),
+                (true, _) => stay_up(agent, nova, &ferrule),
+                (_, true) => start_in_background(nova),
                 _ => {
-                    drop(Demo::run("demo", agent, &ferrule)?);
+                    drop(Demo::run("demo", agent, nova, &ferrule)?);
                     println!("All is well, and the cloud is gone. With --keep it stays up.");
                     Ok(())
                 }
             }
         }
         Cli::Openstack { args } => {
-            let mut command = kept_demo()?.command();
+            let lab = kept_demo()?;
+            let mut command = lab.command();
             // The caller's own cloud settings must play no part.
             let settings = env::vars_os().filter(|(name, _)| {
                 let name = name.to_string_lossy().to_uppercase();
@@ -109,8 +117,7 @@ fn run(cli: Cli) -> Result<()> {
             command
                 .env_clear()
                 .envs(settings)
-                .env("OS_AUTH_TYPE", "none")
-                .env("OS_ENDPOINT", lab::ENDPOINT)
+                .envs(Demo::client_environment(&lab))
                 .arg(lab::venv().join("bin/openstack"));
             Err(command.args(args).exec().into())
         }
@@ -137,7 +144,7 @@ fn enter(kind: &str, visit: Visit) -> Result<()> {
 }
 
 /// Relays the progress of a detached demo, and leaves it running once it is ready.
-fn start_in_background() -> Result<()> {
+fn start_in_background(nova: bool) -> Result<()> {
     ensure!(
         RunningLab::find(KEPT)?.is_none(),
         "a kept demo is running already: end it with `./dev down`"
@@ -156,6 +163,9 @@ fn start_in_background() -> Result<()> {
         println!("{line}");
         if line == READY {
             demo.stdin.take().context("no pipe")?.write_all(b"stay")?;
+            if nova {
+                println!("{NOVA_HINTS}");
+            }
             println!("{HINTS}");
             return Ok(());
         }
@@ -163,7 +173,7 @@ fn start_in_background() -> Result<()> {
     bail!("the demo failed ({})", demo.wait()?)
 }
 
-fn stay_up(agent: Agent, ferrule: &Path) -> Result<()> {
+fn stay_up(agent: Agent, nova: bool, ferrule: &Path) -> Result<()> {
     // If the foreground process is interrupted, its pipe closes without a word. This thread runs
     // both outside and inside the namespaces, so each takes only one byte.
     thread::spawn(|| {
@@ -171,7 +181,7 @@ fn stay_up(agent: Agent, ferrule: &Path) -> Result<()> {
             process::exit(1);
         }
     });
-    let demo = Demo::run(KEPT, agent, ferrule)?;
+    let demo = Demo::run(KEPT, agent, nova, ferrule)?;
     demo.publish_doors()?;
     println!("{READY}");
     loop {

@@ -65,7 +65,10 @@ impl MovableGuest {
     /// Deletes what else [`Self::add_tap`] made for a hybrid port.
     pub fn remove_bridge(&self, host: &Hypervisor, port: &Port) -> Result<()> {
         let mut kinds = ["qvb", "qbr"].into_iter().filter(|_| port.is_hybrid());
-        kinds.try_for_each(|it| host.run(&["ip", "link", "delete", &port.device(it)]).map(drop))
+        kinds.try_for_each(|it| {
+            host.run(&["ip", "link", "delete", &port.device(it)])
+                .map(drop)
+        })
     }
 
     pub fn pause_on(&self, host: &Hypervisor) -> Result<()> {

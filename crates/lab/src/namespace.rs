@@ -52,16 +52,7 @@ impl Namespace {
     }
 
     pub fn place(&self) -> Place {
-        [
-            &format!("--target={}", self.pid),
-            "--net",
-            "--mount",
-            "--uts",
-        ]
-        .into_iter()
-        .fold(Place::default(), |place, option| {
-            place.entering(option.to_owned())
-        })
+        place_of(self.pid)
     }
 
     /// Runs `action` on a thread in the network namespace. Sockets that it opens stay there.
@@ -93,6 +84,14 @@ impl Namespace {
             }
         }
     }
+}
+
+/// The network, mount and host name namespaces of a process.
+pub(crate) fn place_of(pid: u32) -> Place {
+    let options = [&format!("--target={pid}"), "--net", "--mount", "--uts"];
+    (options.into_iter()).fold(Place::default(), |place, option| {
+        place.entering(option.to_owned())
+    })
 }
 
 impl Drop for Namespace {

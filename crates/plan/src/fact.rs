@@ -10,8 +10,8 @@ use netfilter::Device;
 use openflow::{Flow, OfPort};
 
 use crate::{
-    AncillaryPort, BridgeId, InheritedRouting, LocalVlan, Migration, Owner, PortName, SwitchPort, Tagging,
-    trunk,
+    AncillaryPort, BridgeId, InheritedRouting, LocalVlan, Migration, Owner, PortName, SwitchPort,
+    Tagging, trunk,
 };
 
 #[derive(Clone, Debug, PartialEq)]

@@ -5,31 +5,28 @@ mod resources;
 
 use std::sync::Mutex;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::Value;
 use ureq::http::{Method, Request};
 
-use crate::wait::PATIENCE;
+use crate::http::{Http, json_of};
 pub use resources::{Network, NetworkType, Port};
 
 /// Where the API listens, on the controller.
 pub const ENDPOINT: &str = "http://192.0.2.1:9696";
+/// The server checks no tokens, and gives this project whatever names no other.
+pub(crate) const PROJECT_ID: &str = "fake_project_id";
 
 /// Paths are relative to `/v2.0/`. A reply other than 2xx is an error that holds Neutron's message.
 pub struct Neutron {
-    http: ureq::Agent,
+    http: Http,
     flat_networks: Mutex<Vec<String>>,
 }
 
 impl Neutron {
     pub(crate) fn new() -> Self {
-        let config = ureq::Agent::config_builder()
-            .proxy(None)
-            .http_status_as_error(false)
-            .max_idle_connections(0)
-            .timeout_global(Some(PATIENCE));
         Self {
-            http: config.build().into(),
+            http: Http::new(),
             flat_networks: Mutex::default(),
         }
     }
@@ -60,19 +57,12 @@ impl Neutron {
     }
 
     fn request(&self, method: Method, path: &str, body: String) -> Result<Value> {
-        let what = format!("{method} {path}");
         let request = Request::builder()
             .method(method)
             .uri(format!("{ENDPOINT}/v2.0/{path}"))
             .header("Content-Type", "application/json")
-            .body(body)?;
-        let mut reply = self.http.run(request).context(what.clone())?;
-        let (status, text) = (reply.status(), reply.body_mut().read_to_string()?);
-        ensure!(status.is_success(), "{what}: {status}: {text}");
-        match text.is_empty() {
-            true => Ok(Value::Null),
-            false => serde_json::from_str(&text).context(what),
-        }
+            .body(body.into())?;
+        json_of(&self.http.send(request)?)
     }
 }
 

@@ -15,7 +15,8 @@ use crate::port::local_vlans::{Assignment, LocalVlans};
 use crate::port::phase::BoundPort;
 use crate::switch::Interface;
 use crate::{
-    BridgeId, Config, Enforcer, HoldScope, LocalVlan, Migration, Owner, PortName, SwitchPort, Tagging,
+    BridgeId, Config, Enforcer, HoldScope, LocalVlan, Migration, Owner, PortName, SwitchPort,
+    Tagging,
 };
 
 pub(crate) struct View<'a> {

@@ -10,5 +10,6 @@ pub(super) use crate::port::local_vlans::Assignment;
 pub(super) use crate::port::phase::*;
 pub(super) use crate::{
     Awaited, BridgeId, Config, DatapathType, DownReason, Enforcer, Fact, FirewallConfig,
-    FirewallDriver, HoldScope, LocalVlan, Migration, MigrationEnd, Owner, OwnerPlan, Planner, PortName, PortState, Row, Vif,
+    FirewallDriver, HoldScope, LocalVlan, Migration, MigrationEnd, Owner, OwnerPlan, Planner,
+    PortName, PortState, Row, Vif,
 };

@@ -33,7 +33,8 @@ impl Feature for SubportRarp {
             return;
         };
         let copies = trunk.subports.iter().filter_map(|subport| {
-            let inner = view.switch_port(&trunk::inner_of(&trunk::outer_name(subport.port, false))?)?;
+            let inner =
+                view.switch_port(&trunk::inner_of(&trunk::outer_name(subport.port, false))?)?;
             let is_its_own = inner.vif()?.id == Some(subport.port);
             let mac = view.get::<Port>(subport.port).value()?.mac;
             is_its_own.then_some(Action::Clone(Box::new([

@@ -49,7 +49,11 @@ impl Endpoints {
             return false;
         };
         let before = self.sought.len();
-        (self.sought).extend(hosts.filter(|&it| !listed.contains_key(it)).map(String::from));
+        (self.sought).extend(
+            hosts
+                .filter(|&it| !listed.contains_key(it))
+                .map(String::from),
+        );
         self.is_seeking |= self.sought.len() > before;
         self.sought.len() > before
     }
@@ -100,7 +104,9 @@ impl Endpoints {
                 continue;
             };
             let is_on_segment = leaves_segment(port, table);
-            if is_on_segment && let Some(address) = self.of(source).or(known.get(&port.mac).copied()) {
+            if is_on_segment
+                && let Some(address) = self.of(source).or(known.get(&port.mac).copied())
+            {
                 let entry = |&ip| (address, FdbEntry::Unicast(port.mac, ip));
                 table.entries.extend(port.fixed_ips.iter().map(entry));
             }

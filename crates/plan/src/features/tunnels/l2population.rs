@@ -100,7 +100,8 @@ impl Feature for L2population {
     fn plan_owner(&self, view: &View<'_>, _: &Features, owner: &Owner, plan: &mut OwnerPlan) {
         match *owner {
             Owner::Peer(peer) => {
-                let is_wanted = self.fdb.peers.contains(&peer) || self.migration_peers.contains(&peer);
+                let is_wanted =
+                    self.fdb.peers.contains(&peer) || self.migration_peers.contains(&peer);
                 self.ports.plan_peer(view, peer, is_wanted, || false, plan);
             }
             Owner::RemoteMac(vlan, mac) => {

@@ -102,7 +102,10 @@ fn defaults(view: &View<'_>, patch: Option<OfPort>) -> Vec<Flow> {
 fn learn_way_back() -> Action {
     let vlan_id = Subfield::bits(Field::VlanTci, 0, 12);
     let [source, addressee] = [Field::EthSrc, Field::EthDst].map(Subfield::whole);
-    let matches = [LearnSpec::matching(vlan_id, vlan_id), LearnSpec::matching(addressee, source)];
+    let matches = [
+        LearnSpec::matching(vlan_id, vlan_id),
+        LearnSpec::matching(addressee, source),
+    ];
     Action::from(Learn {
         table: UNICAST.number,
         priority: priority::LEARNED.0,

@@ -152,7 +152,10 @@ impl Relay<'_> {
             Subfield::bits(Field::VlanTci, 0, 12),
             Subfield::whole(Field::EthSrc),
         ];
-        let matches = [LearnSpec::matching(vlan_id, vlan_id), LearnSpec::matching(source, source)];
+        let matches = [
+            LearnSpec::matching(vlan_id, vlan_id),
+            LearnSpec::matching(source, source),
+        ];
         let specs = matches.into_iter().chain(way_back()).collect();
         let detour = [self.learn(OUTBOUND, DETOUR_SECONDS, specs), wake_switch()];
         let (echo, actions) = (rarp(self.sent_at_other_end()), self.tag().into_iter());

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use model::{MacAddr, Port, PortId, SegmentId, SegmentType};
 
 use super::{
-    Delivery, FROM_UPLINK, Stage, borrowed_macs, flood, flow, label, learning, migrating, on_vlan, switched,
+    Delivery, FROM_UPLINK, Stage, borrowed_macs, flood, flow, label, learning, migrating, on_vlan,
+    switched,
 };
 use crate::Tagging;
 use crate::features::prelude::*;

@@ -1,4 +1,7 @@
 //! What Nova and libvirt do on a hypervisor to give a guest its port.
+//!
+//! `allocate_port`, `launch` and `power_off` take the steps of `recordings/`. `boot` and `plug` reach
+//! the same end in fewer, and without events for Nova.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -6,9 +9,56 @@ use serde_json::{Value, json};
 use crate::dummy::DummyGuest;
 use crate::guest::Guest;
 use crate::hypervisor::{Hypervisor, Machine};
-use crate::neutron::{Network, Port};
+use crate::neutron::{Network, PROJECT_ID, Port, text};
 
 impl Hypervisor {
+    /// Creates a port for a new server, and then binds it here. Nova is told of such a port.
+    pub fn allocate_port(&self, network: &Network, group: &str) -> Result<Port> {
+        let (neutron, server) = (self.neutron(), format!("{:032x}", fastrand::u128(..)));
+        let fields = json!({
+            "admin_state_up": true,
+            "device_id": server,
+            "network_id": network.id,
+            "security_groups": [group],
+            "tenant_id": PROJECT_ID,
+        });
+        let id = text(&neutron.create("port", fields)?, "id")?;
+        let binding = json!({
+            "binding:host_id": self.name(),
+            "device_id": server,
+            "device_owner": "compute:nova",
+        });
+        neutron.update("port", &id, binding)?;
+        neutron.port(&id)
+    }
+
+    /// os-vif adds the row, and libvirt then makes the tap. A hybrid port's row needs its veth,
+    /// which here comes with the tap.
+    pub fn launch(&self, guest: &Guest) -> Result<()> {
+        if guest.port().is_hybrid() {
+            return guest.plug(self);
+        }
+        self.add_ovs_port(guest.port())?;
+        guest.create_tap(self)
+    }
+
+    /// The tap ends with QEMU, and the row stays. Unless the tap was in a Linux bridge, libvirt
+    /// then makes another of that name, only to delete it.
+    pub fn power_off(&self, guest: &Guest) -> Result<()> {
+        guest.delete_tap()?;
+        if guest.port().is_hybrid() {
+            return Ok(());
+        }
+        // libvirt's lasts a millisecond or so. This one could last until the agent has wired it.
+        let (tap, switch) = (guest.port().tap(), self.switch().vswitchd_pid()?);
+        self.switch().place().shell(&format!(
+            "kill -STOP {switch}
+             trap 'kill -CONT {switch}' EXIT
+             ip tuntap add {tap} mode tap
+             ip link delete {tap}"
+        ))
+    }
+
     /// Creates a port and a guest, plugs it, and waits until the port is active.
     pub fn boot(&self, network: &Network) -> Result<Guest> {
         self.boot_with(network, json!({}))

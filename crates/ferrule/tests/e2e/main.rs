@@ -5,6 +5,7 @@ mod host;
 mod hybrid;
 mod native;
 mod network;
+mod nova;
 mod operators;
 mod qos;
 mod reliability;
@@ -23,6 +24,7 @@ fn main() -> std::process::ExitCode {
         firewall::tests(),
         trunks::tests(),
         hybrid::tests(),
+        nova::tests(),
         operators::tests(),
         host::tests(),
         network::tests(),

@@ -5,9 +5,9 @@ use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use lab::{resolve_underlay, 
+use lab::{
     Agent, Cloud, Frame, Guest, HostBuilder, Hypervisor, MovableGuest, NetworkType, Port, Stream,
-    Test, json, start_all, wait_until,
+    Test, json, resolve_underlay, start_all, wait_until,
 };
 
 use super::scene::wait_for_entry;
@@ -218,7 +218,11 @@ impl<'a> Scene<'a> {
             let writes = Writes::from_now(target)?;
             self.guest.add_tap(target, &coming)?;
             lab::wait_for("the target's tag", || Ok(live_tag(target, &coming).ok()))?;
-            same("br-int's bundles for the tap", writes.bundles_naming("table:60"), 1)?;
+            same(
+                "br-int's bundles for the tap",
+                writes.bundles_naming("table:60"),
+                1,
+            )?;
         }
         self.check().context("before the pause")?;
         // Only the source's report could have made it ACTIVE, and Nova would have heard of that.

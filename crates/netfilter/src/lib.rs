@@ -13,6 +13,7 @@ mod edit;
 mod foreign;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
+mod keep_alive;
 #[cfg(feature = "io")]
 mod kernel;
 mod names;
@@ -24,6 +25,7 @@ mod zones;
 
 pub use connections::{Connection, SweepSummary};
 pub use edit::{Edit, Scripts};
+pub use keep_alive::{PROBE_BURST, PROBE_RATE, probe_for};
 #[cfg(feature = "io")]
 pub use kernel::{
     Client, SweepAction, bridges_are_filtered, forget_revoked, missing_capabilities, serve,

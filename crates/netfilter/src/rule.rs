@@ -23,6 +23,11 @@ pub enum CtMatch {
     Related,
     /// A later packet of a connection that a helper announced.
     Expected,
+    /// TCP from the middle of a connection that has no entry. Needs the protocol, and no ports.
+    Midstream,
+    /// How TCP answers a segment of a connection that it does not have, if conntrack does not either.
+    /// Needs the same.
+    StrayReset,
 }
 
 /// The side of a guest's bridge from which a connection was opened, as a bit of its mark. Addresses
@@ -71,6 +76,9 @@ pub enum Target {
     Untracked,
     /// Marks the connection, and goes on to the next rule.
     OpenedBy(Initiator),
+    /// Has a [probe](crate::probe_for) sent in the packet's place, at a bounded rate, and goes on to
+    /// the next rule.
+    Probe,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

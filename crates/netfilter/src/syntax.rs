@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use macaddr::MacAddr6;
 
+use crate::keep_alive::{PROBE_BURST, PROBE_RATE};
 use crate::rule::Reference;
 use crate::{ChainName, CtMatch, Device, End, Family, Initiator, Match, Rule, SetName, Target};
 
@@ -13,6 +14,9 @@ use crate::{ChainName, CtMatch, Device, End, Family, Initiator, Match, Rule, Set
 const PROTOCOL_0: &str = "0x6&0xff=0x0";
 const ICMP_TYPE: &str = "0x0>>0x16&0x3c@0x0>>0x18=0xff";
 const ICMP_TYPE_AND_CODE: &str = "0x0>>0x16&0x3c@0x0>>0x10=0xff";
+
+/// The NFLOG group that asks for probes.
+pub(crate) const PROBE_GROUP: u16 = 0xfe22;
 
 /// What follows the chain's name. The error says why iptables would misread the rule.
 pub(crate) fn write(rule: &Rule, family: Family) -> Result<String, &'static str> {
@@ -34,8 +38,15 @@ pub(crate) fn write(rule: &Rule, family: Family) -> Result<String, &'static str>
         Target::Zone(zone) => format!("-j CT --zone {zone}"),
         Target::Untracked => "-j CT --notrack".into(),
         Target::OpenedBy(initiator) => format!("-j CONNMARK --set-xmark {}", mark_of(initiator)),
+        Target::Probe => probe(),
     });
     Ok(words.join(" "))
+}
+
+fn probe() -> String {
+    format!(
+        "-m limit --limit {PROBE_RATE}/sec --limit-burst {PROBE_BURST} -j NFLOG --nflog-group {PROBE_GROUP}"
+    )
 }
 
 fn mark_of(initiator: Initiator) -> String {
@@ -96,6 +107,12 @@ fn write_match(
         Match::Tracked(CtMatch::Expected) => {
             "-m conntrack --ctstate ESTABLISHED --ctstatus EXPECTED".into()
         }
+        Match::Tracked(CtMatch::Midstream) => {
+            "-m tcp --tcp-flags SYN,RST,ACK ACK -m conntrack --ctstate NEW".into()
+        }
+        Match::Tracked(CtMatch::StrayReset) => {
+            "-m tcp --tcp-flags SYN,RST,ACK RST -m conntrack --ctstate INVALID".into()
+        }
     })
 }
 
@@ -152,6 +169,24 @@ pub(crate) fn read(words: &[String], protocols: &Protocols) -> Option<Rule> {
                 break Target::OpenedBy(
                     Initiator::ALL.into_iter().find(|&it| mark_of(it) == mark)?,
                 );
+            }
+            ["-m", "limit", ..] if rest.join(" ") == probe() => break Target::Probe,
+            [
+                "--tcp-flags",
+                "SYN,RST,ACK",
+                flag,
+                "-m",
+                "conntrack",
+                "--ctstate",
+                state,
+                ..,
+            ] => {
+                let place = match (flag, state) {
+                    ("ACK", "NEW") => CtMatch::Midstream,
+                    ("RST", "INVALID") => CtMatch::StrayReset,
+                    _ => return None,
+                };
+                (Some(Match::Tracked(place)), 7)
             }
             ["-m", "comment", "--comment", _, ..] => (None, 4),
             [
@@ -287,6 +322,18 @@ mod tests {
         let mac = MacAddr6::new(0xfa, 0x16, 0x3e, 1, 0xfe, 3);
         let rule = Rule::new([Match::DestinationMac(mac)], Target::Accept);
         assert_eq!(parse(&write(&rule, Family::V6).unwrap()), Some(rule));
+    }
+
+    #[test]
+    fn the_rules_for_probes_are_read_back() {
+        let tcp = |place| [Match::Protocol(6), Match::Tracked(place)];
+        for rule in [
+            Rule::new(tcp(CtMatch::Midstream), Target::Return),
+            Rule::new(tcp(CtMatch::StrayReset), Target::Drop),
+            Rule::new([], Target::Probe),
+        ] {
+            assert_eq!(parse(&write(&rule, Family::V4).unwrap()), Some(rule));
+        }
     }
 
     #[test]

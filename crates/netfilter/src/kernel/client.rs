@@ -57,6 +57,11 @@ impl Client {
         self.request(&Request::Apply(edits.into())).await.map(drop)
     }
 
+    /// Has [`crate::Target::Probe`] take effect until the helper ends. It may be asked again.
+    pub async fn send_probes(&mut self) -> Result<(), Error> {
+        self.request(&Request::SendProbes).await.map(drop)
+    }
+
     async fn request(&mut self, request: &Request<'_>) -> Reply {
         let mut session = match self.session.take() {
             Some(session) => session,

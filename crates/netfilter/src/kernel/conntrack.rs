@@ -3,13 +3,11 @@
 use std::io;
 use std::net::IpAddr;
 
-use netlink_packet_core::{
-    DoneBuffer, NLA_F_NESTED, NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR,
-    NetlinkBuffer, NlasIterator,
-};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
+use super::netlink::{NETFILTER_HEADER, attribute, find, fixed, nested, receive, request};
 use crate::Initiator;
 use crate::connections::{Connection, Service};
 
@@ -46,12 +44,6 @@ pub(crate) mod tcp {
     pub const ESTABLISHED: u8 = 3;
     pub const CLOSE_WAIT: u8 = 5;
 }
-
-const NETLINK_HEADER: usize = 16;
-/// The family, a version and a resource id.
-const NETFILTER_HEADER: usize = 4;
-/// The kernel puts no more in one datagram of a dump.
-const LONGEST_DATAGRAM: usize = 32 << 10;
 
 pub(crate) struct Entry {
     pub connection: Connection,
@@ -121,7 +113,7 @@ pub(crate) struct Dump(Socket);
 impl Dump {
     pub fn start() -> io::Result<Self> {
         let socket = Socket::new(NETLINK_NETFILTER)?;
-        socket.send(&request(IPCTNL_MSG_CT_GET, NLM_F_DUMP, 0, &[]), 0)?;
+        socket.send(&request(IPCTNL_MSG_CT_GET, NLM_F_DUMP, 0, 0, &[]), 0)?;
         Ok(Self(socket))
     }
 
@@ -164,7 +156,7 @@ impl EntryWriter {
         let tuple = nested(CTA_TUPLE_ORIG, &entry.tuple);
         let zone = attribute(CTA_ZONE, &entry.connection.zone.to_be_bytes());
         let attributes = [&tuple, &zone, more].concat();
-        (self.0).send(&request(kind, NLM_F_ACK, entry.family, &attributes), 0)?;
+        (self.0).send(&request(kind, NLM_F_ACK, entry.family, 0, &attributes), 0)?;
         match receive(&self.0, |_| ()).map_err(|error| (error.kind(), error)) {
             Ok(_) => Ok(true),
             // The second is for an entry that is dying.
@@ -172,58 +164,4 @@ impl EntryWriter {
             Err((_, error)) => Err(error),
         }
     }
-}
-
-fn request(kind: u16, flags: u16, family: u8, attributes: &[u8]) -> Vec<u8> {
-    let mut bytes = [&[0; NETLINK_HEADER][..], &[family, 0, 0, 0], attributes].concat();
-    let length = bytes.len() as u32;
-    let mut header = NetlinkBuffer::new(&mut bytes);
-    header.set_length(length);
-    header.set_message_type(kind);
-    header.set_flags(NLM_F_REQUEST | flags);
-    bytes
-}
-
-/// Takes one datagram, and returns whether it ends the answer.
-fn receive(socket: &Socket, mut on_message: impl FnMut(&[u8])) -> io::Result<bool> {
-    let mut datagram = Vec::with_capacity(LONGEST_DATAGRAM);
-    socket.recv(&mut datagram, 0)?;
-    let mut rest = datagram.as_slice();
-    while !rest.is_empty() {
-        let message = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
-        if matches!(message.message_type(), NLMSG_DONE | NLMSG_ERROR) {
-            // Both start with a negated error number, or with 0.
-            let end = DoneBuffer::new_checked(message.payload()).map_err(io::Error::other)?;
-            return match end.code() {
-                0 => Ok(true),
-                code => Err(io::Error::from_raw_os_error(code.saturating_neg())),
-            };
-        }
-        on_message(message.payload());
-        let length = (message.length() as usize).next_multiple_of(4);
-        rest = rest.get(length..).unwrap_or_default();
-    }
-    Ok(false)
-}
-
-fn find(attributes: &[u8], kind: u16) -> Option<&[u8]> {
-    let mut attributes = NlasIterator::new(attributes).map_while(Result::ok);
-    let found = attributes.find(|attribute| attribute.kind() == kind)?;
-    let length = found.length().into();
-    found.into_inner().get(4..length)
-}
-
-fn fixed<const N: usize>(attributes: &[u8], kind: u16) -> Option<[u8; N]> {
-    find(attributes, kind)?.try_into().ok()
-}
-
-fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
-    let length = 4 + value.len() as u16;
-    let mut bytes = [&length.to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
-    bytes.resize(bytes.len().next_multiple_of(4), 0);
-    bytes
-}
-
-fn nested(kind: u16, attributes: &[u8]) -> Vec<u8> {
-    attribute(kind | NLA_F_NESTED, attributes)
 }

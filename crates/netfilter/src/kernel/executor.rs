@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use super::prober::Prober;
 use super::protocol::{Answer, Reply, Request, VERSION, lines, receive, send};
 use super::sweep::Sweep;
 use super::tools::Tools;
@@ -30,6 +31,7 @@ struct Kernel {
     rules: Snapshot,
     is_stale: bool,
     sweep: Option<Sweep>,
+    prober: Option<Prober>,
 }
 
 impl Executor {
@@ -60,6 +62,12 @@ impl Executor {
                 }
                 kernel.advance(SLICE).await.map(Answer::Swept)
             }
+            (Request::SendProbes, Some(kernel)) => {
+                if !kernel.prober.as_ref().is_some_and(Prober::is_running) {
+                    kernel.prober = Some(Prober::start()?);
+                }
+                Ok(Answer::Done)
+            }
             (_, None) => Err(Error::Unavailable("the first request must be Open".into())),
         }
     }
@@ -72,6 +80,7 @@ impl Kernel {
             rules: Snapshot::default(),
             is_stale: true,
             sweep: None,
+            prober: None,
         };
         // Without rules, a sweep only finds the occupied zones. Filtering does not depend on it,
         // and the first real one reports the same error.

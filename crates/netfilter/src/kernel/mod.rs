@@ -4,6 +4,8 @@ mod client;
 mod conntrack;
 mod executor;
 mod host;
+mod netlink;
+mod prober;
 pub(crate) mod protocol;
 mod sweep;
 mod tools;

@@ -20,6 +20,7 @@ pub(crate) enum Request<'a> {
     Read,
     Apply(Cow<'a, [Edit]>),
     Sweep { afresh: bool },
+    SendProbes,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -50,7 +50,7 @@ pub(super) struct Bridge {
     id: BridgeId,
     pub name: String,
     pub flows: FlowTable,
-    /// On the integration bridge, once the `qos` extension has been on.
+    /// On the integration bridge, once the `qos` extension has been on or a meter was wanted.
     pub meters: Option<Meters>,
     connection: Option<(ConnectionId, Activity)>,
     dumped_at: Option<Instant>,
@@ -269,7 +269,7 @@ impl Bridge {
             reason == DumpReason::Reconnection && flows.iter().all(|flow| flow.cookie != COOKIE);
         if let Some(meters) = &mut self.meters {
             meters.read_now();
-            if !meters.has_inherited {
+            if meters.has_yet_to_inherit() {
                 meters.inherit(&flows);
             }
         }
@@ -296,7 +296,7 @@ impl Bridge {
             Activity::BackingOff(timer) if timer.has_expired(cx) => {}
             _ => return,
         }
-        let has_new_meters = self.meters.as_ref().is_some_and(|it| !it.has_inherited);
+        let has_new_meters = self.meters.as_ref().is_some_and(Meters::has_yet_to_inherit);
         if self.inspection.fire(cx) || has_new_meters {
             *activity = Activity::Dumping(DumpReason::Inspection);
             return cx.effects.push(Effect::Dump(*connection));

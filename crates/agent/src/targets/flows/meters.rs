@@ -30,7 +30,9 @@ pub(super) struct Meters {
     surplus: BTreeSet<MeterId>,
     /// Until the first read: the meters of flows that are no agent's.
     foreign: Option<BTreeSet<MeterId>>,
-    pub has_inherited: bool,
+    /// Without `qos`, the meters that are found may be anyone's, and are left alone.
+    pub takes_over: bool,
+    has_inherited: bool,
     sent: Vec<MeterMod>,
     /// What the switch refused. It is tried again after the next plain read, not in a loop.
     refused: BTreeSet<MeterId>,
@@ -63,6 +65,10 @@ impl Meters {
             self.refused.remove(&id);
             self.dirty.insert(id);
         }
+    }
+
+    pub fn has_yet_to_inherit(&self) -> bool {
+        self.takes_over && !self.has_inherited
     }
 
     /// Takes in the bridge's flows when `qos` first comes on. The next read hands us the

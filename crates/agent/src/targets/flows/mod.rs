@@ -58,7 +58,7 @@ impl Flows {
         for (id, name) in config.bridges() {
             let mut bridge = bridge_for(id, name);
             if id == BridgeId::Integration && config.has_qos() {
-                bridge.meters.get_or_insert_default();
+                bridge.meters.get_or_insert_default().takes_over = true;
             }
             self.bridges.insert(id, bridge);
         }
@@ -241,6 +241,11 @@ impl Target for Flows {
                     bridge.flows.want(owner, flow);
                 }
             }
+        }
+        if !new.meters.is_empty()
+            && let Some(bridge) = self.bridges.get_mut(&BridgeId::Integration)
+        {
+            bridge.meters.get_or_insert_default();
         }
         for meters in self.bridges.values_mut().flat_map(|it| &mut it.meters) {
             meters.replace(owner, &old.meters, &new.meters);

@@ -74,6 +74,8 @@ pub(crate) struct FieldCode(u32);
 impl FieldCode {
     /// Must come first in a match.
     pub const PACKET_TYPE: Self = Self(oxm(44));
+    /// How OVS reports [`Field::TcpFlags`] in OpenFlow 1.4: as an experimenter's field.
+    pub const ONF_TCP_FLAGS: Self = Self(0xffff << 7 | 42);
     /// Names no field. It stands for whatever cannot be expressed, and is never sent.
     pub const INVALID: Self = Self(nx(127));
 
@@ -213,6 +215,7 @@ fields! {
     IpFrag:     nx(26),             1,  2,   Frag,    "nw_frag",     "ip_frag",     "NXM_NX_IP_FRAG";
     TcpSrc:     oxm(13) or nxm(9),  2,  16,  Decimal, "tp_src",      "tcp_src",     "NXM_OF_TCP_SRC";
     TcpDst:     oxm(14) or nxm(10), 2,  16,  Decimal, "tp_dst",      "tcp_dst",     "NXM_OF_TCP_DST";
+    TcpFlags:   nx(34),             2,  12,  Hex,     "tcp_flags",   "tcp_flags",   "NXM_NX_TCP_FLAGS";
     UdpSrc:     oxm(15) or nxm(11), 2,  16,  Decimal, "tp_src",      "udp_src",     "NXM_OF_UDP_SRC";
     UdpDst:     oxm(16) or nxm(12), 2,  16,  Decimal, "tp_dst",      "udp_dst",     "NXM_OF_UDP_DST";
     SctpSrc:    oxm(17),            2,  16,  Decimal, "tp_src",      "sctp_src",    "OXM_OF_SCTP_SRC";

@@ -44,3 +44,4 @@ pub use macaddr::MacAddr6 as MacAddr;
 pub use matches::Match;
 pub use meter::{InstalledMeter, Meter, MeterId, MeterMod, MeterUnit};
 pub use wire::membership::{Membership, MembershipFrame};
+pub use wire::message::PacketIn;

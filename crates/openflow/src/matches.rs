@@ -8,6 +8,9 @@ use crate::field::{
 };
 use crate::{CtState, Field, MacAddr, OfPort, eth_type, ip_proto};
 
+/// The experimenter id that begins the value of an ONF extension's field.
+const ONF: &[u8] = b"ONF\0";
+
 /// A set of field values, equal to another whenever OVS reports the two alike.
 ///
 /// Setting a field again replaces it. A value that does not fit its field is never truncated: it
@@ -47,8 +50,11 @@ impl<'a> Entry<'a> {
 
     /// The field, value and mask, if the field is known and has its usual length.
     pub fn known(self) -> Option<(Field, u128, u128)> {
-        let field = Field::from_code(self.code())?;
-        let (value, mask) = self.bytes[4..].split_at_checked(field.info().len)?;
+        let (field, payload) = match (self.code(), &self.bytes[4..]) {
+            (FieldCode::ONF_TCP_FLAGS, payload) => (Field::TcpFlags, payload.strip_prefix(ONF)?),
+            (code, payload) => (Field::from_code(code)?, payload),
+        };
+        let (value, mask) = payload.split_at_checked(field.info().len)?;
         let mask = match self.header & 0x100 != 0 {
             false if mask.is_empty() => field.full_mask(),
             true if mask.len() == value.len() => number(mask),

@@ -29,6 +29,7 @@ pub use engine::{Planner, Revision};
 pub use fact::{DeviceRules, Fact, Generation, Listener, MulticastFilter};
 pub use features::dvr::{InheritedRouting, inherited_routing};
 pub use features::firewall::iptables::is_hybrid_plug;
+pub use features::firewall::native::probes::ProbeRoute;
 pub use features::firewall::native::switching::switched_vlan;
 pub use features::snooping::is_snooped;
 pub use features::tunnels::DETOUR_SECONDS;
@@ -40,7 +41,7 @@ pub use owner_plan::{BridgeRow, OwnerPlan, Row};
 pub use pipeline::hold::HoldScope;
 pub use pipeline::merge::{is_conjunctive, merge};
 pub use port::life_cycle::lost_filters;
-pub use shaping::{Guarantee, MeterIds, PortLimits, Shaping};
+pub use shaping::{FIRST_PROBE_METER, Guarantee, MeterIds, PortLimits, Shaping};
 pub use status::{Awaited, DownReason, Incarnation, PortState, PortStatus};
 pub use switch::{
     AncillaryPort, LocalVlan, OfportState, PortName, PortRole, SwitchPort, Tagging, Vif, VlanRecord,

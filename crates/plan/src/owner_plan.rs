@@ -85,6 +85,8 @@ pub enum Row {
         ofport: OfPort,
         record: VlanRecord,
         tx_steering: Option<model::TxSteering>,
+        /// Whether the row says that the port came by live migration.
+        migrated: bool,
     },
     Dead,
     /// The trunk bridge has just these patch pairs. A new one ends on the dead VLAN.

@@ -11,6 +11,8 @@ use crate::BridgeId;
 /// The stock agent draws ids up to the number of meters that the datapath has room for, which is
 /// at most 2^18.
 const FIRST_OWN_METER: u32 = 1 << 24;
+/// Beyond those of QoS.
+pub const FIRST_PROBE_METER: u32 = 2 * FIRST_OWN_METER;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Shaping {

@@ -110,6 +110,13 @@ pub struct Vif {
     pub incarnation: u128,
     /// It was there before this agent started, and so were the flows that guard it.
     pub inherited: bool,
+    /// Its row has [`Self::MIGRATED_KEY`].
+    pub migrated: bool,
+}
+
+impl Vif {
+    /// In `other_config`, the id of a port that came to this host by live migration.
+    pub const MIGRATED_KEY: &str = "live_migrated";
 }
 
 /// A Neutron port on an ancillary bridge: one that is not managed, and has its own name as its

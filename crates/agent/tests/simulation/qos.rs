@@ -196,7 +196,8 @@ pub fn check(world: &World) -> Result<(), String> {
         }
     }
     let limits = policies.values().flat_map(|it| [it.egress, it.ingress]);
-    let found = world.switch.bridges[INTEGRATION].meters.values().copied();
+    let found = world.switch.bridges[INTEGRATION].meters.iter();
+    let found = found.filter_map(|(id, meter)| (id.0 < plan::FIRST_PROBE_METER).then_some(*meter));
     expect("the meters", sorted(found), meters(world, limits))?;
     check_rows(&prober, &policies)?;
     check_frames(&prober, &policies)

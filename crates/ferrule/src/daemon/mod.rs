@@ -11,6 +11,7 @@ mod listener;
 pub(crate) mod monitoring;
 pub(crate) mod netfilter;
 mod openflow;
+mod probes;
 mod reload;
 mod saved_facts;
 mod snooping;

@@ -56,7 +56,7 @@ impl Netfilter {
             tokio::spawn(watch_bridging(inputs.clone()));
         }
         let (requests, queue) = mpsc::channel(QUEUED_REQUESTS);
-        let task = tokio::spawn(serve(client, queue, inputs));
+        let task = tokio::spawn(serve(client, is_hybrid, queue, inputs));
         Ok((Self { requests, task }, first))
     }
 
@@ -77,10 +77,16 @@ impl Netfilter {
 
 async fn serve(
     mut client: Client,
+    is_hybrid: bool,
     mut queue: mpsc::Receiver<NetfilterRequest>,
     inputs: Inputs,
 ) -> Result<(), SendError<Input>> {
+    let (mut was_read, mut probe_fault) = (true, None);
     loop {
+        // The rules are read regularly, and after a helper has been lost.
+        if is_hybrid && was_read {
+            keep_probing(&mut client, &mut probe_fault).await;
+        }
         let event = match queue.recv().await {
             Some(NetfilterRequest::Read) => NetfilterEvent::Read(client.read().await),
             Some(NetfilterRequest::Apply(edits)) => {
@@ -102,8 +108,17 @@ async fn serve(
             }
             Some(NetfilterRequest::Close) | None => return Ok(()),
         };
+        was_read = matches!(event, NetfilterEvent::Read(Ok(_)));
         inputs.send(Input::Event(Event::Netfilter(event))).await?;
     }
+}
+
+async fn keep_probing(client: &mut Client, last_fault: &mut Option<netfilter::Error>) {
+    let fault = client.send_probes().await.err();
+    if let Some(fault) = fault.as_ref().filter(|_| fault != *last_fault) {
+        tracing::warn!("TCP connections of guests that migrate here may hang: {fault}");
+    }
+    *last_fault = fault;
 }
 
 fn warn_of_unswept(cause: &str) {

@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use openflow::{CommitError, FlowEvent, FlowMod, MeterMod, Switch, Timeouts};
+use openflow::{CommitError, FlowEvent, FlowMod, MeterMod, PacketIn, Switch, Timeouts};
+use plan::ProbeRoute;
+use plan::pipeline::SNOOPING_CONTROLLER;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 
 use super::input::{Input, Inputs};
+use super::probes::Probes;
 use super::snooping::Inbox;
 use crate::error::Error;
 use crate::settings::Settings;
@@ -140,9 +143,16 @@ async fn attend(
         Ok(switch) => switch,
         Err(error) => return tracing::warn!("Refused an OpenFlow connection: {error}"),
     };
+    let probes = Probes::start(switch.clone());
+    let sort = move |packet: PacketIn<'_>| match ProbeRoute::of(&packet) {
+        Some(route) => probes.send_for(packet.frame, route),
+        None => inbox.add(&packet),
+    };
     // Nothing comes until flows send it, which a reload can bring about.
-    if let Err(error) = inbox.subscribe(&switch).await {
-        return tracing::warn!("Cannot ask a bridge for its IGMP and MLD messages: {error}");
+    if let Err(error) = switch.handle_packets(SNOOPING_CONTROLLER, sort).await {
+        // The probes' task would keep it open.
+        switch.close();
+        return tracing::warn!("Cannot ask a bridge for the packets that flows copy: {error}");
     }
     let tell = |event| inputs.send(Input::Event(Event::Bridge(id, event)));
     // The watch begins before the bridge is first dumped, so that no change falls between the two.

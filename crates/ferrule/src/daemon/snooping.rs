@@ -3,8 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use openflow::Switch;
-use plan::pipeline::SNOOPING_CONTROLLER;
+use openflow::PacketIn;
 use tokio::sync::watch;
 
 use super::input::{Input, Inputs};
@@ -23,9 +22,10 @@ impl Inbox {
         inbox
     }
 
-    pub async fn subscribe(self, switch: &Switch) -> Result<(), openflow::Error> {
-        let add = move |ofport, frame: &[u8]| self.0.send_modify(|it| it.add(ofport, frame));
-        switch.handle_packets(SNOOPING_CONTROLLER, add).await
+    pub fn add(&self, packet: &PacketIn<'_>) {
+        if let Some(ofport) = packet.fields.get_in_port() {
+            self.0.send_modify(|it| it.add(ofport, packet.frame));
+        }
     }
 
     async fn pass_on(self, inputs: Inputs) -> Option<Infallible> {

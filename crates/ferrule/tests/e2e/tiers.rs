@@ -38,6 +38,7 @@ const KERNEL: &[&str] = &[
     "firewall::differential::",
     "firewall::floods::",
     "firewall::forwarding::",
+    "firewall::migrated::",
     "firewall::renumbering::",
     "host::spoofing::",
     "host::agent_restarts::a_restart_loses_nothing",

@@ -7,7 +7,7 @@ use crate::wire::flow::read_dump;
 use crate::wire::message::{self, Frame, Message, Xid, kind};
 use crate::wire::meter;
 use crate::wire::refusal::Refusal;
-use crate::{Error, InstalledFlow, OfPort};
+use crate::{Error, InstalledFlow, PacketIn};
 
 const MAX_DUMPED_FLOWS: usize = 2_000_000;
 /// Four times what a datapath has room for.
@@ -43,8 +43,7 @@ pub struct Replies {
     pub meters: meter::Dump,
 }
 
-/// Takes a frame, and the port that it came in by.
-pub type PacketHandler = Box<dyn FnMut(OfPort, &[u8]) + Send>;
+pub type PacketHandler = Box<dyn FnMut(PacketIn<'_>) + Send>;
 
 pub enum Command {
     /// Collect replies from now on. An earlier exchange that was abandoned is forgotten.
@@ -78,7 +77,7 @@ impl Session {
             greeted: false,
             pending: None,
             feed: None,
-            packet_handler: Box::new(|_, _| {}),
+            packet_handler: Box::new(|_| {}),
         }
     }
 
@@ -135,7 +134,7 @@ impl Session {
                     feed.report(entries);
                 }
             }
-            Message::PacketIn(port, frame) => (self.packet_handler)(port, frame),
+            Message::PacketIn(packet) => (self.packet_handler)(packet),
             reply => self.handle_reply(xid, reply)?,
         }
         Ok(())

@@ -12,7 +12,9 @@ use super::watch::{self, FlowWatch};
 use crate::wire::flow::{dump_request, monitor_request, put_change};
 use crate::wire::message::{self, BundleStep, Xid, kind, multipart};
 use crate::wire::meter;
-use crate::{CommitError, Error, FlowMod, InstalledFlow, InstalledMeter, MeterMod, OfPort};
+use crate::{
+    Action, CommitError, Error, FlowMod, InstalledFlow, InstalledMeter, MeterMod, OfPort, PacketIn,
+};
 
 /// A bundle is encoded in pieces of about this size, so it is never in memory whole.
 const CHUNK_SIZE: usize = 32 * 1024;
@@ -100,18 +102,34 @@ impl Switch {
     }
 
     /// Takes the controller id `id`, and from then on hands `handler` each frame that
-    /// [`Action::Controller`](crate::Action::Controller) copies to it, with its input port.
+    /// [`Action::Controller`] copies to it.
     ///
     /// The handler runs in the connection's task, so it must be quick and never wait.
     pub async fn handle_packets(
         &self,
         id: u16,
-        handler: impl FnMut(OfPort, &[u8]) + Send + 'static,
+        handler: impl FnMut(PacketIn<'_>) + Send + 'static,
     ) -> Result<(), Error> {
         let command = Command::HandlePackets(Box::new(handler));
         self.0.driver.send(command).await?;
         let request = |xid| message::set_controller_id(xid, id);
         self.0.ask("a controller id", request).await.map(drop)
+    }
+
+    /// Has the switch apply `actions` to a frame, as if it had come in by `from`. This waits for no
+    /// request and for no answer, so it does not tell whether the switch did.
+    pub async fn send_packet(
+        &self,
+        from: OfPort,
+        actions: &[Action],
+        frame: &[u8],
+    ) -> Result<(), Error> {
+        let message =
+            message::packet_out(from, actions, frame).map_err(|error| Error::Refused {
+                request: "a packet",
+                reason: error.to_string(),
+            })?;
+        self.0.driver.send(Command::Send(message)).await
     }
 
     /// Applies all of the changes, in order and atomically, or none. Returns after a barrier.

@@ -60,7 +60,7 @@ fn is_instruction(action: &Action) -> bool {
     )
 }
 
-fn put_action(out: &mut Vec<u8>, action: &Action) -> Result {
+pub(super) fn put_action(out: &mut Vec<u8>, action: &Action) -> Result {
     let start = out.len();
     match *action {
         Action::Output(port) => {

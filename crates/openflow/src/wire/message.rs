@@ -3,9 +3,10 @@
 use bytes::BufMut;
 
 use super::decode_match::read_match;
+use super::encode_actions::put_action;
 use super::refusal::Refusal;
-use super::{NICIRA, Reader, Writer};
-use crate::{Error, OfPort};
+use super::{EncodeError, NICIRA, Reader, Writer};
+use crate::{Action, Error, Match, OfPort};
 
 /// Ties a reply to its request.
 pub type Xid = u32;
@@ -15,6 +16,7 @@ const HEADER_LEN: usize = 8;
 const HELLO_VERSION_BITMAP: u16 = 1;
 const BUNDLE_ATOMIC_AND_ORDERED: u16 = 3;
 const MULTIPART_MORE: u16 = 1;
+const NO_BUFFER: u32 = u32::MAX;
 const NICIRA_SET_CONTROLLER_ID: u32 = 20;
 const NICIRA_FLUSH_ZONE: u32 = 29;
 
@@ -27,6 +29,7 @@ pub mod kind {
     pub const FEATURES_REQUEST: u8 = 5;
     pub const FEATURES_REPLY: u8 = 6;
     pub const PACKET_IN: u8 = 10;
+    pub const PACKET_OUT: u8 = 13;
     pub const FLOW_MOD: u8 = 14;
     pub const MULTIPART_REQUEST: u8 = 18;
     pub const MULTIPART_REPLY: u8 = 19;
@@ -62,6 +65,15 @@ pub struct Frame<'a> {
     body: &'a [u8],
 }
 
+/// A frame that a flow has copied to the controller.
+pub struct PacketIn<'a> {
+    /// That flow's.
+    pub table: u8,
+    /// The input port, and the registers that are not zero.
+    pub fields: Match,
+    pub frame: &'a [u8],
+}
+
 pub enum Message<'a> {
     EchoRequest(&'a [u8]),
     Refusal(Refusal),
@@ -81,8 +93,7 @@ pub enum Message<'a> {
     Ports {
         local_name: Option<String>,
     },
-    /// A frame, and the port that it came in by.
-    PacketIn(OfPort, &'a [u8]),
+    PacketIn(PacketIn<'a>),
     Committed,
     Barrier,
     /// Other asynchronous messages, and replies that only say that all is well.
@@ -151,10 +162,16 @@ impl<'a> Frame<'a> {
                 datapath_id: body.u64()?,
             },
             kind::PACKET_IN => {
-                body.skip(16)?; // The buffer, length, reason, table and cookie.
-                let port = read_match(&mut body)?.get_in_port();
+                body.skip(7)?; // The buffer, length and reason.
+                let table = body.u8()?;
+                body.skip(8)?; // The cookie.
+                let fields = read_match(&mut body)?;
                 body.skip(2)?;
-                port.map_or(Message::Other, |port| Message::PacketIn(port, body.0))
+                Message::PacketIn(PacketIn {
+                    table,
+                    fields,
+                    frame: body.0,
+                })
             }
             kind::BARRIER_REPLY => Message::Barrier,
             kind::BUNDLE_CONTROL => {
@@ -247,6 +264,20 @@ pub fn bundle_control(xid: Xid, bundle: u32, step: BundleStep) -> Vec<u8> {
     body.put_u16(step as u16);
     body.put_u16(BUNDLE_ATOMIC_AND_ORDERED);
     plain(kind::BUNDLE_CONTROL, xid, &body)
+}
+
+pub fn packet_out(from: OfPort, actions: &[Action], frame: &[u8]) -> Result<Vec<u8>, EncodeError> {
+    let mut list = Vec::new();
+    (actions.iter()).try_for_each(|action| put_action(&mut list, action))?;
+    let mut out = Vec::new();
+    let start = begin(&mut out, kind::PACKET_OUT, 0);
+    out.put_u32(NO_BUFFER);
+    out.put_u32(from.0);
+    // A list too long for this is too long for the message as well.
+    out.put_u16(list.len() as u16);
+    out.put_bytes(0, 6);
+    out.extend(list.iter().chain(frame));
+    out.end(start).map(|()| out)
 }
 
 pub fn flush_conntrack_zone(xid: Xid, zone: u16) -> Vec<u8> {

@@ -127,7 +127,7 @@ fn ip_payload(rng: &mut Rng, matches: Match, icmp: u8) -> Match {
     let protocol = pick(rng, &[TCP, UDP, SCTP, 112, icmp, icmp]);
     let matches = matches.ip_proto(protocol);
     match protocol {
-        TCP => some_masked(rng, matches, &[TcpSrc, TcpDst]),
+        TCP => some_masked(rng, matches, &[TcpSrc, TcpDst, TcpFlags]),
         UDP => some_masked(rng, matches, &[UdpSrc, UdpDst]),
         SCTP => some_masked(rng, matches, &[SctpSrc, SctpDst]),
         ICMP => some_exact(rng, matches, &[IcmpType, IcmpCode]),
@@ -155,7 +155,7 @@ fn actions(rng: &mut Rng, table: u8, matches: &Match) -> Vec<Action> {
     writable.extend(matches.fields().map(|(field, ..)| field).filter(|field| {
         use Field::*;
         let packet_header = *field > EthDst;
-        packet_header && !matches!(field, IpProto | IpFrag)
+        packet_header && !matches!(field, IpProto | IpFrag | TcpFlags)
     }));
     let is_ip = [eth_type::IPV4, eth_type::IPV6]
         .map(|ip| Some(ip.into()))

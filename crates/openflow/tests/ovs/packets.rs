@@ -1,6 +1,6 @@
 //! Packets that flows copy to us.
 
-use openflow::{Action, Flow, Match, MembershipFrame, OfPort};
+use openflow::{Action, Flow, Match, MembershipFrame, OfPort, PacketIn};
 
 use crate::{BRIDGE, Bridge, add_all, assert_holds};
 
@@ -18,7 +18,8 @@ async fn a_connection_gets_the_packets_for_its_id_alone() {
     assert_holds(&switch, &flows).await;
 
     let (sender, mut packets) = tokio::sync::mpsc::unbounded_channel();
-    let handler = move |port, frame: &[u8]| {
+    let handler = move |packet: PacketIn<'_>| {
+        let (port, frame) = (packet.fields.get_in_port().unwrap(), packet.frame);
         let vlan = MembershipFrame::read(frame).unwrap().vlan;
         sender.send((port, vlan, frame.len())).unwrap();
     };
@@ -31,4 +32,25 @@ async fn a_connection_gets_the_packets_for_its_id_alone() {
     }
     let first = tokio::time::timeout(lab::PATIENCE, packets.recv()).await;
     assert_eq!(first.unwrap(), Some((OfPort(9), 3, 318)));
+}
+
+#[tokio::test]
+async fn a_packet_that_is_sent_comes_back_with_its_table_and_registers() {
+    let (_bridge, switch) = Bridge::connected().await;
+    let copy = Flow::new(82, 1, Match::any(), [Action::Controller(7)]);
+    switch.commit(&add_all(&[copy])).await.unwrap();
+    let (sender, mut packets) = tokio::sync::mpsc::unbounded_channel();
+    let handler = move |packet: PacketIn<'_>| {
+        let seen = (
+            packet.table,
+            packet.fields.get_reg(5),
+            packet.frame.to_vec(),
+        );
+        sender.send(seen).unwrap();
+    };
+    switch.handle_packets(7, handler).await.unwrap();
+    let (actions, frame) = ([Action::set_reg(5, 3), Action::Resubmit(82)], [8; 60]);
+    (switch.send_packet(OfPort::LOCAL, &actions, &frame).await).unwrap();
+    let first = tokio::time::timeout(lab::PATIENCE, packets.recv()).await;
+    assert_eq!(first.unwrap(), Some((82, Some(3), frame.to_vec())));
 }

@@ -22,7 +22,8 @@ pub use self::tables::{BridgeKind, Table, integration, physical, tunnel};
 /// Every flow's cookie. It never changes, so that a restart has nothing to rewrite.
 pub const COOKIE: u64 = 0xfe22_01e0;
 pub const DEAD_VLAN: u16 = 4095;
-/// The controller id that IGMP and MLD are copied to. A stock agent has id 0, and so gets none.
+/// The controller id that IGMP and MLD are copied to, and the segments that call for a probe. A stock
+/// agent has id 0, and so gets none.
 pub const SNOOPING_CONTROLLER: u16 = 0xfe22;
 /// A table's name for operators.
 pub fn table_name(bridge: BridgeId, table: u8) -> Option<&'static str> {

@@ -92,6 +92,7 @@ pub const EXEMPT: Priority = Priority(190);
 pub const UNSPECIFIED_SOURCE: Priority = Priority(180);
 pub const OWN_TARGET: Priority = Priority(170);
 pub const FOREIGN_TARGET: Priority = Priority(160);
+pub const STRAY_RESET: Priority = Priority(155);
 pub const RELATED: Priority = Priority(150);
 pub const SIGN_ACCEPTED: Priority = Priority(149);
 pub const ACCEPT_AS_IS: Priority = Priority(148);
@@ -108,6 +109,8 @@ pub const CLAUSE_LANES: u16 = 16;
 /// Keeps a look-up for the port's groups or rules from any other agent's flows.
 pub const NO_MATCH: Priority = Priority(124);
 // Below the stock agent's flows, which decide while they are there.
+pub const PROBE: Priority = Priority(26);
+pub const RECONSIDER: Priority = Priority(25);
 pub const NOT_INHERITED: Priority = Priority(24);
 pub const INHERITED_CALL: Priority = Priority(23);
 pub const FOREIGN_REPLY: Priority = Priority(22);

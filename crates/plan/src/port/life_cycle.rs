@@ -205,6 +205,7 @@ pub(crate) fn plan(view: &View<'_>, port: &PluggedPort<'_>, plan: &mut OwnerPlan
             ofport: open.ofport,
             record: open.record.clone(),
             tx_steering: open.bound.port.tx_steering,
+            migrated: open.bound.came_by_migration(view.host()),
         }),
         (Held(vlan), _) => {
             plan.holds.extend([

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use model::{GroupId, MacAddr, Port, SegmentId, SegmentType};
+use model::{Binding, GroupId, MacAddr, Port, SegmentId, SegmentType};
 use openflow::OfPort;
 
 use crate::switch::Interface;
@@ -56,6 +56,16 @@ impl<'a> BoundPort<'a> {
     /// A running guest keeps the MAC that it was plugged with when the server's changes.
     pub fn own_macs(&self) -> BTreeSet<MacAddr> {
         BTreeSet::from_iter([self.port.mac].into_iter().chain(self.vif.attached_mac))
+    }
+
+    /// Whether its guest is migrating to `host`, or came there so. Only its row tells the second.
+    pub fn came_by_migration(&self, host: &str) -> bool {
+        let owner = &self.port.device_owner;
+        let is_coming =
+            |active: &Binding| active.host != host || active.migrating_to.as_deref() == Some(host);
+        self.vif.migrated
+            || (owner.is_compute() || owner.is_subport())
+                && self.port.active_binding().is_some_and(is_coming)
     }
 
     /// Whether this very interface is on its VLAN already, by this agent's plan or an earlier one's.

@@ -221,6 +221,7 @@ fn vif(port: u16, record: Option<VlanRecord>) -> SwitchPort {
         attached_mac: Some(mac(port as u8)),
         incarnation: 0,
         inherited: record.is_some(),
+        migrated: false,
         record,
     };
     let ofport = 1000 + u32::from(port);

@@ -203,7 +203,14 @@ impl Host {
 
 fn tagged(mut port: SwitchPort, row: &Row) -> SwitchPort {
     (port.tagging, port.settled) = (Tagging::Dead, true);
-    if let (Row::Access { record, .. }, PortRole::Vif(vif)) = (row, &mut port.role) {
+    if let (
+        Row::Access {
+            record, migrated, ..
+        },
+        PortRole::Vif(vif),
+    ) = (row, &mut port.role)
+    {
+        vif.migrated |= migrated;
         port.tagging = Tagging::Access(record.vlan);
         vif.record = Some(record.clone());
     }

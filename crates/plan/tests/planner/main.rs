@@ -10,6 +10,7 @@ mod l2population;
 mod local_vlans;
 mod mesh;
 mod migration;
+mod probes;
 mod provider;
 mod qos;
 mod random;

@@ -201,6 +201,8 @@ impl SwitchPorts {
                 ),
                 incarnation: uuid.as_u128(),
                 inherited: self.inherited.get(name) == Some(&(uuid, interface.ofport)),
+                migrated: (port.other_config.get(Vif::MIGRATED_KEY))
+                    .is_some_and(|noted| noted.eq_ignore_ascii_case(id)),
             }))
         };
         let role = match bridge {

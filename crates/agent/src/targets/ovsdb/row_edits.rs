@@ -4,7 +4,7 @@ use model::PortId;
 use openflow::OfPort;
 use ovsdb::{BridgeSettings, Controller};
 
-use plan::{BridgeId, BridgeRow, Row, Tagging, VlanRecord};
+use plan::{BridgeId, BridgeRow, Row, Tagging, Vif, VlanRecord};
 
 use super::editor::{EDITED, RIGHT, RowEditor, RowState, WAITING};
 use super::trunk_edits::TrunkEditor;
@@ -30,15 +30,17 @@ impl RowEditor<'_> {
                 ofport,
                 record,
                 tx_steering,
+                migrated,
             } => {
                 let steered = self
                     .steering(*tx_steering)
                     .is_some_and(|state| state.edited);
-                self.open(*id, *ofport, record).map(|state| RowState {
-                    edited: state.edited || steered,
-                    is_right: state.is_right && !steered,
-                    ..state
-                })
+                self.open(*id, *ofport, record, *migrated)
+                    .map(|state| RowState {
+                        edited: state.edited || steered,
+                        is_right: state.is_right && !steered,
+                        ..state
+                    })
             }
             Row::Dead => self.close(),
             Row::Trunk(wiring) => {
@@ -152,15 +154,23 @@ impl RowEditor<'_> {
         Some(EDITED)
     }
 
-    fn open(&mut self, id: PortId, ofport: OfPort, record: &VlanRecord) -> Option<RowState> {
+    fn open(
+        &mut self,
+        id: PortId,
+        ofport: OfPort,
+        record: &VlanRecord,
+        migrated: bool,
+    ) -> Option<RowState> {
         let (uuid, port) = self.port()?;
         let tagged = tagging(port) == Tagging::Access(record.vlan);
-        let other_config = record.to_other_config();
-        if tagged
-            && VlanRecord::KEYS
-                .iter()
-                .all(|&key| port.other_config.get(key) == other_config.get(key))
-        {
+        let mut other_config = record.to_other_config();
+        other_config.extend(migrated.then(|| (Vif::MIGRATED_KEY.into(), id.to_string())));
+        let keys = || {
+            VlanRecord::KEYS
+                .into_iter()
+                .chain(migrated.then_some(Vif::MIGRATED_KEY))
+        };
+        if tagged && keys().all(|key| port.other_config.get(key) == other_config.get(key)) {
             return Some(RIGHT);
         }
         if !self.flows_are_in {
@@ -178,7 +188,7 @@ impl RowEditor<'_> {
         self.transaction
             .set_port_vlan(uuid, Some(record.vlan.tag()), None, &[]);
         self.transaction
-            .edit_port_other_config(uuid, &other_config, VlanRecord::KEYS);
+            .edit_port_other_config(uuid, &other_config, keys());
         Some(EDITED)
     }
 }

@@ -12,6 +12,7 @@ mod guards;
 mod link;
 mod members;
 mod messages;
+mod migrated;
 mod packet;
 mod prefix;
 mod random;
@@ -36,6 +37,7 @@ pub fn tests() -> Vec<Test> {
         under_both(members::only_present_members_are_admitted),
         under_both(members::thousands_of_members_come_and_go),
         under_both(renumbering::policy_follows_the_port),
+        under_both(migrated::connections_survive_and_nothing_else_passes),
     ];
     let native_only = [
         Test::shared(traffic::stateless_groups_are_honoured_unless_turned_off),

@@ -86,7 +86,8 @@ impl History {
             let restores = plan.flows.iter().any(|(bridge, flow)| {
                 matches!(HoldScope::of(*bridge, flow), Some(HoldScope::RoutedTo(_)))
             });
-            self.reached.extend(plan.meters.first().map(|_| "metered"));
+            let limit = (plan.meters.iter()).find(|(id, _)| id.0 < plan::FIRST_PROBE_METER);
+            self.reached.extend(limit.map(|_| "metered"));
             self.reached.extend(restores.then_some("routed"));
             self.reached.extend(match owner {
                 Owner::SecurityGroup(_) | Owner::Rule(..) => Some("rules"),

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use model::{Direction, Family, GroupId, Member, Remote, RuleSpec, Service, SetId, Uuid};
 use netfilter::{ChainName, End, Match, Piece, Reference, Rule, SetName, Target};
+use openflow::ip_proto::TCP;
 
 use super::{chain_name, filter_chain, ip_version};
 use crate::Enforcer;
@@ -114,6 +115,26 @@ fn add_rule(group: GroupId, spec: &RuleSpec, is_reply: bool, ipset: bool, pieces
         let pairs = wide_pairs(set, (!is_reply).then_some(remote));
         pieces.push(Piece::JumpIfUsed(chain, rule(None, Target::Jump(pairs))));
     }
+}
+
+/// What a TCP reply has that this rule would allow. `None` if there is none, or if only a chain that
+/// accepts it could tell.
+pub(super) fn tcp_reply(spec: &RuleSpec, ipset: bool) -> Option<Vec<Match>> {
+    if !matches!(
+        spec.service,
+        Service::Any | Service::Protocol(TCP) | Service::Ports(TCP, _)
+    ) {
+        return None;
+    }
+    let mut matches = service(spec, spec.family, true)?;
+    let remote = end(spec.direction == Direction::Egress);
+    match spec.remote {
+        Remote::Anywhere => {}
+        Remote::Prefix(prefix) => matches.push(Match::Address(remote, prefix)),
+        Remote::Set(set) if ipset => matches.push(Match::InSet(remote, set_name(set, spec.family))),
+        Remote::Set(_) => return None,
+    }
+    Some(matches)
 }
 
 fn end(is_sender: bool) -> End {

@@ -9,6 +9,7 @@
 mod fixed;
 mod groups;
 mod ports;
+mod probes;
 mod switch;
 
 use std::sync::Arc;
@@ -125,13 +126,13 @@ impl Feature for IptablesFirewall {
     }
 
     /// A filtered port's rules are written while it waits. A port that gets none keeps its old ones.
-    fn plan_port(&self, _: &View<'_>, port: &PluggedPort<'_>, plan: &mut OwnerPlan) {
+    fn plan_port(&self, view: &View<'_>, port: &PluggedPort<'_>, plan: &mut OwnerPlan) {
         if let Some(admitted) = &port.admitted
             && (port.phase == PortPhase::Open
                 || admitted.bound.policy_in(Enforcer::Iptables).is_some())
             && let Some(plug) = Plug::of(&admitted.bound)
         {
-            plan_plug(plug, admitted, plan);
+            plan_plug(view, plug, admitted, plan);
         } else {
             Plug::hold(port.name, plan);
         }

@@ -3,6 +3,7 @@
 use model::{Direction, Family};
 use netfilter::{Chain, ChainName, CtMatch, Device, End, Match, Piece, Rule, Table, Target};
 
+use super::probes::Probes;
 use super::{chain, chain_name, fixed, groups, ip_version, switch};
 use crate::features::port_security;
 use crate::features::prelude::*;
@@ -61,7 +62,12 @@ pub fn is_hybrid_plug(switch_port: &str) -> bool {
     Plug::behind(switch_port).is_some()
 }
 
-pub(super) fn plan_plug(plug: Plug, port: &AdmittedPort<'_>, plan: &mut OwnerPlan) {
+pub(super) fn plan_plug(
+    view: &View<'_>,
+    plug: Plug,
+    port: &AdmittedPort<'_>,
+    plan: &mut OwnerPlan,
+) {
     let bound = &port.bound;
     let policy = bound.policy_in(Enforcer::Iptables);
     let pieces = &mut plan.netfilter;
@@ -76,7 +82,9 @@ pub(super) fn plan_plug(plug: Plug, port: &AdmittedPort<'_>, plan: &mut OwnerPla
             }
             continue;
         };
-        pieces.extend(filters(plug, bound, policy, family));
+        let probes = Probes::of(view, bound, policy);
+        pieces.extend(filters(plug, bound, policy, probes, family));
+        pieces.extend(probes.iter().flat_map(|it| it.pieces(view, policy, family)));
     }
     let Some(policy) = policy else {
         return;
@@ -99,7 +107,13 @@ fn prerouting(plug: Plug, family: Family, table: Table, target: Target) -> [Piec
         .map(|device| Piece::Rule(chain, Rule::new([Match::From(device)], target)))
 }
 
-fn filters(plug: Plug, bound: &BoundPort<'_>, policy: &Policy<'_>, family: Family) -> [Piece; 6] {
+fn filters(
+    plug: Plug,
+    bound: &BoundPort<'_>,
+    policy: &Policy<'_>,
+    probes: Option<Probes>,
+    family: Family,
+) -> [Piece; 6] {
     let id = bound.port.id.to_string();
     let [ingress, egress, sources] =
         ['i', 'o', 's'].map(|letter| chain_name(&format!("{letter}{id:.10}")));
@@ -118,9 +132,9 @@ fn filters(plug: Plug, bound: &BoundPort<'_>, policy: &Policy<'_>, family: Famil
         jump(sources),
         jump(chain_name(fixed::EGRESS)),
     ];
-    add_verdicts(policy, Direction::Egress, &mut sent);
+    add_verdicts(policy, Direction::Egress, probes, &mut sent);
     let mut received = vec![jump(chain_name(fixed::INGRESS))];
-    add_verdicts(policy, Direction::Ingress, &mut received);
+    add_verdicts(policy, Direction::Ingress, probes, &mut received);
     let version = ip_version(family);
     let from_guest = |target| Rule::new([Match::From(plug.guest)], target);
     let to_guest = |target| Rule::new([Match::To(plug.guest), Match::Bridged(true)], target);
@@ -136,7 +150,12 @@ fn filters(plug: Plug, bound: &BoundPort<'_>, policy: &Policy<'_>, family: Famil
 
 /// Every packet is checked against today's rules, and a reply only against those that could have
 /// opened its connection. So a revocation does not wait for conntrack to be swept.
-fn add_verdicts(policy: &Policy<'_>, direction: Direction, rules: &mut Vec<Rule>) {
+fn add_verdicts(
+    policy: &Policy<'_>,
+    direction: Direction,
+    probes: Option<Probes>,
+    rules: &mut Vec<Rule>,
+) {
     let opposite = match direction {
         Direction::Ingress => Direction::Egress,
         Direction::Egress => Direction::Ingress,
@@ -148,9 +167,11 @@ fn add_verdicts(policy: &Policy<'_>, direction: Direction, rules: &mut Vec<Rule>
         }
         rules.push(reply(Target::Drop));
     }
+    rules.extend(probes.and_then(|it| it.before_openings(direction)));
     for &group in policy.groups {
         rules.push(jump(groups::openings(group, direction)));
     }
+    rules.extend(probes.and_then(|it| it.after_openings(direction)));
     rules.push(Rule::new([], Target::Drop));
 }
 

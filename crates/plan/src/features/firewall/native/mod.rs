@@ -5,6 +5,7 @@
 
 mod fixed;
 mod loading;
+pub(crate) mod probes;
 mod rules;
 mod sources;
 pub(crate) mod switching;
@@ -126,6 +127,9 @@ impl Feature for NativeFirewall {
                 *mac == bound.port.mac && it.prefix_len() == it.max_prefix_len()
             });
             plan.br_int(own.map(|&(_, address)| verdicts::inherited_call(ofport, address)));
+            if bound.came_by_migration(view.host()) {
+                probes::plan_port(ofport, plan);
+            }
         }
         match self.group_numbers(view, policy) {
             Some(groups) => plan.br_int(verdicts::group_lists(id, ofport, &groups)),

@@ -23,6 +23,8 @@ const CONCLUDE: u32 = 3;
 const LEGS: u32 = Leg::Opening as u32 | Leg::Reply as u32;
 /// The packet answers a connection that the port did not open, and must leave it as it is.
 const FOREIGN: u32 = 0x40;
+/// The packet has been refused. A rule that matches now allows only a probe in its place.
+const FOR_PROBE: u32 = 0x80;
 const ALLOWED: u32 = 0x100;
 
 /// The part of a connection's label in which each port that sent its opening packets has set its
@@ -103,6 +105,20 @@ impl Side {
     fn evaluate_once(self, matches: Match, leg: Leg) -> Flow {
         let fresh = matches.register(self.state, 0);
         self.evaluate(priority::EVALUATE, fresh, leg as u32)
+    }
+
+    /// Tries a packet that was refused as an opening again, as the reply that it may be.
+    pub fn reconsider(self, matches: Match) -> Flow {
+        let refused = self.in_state(matches, CONCLUDE | Leg::Opening as u32, !FOREIGN);
+        self.evaluate(priority::RECONSIDER, refused, Leg::Reply as u32 | FOR_PROBE)
+    }
+
+    /// Those that a rule then matched. No flow accepts them.
+    pub fn may_be_reply(self, matches: Match) -> Match {
+        matches.register(
+            self.state,
+            CONCLUDE | Leg::Reply as u32 | FOR_PROBE | ALLOWED,
+        )
     }
 
     fn accept(self, priority: Priority, matches: Match, first: Option<Action>) -> Flow {
@@ -226,7 +242,7 @@ fn foreign_replies() -> impl Iterator<Item = Flow> {
     let how = Leg::Opening as u32 | FOREIGN;
     let allowed = Match::any().register(ARRIVING.state, CONCLUDE | how | ALLOWED);
     // No local port has signed it, so it is no last holder's.
-    let unsigned = unevaluated_reply().masked(Field::CtLabel, 0, u32::MAX.into());
+    let unsigned = unsigned(unevaluated_reply());
     sessions(unevaluated_reply())
         .chain([unsigned])
         .map(move |matches| ARRIVING.evaluate(priority::NOT_INHERITED, matches, how))
@@ -242,6 +258,11 @@ pub(super) fn inherited_call(ofport: OfPort, address: IpNet) -> Flow {
     let matches = unevaluated_reply().register(PORT_REGISTER, ofport.0);
     let matches = matches.ip_dst(address);
     ARRIVING.evaluate(priority::INHERITED_CALL, matches, Leg::Opening as u32)
+}
+
+/// Of a connection whose opening packets no local port has sent.
+pub(super) fn unsigned(matches: Match) -> Match {
+    matches.masked(Field::CtLabel, 0, u32::MAX.into())
 }
 
 fn unevaluated_reply() -> Match {

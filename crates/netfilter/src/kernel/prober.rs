@@ -30,7 +30,7 @@ const NFULA_HWHEADER: u16 = 16;
 /// Room for the longest IPv4 and TCP headers.
 const COPIED_BYTES: u8 = 128;
 /// No probe leaves by any other device.
-const DEVICE_PREFIXES: [&str; 1] = ["tap"];
+const DEVICE_PREFIXES: [&str; 2] = ["tap", "qvb"];
 
 /// Its task ends when this is dropped.
 pub(super) struct Prober(JoinHandle<io::Result<()>>);

@@ -93,6 +93,7 @@ pub const UNSPECIFIED_SOURCE: Priority = Priority(180);
 pub const OWN_TARGET: Priority = Priority(170);
 pub const FOREIGN_TARGET: Priority = Priority(160);
 pub const STRAY_RESET: Priority = Priority(155);
+pub const ACCEPT_PROBE: Priority = Priority(154);
 pub const RELATED: Priority = Priority(150);
 pub const SIGN_ACCEPTED: Priority = Priority(149);
 pub const ACCEPT_AS_IS: Priority = Priority(148);

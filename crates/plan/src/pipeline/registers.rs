@@ -19,6 +19,8 @@ pub const PORT_REGISTER: Register = reg(5);
 /// The packet's local VLAN, which is also its conntrack zone. In PACKET_RATE, that its sender has
 /// been metered.
 pub const VLAN_REGISTER: Register = reg(6);
+/// That the agent has made the packet, as a probe.
+pub(crate) const PROBE_REGISTER: Register = reg(7);
 /// A first fragment's ICMP type and code.
 pub(crate) const ICMP_REGISTER: Register = reg(8);
 /// In EGRESS_RULES and INGRESS_RULES, how far a packet has come towards its verdict.

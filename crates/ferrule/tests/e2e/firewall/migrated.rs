@@ -4,8 +4,8 @@ use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 
 use anyhow::{Context, Result, ensure};
-use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
-use lab::{Agent, Capture, Cloud, Frame, Guest, Hypervisor, NetworkType, Neutron, PATIENCE};
+use etherparse::{NetSlice, PacketBuilder, SlicedPacket, TransportSlice};
+use lab::{Agent, Cloud, Frame, Guest, Hypervisor, NetworkType, Neutron, PATIENCE};
 use lab::{json, start_all, wait_until};
 use socket2::{Domain, Socket, Type};
 
@@ -20,6 +20,7 @@ const CALLED: u16 = 8000;
 const SERVED: u16 = 9000;
 /// No rule names these.
 const OTHER: u16 = 5000;
+const UNUSED: u16 = 5001;
 
 pub fn connections_survive_and_nothing_else_passes(cloud: &Cloud, driver: Driver) -> Result<()> {
     let neutron = cloud.neutron();
@@ -50,6 +51,7 @@ pub fn connections_survive_and_nothing_else_passes(cloud: &Cloud, driver: Driver
             let theirs = |port| (peer, SocketAddr::new(other.1, port));
             for (client, server) in [
                 (ours(OTHER), theirs(CALLED)),
+                (theirs(OTHER), ours(SERVED)),
                 // Conntrack takes these up by itself, with the server for their opener.
                 (ours(SERVED + 1), theirs(CALLED + 1)),
                 (theirs(CALLED + 2), ours(SERVED + 2)),
@@ -74,7 +76,26 @@ pub fn connections_survive_and_nothing_else_passes(cloud: &Cloud, driver: Driver
     driver.forget_connections(&target)?;
     servers_speak_first(&mut connections).context("after a restart")?;
 
-    forged_segments_reach_nobody(&guest, &resident, &far)?;
+    let everyone = [&guest, &resident, &far];
+    echo(&resident, &far)?;
+    for family in 0..2 {
+        let end = |guest| ends(guest).map(|both| both[family]);
+        let (own, settled, other) = (end(&guest)?, end(&resident)?, end(&far)?);
+        let (called, served) = ((CALLED + 9, UNUSED), (SERVED + 9, UNUSED));
+        let inward = [
+            (&far, segment(other, settled, called)?),
+            (&far, segment(other, own, served)?),
+            (&far, segment(other, own, called)?),
+        ];
+        only_the_last_gets_a_probe(&inward, &guest, everyone).context("inward")?;
+        let outward = [
+            (&resident, segment(settled, other, served)?),
+            (&guest, segment((own.0, settled.1), other, served)?),
+            (&guest, segment(own, other, called)?),
+            (&guest, segment(own, other, served)?),
+        ];
+        only_the_last_gets_a_probe(&outward, &far, everyone).context("outward")?;
+    }
 
     // The first host's entries have missed what was sent since, which only this datapath minds.
     if driver == Driver::Native && !lab::on_kernel_datapath() {
@@ -171,32 +192,34 @@ fn servers_speak_first(connections: &mut [Connection]) -> Result<()> {
     })
 }
 
-fn forged_segments_reach_nobody(guest: &Guest, resident: &Guest, peer: &Guest) -> Result<()> {
-    const UNUSED: u16 = OTHER + 9;
-    echo(resident, peer)?;
-    for family in 0..2 {
-        let [own, settled, other] = [guest, resident, peer].map(|it| ends(it).map(|it| it[family]));
-        let (own, settled, other) = (own?, settled?, other?);
-        let [at_guest, at_resident, at_peer] = [guest, resident, peer].map(|it| it.nic().capture());
-        let (mut at_guest, mut at_resident, mut at_peer) = (at_guest?, at_resident?, at_peer?);
-        let eligible = (CALLED + 9, UNUSED);
-        wait_until("the guest to get a probe", || {
-            at_peer.send(&segment(other, settled, eligible)?)?;
-            at_peer.send(&segment(other, own, (OTHER + 8, UNUSED))?)?;
-            at_peer.send(&segment(other, own, eligible)?)?;
-            Ok(!segments(&mut at_guest, UNUSED)?.is_empty())
-        })?;
-        // The echo follows the reset with which the guest's kernel has answered.
-        echo(guest, peer)?;
-        for (ports, frame) in segments(&mut at_guest, UNUSED)? {
-            same("the ports of a probe", ports, eligible)?;
-            same("the forger's bytes in a probe", marks(&frame).count(), 0)?;
+/// Has each sender forge its segment. Nothing may come of that but the last one's bare probe.
+fn only_the_last_gets_a_probe(
+    forged: &[(&Guest, Frame)],
+    addressee: &Guest,
+    everyone: [&Guest; 3],
+) -> Result<()> {
+    let [guest, _, peer] = everyone;
+    let captures = everyone
+        .iter()
+        .map(|it| Ok((it.mac(), it.nic().capture()?)));
+    let mut captures = captures.collect::<Result<Vec<_>>>()?;
+    let mut arrivals = || -> Result<Vec<_>> {
+        let mut arrivals = Vec::new();
+        for (mac, capture) in &mut captures {
+            let frames = capture.frames()?.iter();
+            arrivals.extend(frames.filter_map(|it| Some((*mac, heading(it)?, marks(it).count()))));
         }
-        let settled = segments(&mut at_resident, UNUSED)?;
-        same("what a port that never migrated got", settled, [])?;
-        same("the answers", segments(&mut at_peer, UNUSED)?, [])?;
-    }
-    Ok(())
+        Ok(arrivals)
+    };
+    wait_until("a probe", || {
+        (forged.iter()).try_for_each(|(sender, frame)| sender.nic().send(frame))?;
+        Ok(!arrivals()?.is_empty())
+    })?;
+    // The echo follows the reset with which the addressee's kernel has answered.
+    echo(guest, peer)?;
+    let last = forged.last().and_then(|(_, frame)| heading(frame));
+    let probe = (addressee.mac(), last.context("nothing was forged")?, 0);
+    (arrivals()?.into_iter()).try_for_each(|it| same("the receiver, ends and marks", it, probe))
 }
 
 /// From the middle of a connection that neither end has.
@@ -213,16 +236,17 @@ fn segment(from: End, to: End, ports: (u16, u16)) -> Result<Frame> {
     Ok(Frame(frame))
 }
 
-/// Those that have arrived from or for `port`, with both their ports.
-fn segments(capture: &mut Capture, port: u16) -> Result<Vec<((u16, u16), Frame)>> {
-    let read = |frame: &Frame| match SlicedPacket::from_ethernet(&frame.0).ok()?.transport? {
-        TransportSlice::Tcp(tcp) => {
-            Some(((tcp.source_port(), tcp.destination_port()), frame.clone()))
-        }
-        _ => None,
+/// The source address and the ports of a segment from or for [`UNUSED`].
+fn heading(frame: &Frame) -> Option<(IpAddr, [u16; 2])> {
+    let packet = SlicedPacket::from_ethernet(&frame.0).ok()?;
+    let source = match packet.net? {
+        NetSlice::Ipv4(ip) => ip.header().source_addr().into(),
+        NetSlice::Ipv6(ip) => ip.header().source_addr().into(),
+        NetSlice::Arp(_) => return None,
     };
-    let all = capture.frames()?.iter().filter_map(read);
-    Ok(all
-        .filter(|((from, to), _)| port == *from || port == *to)
-        .collect())
+    let TransportSlice::Tcp(tcp) = packet.transport? else {
+        return None;
+    };
+    let ports = [tcp.source_port(), tcp.destination_port()];
+    ports.contains(&UNUSED).then_some((source, ports))
 }

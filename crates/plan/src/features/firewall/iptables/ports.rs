@@ -167,11 +167,11 @@ fn add_verdicts(
         }
         rules.push(reply(Target::Drop));
     }
-    rules.extend(probes.and_then(|it| it.before_openings(direction)));
+    rules.extend(probes.map(Probes::before_openings));
     for &group in policy.groups {
         rules.push(jump(groups::openings(group, direction)));
     }
-    rules.extend(probes.and_then(|it| it.after_openings(direction)));
+    rules.extend(probes.map(|it| it.after_openings(opposite)));
     rules.push(Rule::new([], Target::Drop));
 }
 

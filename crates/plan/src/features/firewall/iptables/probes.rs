@@ -7,8 +7,6 @@ use openflow::ip_proto::TCP;
 use super::{chain, chain_name, filter_chain, groups};
 use crate::features::prelude::*;
 
-/// What the port's egress rules would allow as a reply.
-const ARRIVING: char = 'q';
 /// Asks for the probe. It is one rule, so that the port has one limit.
 const ASK: char = 'p';
 
@@ -24,14 +22,22 @@ impl Probes {
         chain_name(&format!("{letter}{:.10}", self.0.to_string()))
     }
 
-    /// A rule would let out the reset with which a guest answers a forged segment's probe.
-    pub fn before_openings(self, direction: Direction) -> Option<Rule> {
-        (direction == Direction::Egress).then(|| tcp(CtMatch::StrayReset, Target::Drop))
+    /// Has the replies that the port's rules of this direction would allow.
+    fn replies(self, direction: Direction) -> ChainName {
+        self.name(match direction {
+            Direction::Egress => 'q',
+            Direction::Ingress => 'r',
+        })
     }
 
-    pub fn after_openings(self, direction: Direction) -> Option<Rule> {
-        let reconsider = Target::Jump(self.name(ARRIVING));
-        (direction == Direction::Ingress).then(|| tcp(CtMatch::Midstream, reconsider))
+    /// A rule would let through the reset that answers a forged segment's probe.
+    pub fn before_openings(self) -> Rule {
+        tcp(CtMatch::StrayReset, Target::Drop)
+    }
+
+    /// For segments that may answer what the rules of `opened` allow.
+    pub fn after_openings(self, opened: Direction) -> Rule {
+        tcp(CtMatch::Midstream, Target::Jump(self.replies(opened)))
     }
 
     /// The groups' own chains for replies cannot serve, since they accept.
@@ -41,11 +47,14 @@ impl Probes {
         let groups = policy.groups.iter().filter_map(|&id| view.group(id));
         let rules = groups.flat_map(|group| &group.rules);
         for spec in rules.filter_map(|rule| rule.allows.as_ref().ok()) {
-            if (spec.family, spec.direction) == (family, Direction::Egress)
+            if spec.family == family
                 && let Some(reply) = groups::tcp_reply(spec, view.config().firewall.ipset)
             {
                 let rule = Rule::new(reply, Target::Jump(self.name(ASK)));
-                pieces.push(Piece::Rule(filter_chain(family, self.name(ARRIVING)), rule));
+                pieces.push(Piece::Rule(
+                    filter_chain(family, self.replies(spec.direction)),
+                    rule,
+                ));
             }
         }
         pieces

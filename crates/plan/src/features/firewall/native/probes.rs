@@ -5,8 +5,9 @@ use std::num::NonZeroU32;
 use openflow::ip_proto::TCP;
 use openflow::{Meter, MeterId, MeterUnit, PacketIn};
 
+use super::switching::Stage;
 use super::verdicts::{ARRIVING, LEAVING, Leg, tracked, unsigned};
-use super::{fragment, new_connection, of_port, with_family};
+use super::{deliver, fragment, new_connection, of_port, with_family};
 use crate::FIRST_PROBE_METER;
 use crate::features::prelude::*;
 
@@ -30,11 +31,24 @@ pub struct ProbeRoute {
 impl ProbeRoute {
     /// `None` unless the packet calls for a probe.
     pub fn of(packet: &PacketIn<'_>) -> Option<Self> {
-        let port = OfPort(packet.fields.get_reg(PORT_REGISTER.number)?);
-        (packet.table == ARRIVING.table).then(|| Self {
-            from: OfPort::CONTROLLER,
-            actions: vec![Action::Output(port)],
-        })
+        let get = |register: Register| packet.fields.get_reg(register.number);
+        let port = get(PORT_REGISTER)?;
+        let actions = if packet.table == ARRIVING.table {
+            vec![Action::Output(OfPort(port))]
+        } else if packet.table == LEAVING.table {
+            // It is switched as if the port's rules had allowed it, and meets the addressee's.
+            let vlan = get(VLAN_REGISTER)?;
+            let label = [
+                VLAN_REGISTER.set(vlan),
+                PORT_REGISTER.set(port),
+                PROBE_REGISTER.set(1),
+            ];
+            label.into_iter().chain(Stage::Switched.enter()).collect()
+        } else {
+            return None;
+        };
+        let from = OfPort::CONTROLLER;
+        Some(Self { from, actions })
     }
 }
 
@@ -46,18 +60,24 @@ pub(super) fn plan_port(ofport: OfPort, plan: &mut OwnerPlan) {
             let tcp = fragment(with_family(of_port(ofport), family), false).ip_proto(TCP);
             tcp.masked(Field::TcpFlags, flag, SYN | RST | ACK)
         };
-        plan.br_int([
-            ARRIVING.reconsider(new_connection(with_only(ACK))),
-            // A peer on this host has the entry, from when the guest was on another.
-            ARRIVING.reconsider(unsigned(tracked(with_only(ACK), Leg::Reply))),
-            // The userspace datapath would take the answer to a forged segment's probe for an opening.
-            (LEAVING.table).drop(priority::STRAY_RESET, new_connection(with_only(RST))),
-        ]);
+        // A peer on this host has the entry, from when the guest was on another.
+        plan.br_int([ARRIVING.reconsider(unsigned(tracked(with_only(ACK), Leg::Reply)))]);
+        for side in [ARRIVING, LEAVING] {
+            plan.br_int([
+                side.reconsider(new_connection(with_only(ACK))),
+                // The userspace datapath would take the answer to a forged segment's probe for an opening.
+                (side.table).drop(priority::STRAY_RESET, new_connection(with_only(RST))),
+            ]);
+        }
     }
-    let ask = [
-        Action::Meter(meter),
-        Action::Controller(SNOOPING_CONTROLLER),
-    ];
-    let matches = ARRIVING.may_be_reply(of_port(ofport));
-    plan.br_int([ARRIVING.table.flow(priority::PROBE, matches, ask)]);
+    plan.br_int([ARRIVING, LEAVING].map(|side| {
+        let ask = [
+            Action::Meter(meter),
+            Action::Controller(SNOOPING_CONTROLLER),
+        ];
+        (side.table).flow(priority::PROBE, side.may_be_reply(of_port(ofport)), ask)
+    }));
+    // A local peer shares the zone, where an entry would make the guest the connection's opener.
+    let admitted = ARRIVING.allowed(Match::any().register(PROBE_REGISTER, 1), Leg::Opening);
+    plan.br_int([(ARRIVING.table).flow(priority::ACCEPT_PROBE, admitted, [deliver()])]);
 }

@@ -74,7 +74,7 @@ impl Side {
         }
     }
 
-    fn allowed(self, matches: Match, leg: Leg) -> Match {
+    pub fn allowed(self, matches: Match, leg: Leg) -> Match {
         matches.register(self.state, CONCLUDE | leg as u32 | ALLOWED)
     }
 

@@ -3,7 +3,7 @@
 mod place;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use model::{Port, PortId};
 use neutron::api::{Reply, Request};
@@ -12,9 +12,13 @@ use plan::{DownReason, Generation, LocalVlan, PortName, PortState, PortStatus};
 use self::place::{Place, log_change, log_up};
 use super::history::History;
 use crate::support::answer::Answer;
-use crate::support::context::StepContext;
+use crate::support::context::{StepContext, Timer};
 use crate::support::gate::Gate;
 use crate::support::job::{Batch, Blame, Job};
+
+/// When the DHCP agent's report and ours are handled at once, each can find the other still missing,
+/// and the port stays DOWN. So one that is DOWN after this long is reported once more.
+const SECOND_REPORT: Duration = Duration::from_secs(5);
 
 /// How the server shows a port.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -101,6 +105,10 @@ impl TrackedPort {
         }
     }
 
+    fn awaits_active(&self) -> bool {
+        self.may_report_up() && self.shown.bound_here && !self.shown.active
+    }
+
     fn is_closed(&self) -> bool {
         self.attachments
             .values()
@@ -130,6 +138,8 @@ pub(crate) struct PortStatuses {
     refreshed: Vec<LocalVlan>,
     /// The ports whose down reports wait.
     withheld: BTreeSet<PortId>,
+    /// When to look whether an up report took effect. Unset while the second one is under way.
+    second_reports: BTreeMap<PortId, Timer>,
 }
 
 impl PortStatuses {
@@ -142,6 +152,7 @@ impl PortStatuses {
             due: Job::new(Lane::ALL.len()),
             refreshed: Vec::new(),
             withheld: BTreeSet::new(),
+            second_reports: BTreeMap::new(),
         }
     }
 
@@ -377,6 +388,13 @@ impl PortStatuses {
     }
 
     pub fn step(&mut self, batch_size: usize, cx: &mut StepContext) {
+        self.second_reports.retain(|id, timer| {
+            let is_awaited = self.ports.get(id).is_some_and(TrackedPort::awaits_active);
+            if is_awaited && timer.fire(cx) {
+                self.due.add(*id);
+            }
+            is_awaited
+        });
         for lane in Lane::ALL {
             while self.due.in_flight().all(|(_, report)| report.lane != lane)
                 && let Some(batch) = self.due.take(cx, batch_size, |id| {
@@ -450,6 +468,10 @@ impl PortStatuses {
             });
             if was_down && up_on.is_some() {
                 self.due.add(id);
+            }
+            if !was_down && !failed && self.ports.get(&id).is_some_and(TrackedPort::awaits_active) {
+                let was_second = self.second_reports.remove(&id) == Some(Timer::default());
+                (self.second_reports).extend((!was_second).then(|| (id, cx.timer(SECOND_REPORT))));
             }
             if lane == Lane::Refresh
                 && !failed

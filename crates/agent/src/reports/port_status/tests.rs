@@ -90,6 +90,24 @@ fn a_port_is_up_only_once_its_flows_are_in() {
 }
 
 #[test]
+fn a_port_that_stays_down_is_reported_once_more() {
+    for (active, second) in [(false, "up"), (true, "nothing")] {
+        let mut bench = Bench::new();
+        bench.forward(5, 1);
+        assert_eq!([bench.next(1), bench.next(1)], ["up", "nothing"]);
+        if active {
+            let shown = bench.statuses.ports[&ID].shown;
+            (bench.statuses).server_shows(ID, Some(ServerPortState { active, ..shown }));
+        }
+        let later = [(); 3].map(|()| {
+            bench.cx.now += SECOND_REPORT;
+            bench.next(1)
+        });
+        assert_eq!(later, [second, "nothing", "nothing"]);
+    }
+}
+
+#[test]
 fn a_reboot_between_two_looks_is_reported_down_and_then_up() {
     let mut bench = Bench::new();
     bench.forward(5, 1);

@@ -106,7 +106,11 @@ impl Agent {
             tracing::warn!("The pause is over; repairs are on again");
         }
         // A tag on its way to OVSDB would be a VLAN that the new planner does not know to be taken.
-        let is_ready = |_: &mut _| !self.targets.ovsdb.is_busy() && self.switch.can_replay();
+        let is_ready = |_: &mut _| {
+            !self.targets.ovsdb.is_busy()
+                && self.switch.can_replay()
+                && !self.planner.is_sending_on()
+        };
         if let Some(options) = self.next_options.take_if(is_ready) {
             self.rebuild(options, cx);
         }

@@ -26,6 +26,8 @@ pub struct Migration {
     pub segment: SegmentId,
     /// Whether the target's binding is the active one.
     pub is_activated: bool,
+    /// Whether the target has stopped sending by the source.
+    pub is_direct: bool,
 }
 
 #[derive(Default)]
@@ -84,6 +86,13 @@ impl Planner {
     /// What [`crate::Fact::Endpoint`] has told.
     pub fn endpoints(&self) -> &BTreeMap<String, IpAddr> {
         self.facts.migrations.endpoints.untracked()
+    }
+
+    /// Whether a guest that has left may be sending by this host. A new planner would have no port
+    /// to find its VLAN by.
+    pub fn is_sending_on(&self) -> bool {
+        self.tunnelled_migrations()
+            .any(|(_, it)| it.end == MigrationEnd::Source && it.is_activated && !it.is_direct)
     }
 
     /// Whether a guest is migrating to this host on a tunnelled segment's VLAN.

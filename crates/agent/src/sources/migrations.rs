@@ -1,7 +1,7 @@
 //! Following the live migrations that this host takes part in, until every host has had time to
 //! hear where the guest is.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use model::{FdbEntry, Known, Port, PortId};
@@ -11,10 +11,11 @@ use plan::{DETOUR_SECONDS, Fact, Migration, MigrationEnd, Planner};
 use super::source::{Shared, Source};
 use crate::support::context::{StepContext, Timer};
 
-// These three count from when the server shows the guest's ports ACTIVE on the target.
+// These count from when the server shows the guest's ports ACTIVE on the target.
 /// A stock agent takes a moment to make its tunnel to the target.
-const TARGET_LINGERS: Duration = Duration::from_secs(3);
-const SOURCE_LINGERS: Duration = Duration::from_secs(DETOUR_SECONDS as u64 + 5);
+const TARGET_DETOURS: Duration = Duration::from_secs(3);
+const SOURCE_FLOODS: Duration = Duration::from_secs(4);
+const SOURCE_RELAYS: Duration = Duration::from_secs(DETOUR_SECONDS as u64 + 5);
 /// The source's down report comes within this time.
 const TARGET_LISTENS: Duration = Duration::from_secs(60);
 /// From the activation, or from when the guest's port was unplugged on the source.
@@ -26,8 +27,8 @@ struct Interface {
     other_host: String,
     /// Each is kept in the cache. `None` until its segment is known.
     ports: BTreeMap<PortId, Option<Migration>>,
-    /// When the planner is told that it is over, and when it is forgotten.
-    lingers: Timer,
+    /// When the target no longer sends by the source, and when the migration is forgotten.
+    detour: Timer,
     expires: Timer,
 }
 
@@ -50,36 +51,51 @@ fn announced<'a>(port: &'a Port, host: &str) -> Option<(MigrationEnd, &'a str)> 
     }
 }
 
+fn home(port: &Port) -> Option<&str> {
+    Some(&port.active_binding()?.host)
+}
+
 impl Interface {
+    /// A source's subports lose their patch pairs with the guest, and are still relayed to.
+    fn keep_ports(&mut self, id: PortId, is_activated: bool, shared: &mut Shared<'_>) {
+        let mut ports = BTreeSet::from_iter(shared.planner.trunked_with(id));
+        let is_wired = !ports.insert(id);
+        if is_wired && !is_activated {
+            for (port, _) in self.ports.extract_if(.., |port, _| !ports.contains(port)) {
+                shared.objects.release_port(port);
+            }
+        }
+        for port in ports {
+            self.ports.entry(port).or_insert_with(|| {
+                shared.objects.keep_port(port);
+                None
+            });
+        }
+    }
+
     /// Whether the server has the port on the target, or beyond. `None` if it has it nowhere.
     fn has_moved(&self, port: &Port, host: &str) -> Option<bool> {
-        let is_here = port.active_binding()?.host == host;
+        let is_here = home(port)? == host;
         Some(is_here == (self.end == MigrationEnd::Target))
     }
 
     /// Returns whether it is still to be followed.
     fn follow(&mut self, id: PortId, shared: &mut Shared<'_>, cx: &mut StepContext) -> bool {
         let host = shared.host;
-        for port in [id].into_iter().chain(shared.planner.subports(id)) {
-            self.ports.entry(port).or_insert_with(|| {
-                shared.objects.keep_port(port);
-                None
-            });
-        }
-        let cache = &shared.objects.cache;
-        let Some(parent) = cache.port(id) else {
+        let Some(parent) = shared.objects.cache.port(id) else {
             return false;
         };
         let has_moved = self.has_moved(parent, host);
         if has_moved == Some(false) && announced(parent, host).is_none() {
             return false;
         }
-        let is_activated = has_moved == Some(true);
+        let (is_activated, parents_home) =
+            (has_moved == Some(true), home(parent).map(String::from));
+        self.keep_ports(id, is_activated, shared);
         let mut is_up = is_activated;
         for (&id, migration) in &mut self.ports {
-            let port = cache.port(id);
-            let home = |port: &Port| port.active_binding().map(|it| it.host.clone());
-            is_up &= port.is_none_or(|it| it.active && home(it) == home(parent));
+            let port = shared.objects.cache.port(id);
+            is_up &= port.is_none_or(|it| it.active && home(it) == parents_home.as_deref());
             // A port has no segment while it is bound anew.
             let segment = port.and_then(|it| Some(it.segment(host)?.id));
             let segment = migration.as_ref().map(|it| it.segment).or(segment);
@@ -89,15 +105,16 @@ impl Interface {
                 mac: port.mac,
                 segment,
                 is_activated,
+                is_direct: self.detour.has_expired(cx),
             });
         }
         let is_source = self.end == MigrationEnd::Source;
-        if is_up && !self.lingers.is_set() {
-            let (lingers, expires) = match self.end {
-                MigrationEnd::Source => (SOURCE_LINGERS, SOURCE_LINGERS),
-                MigrationEnd::Target => (TARGET_LINGERS, TARGET_LISTENS),
+        if is_up && !self.detour.is_set() {
+            let (detour, expires) = match self.end {
+                MigrationEnd::Source => (SOURCE_FLOODS, SOURCE_RELAYS),
+                MigrationEnd::Target => (TARGET_DETOURS, TARGET_LISTENS),
             };
-            (self.lingers, self.expires) = (cx.timer(lingers), cx.timer(expires));
+            (self.detour, self.expires) = (cx.timer(detour), cx.timer(expires));
         } else if is_activated || (is_source && !shared.statuses.is_plugged(id)) {
             self.expires.expire_by(cx.now + LONGEST_WAIT, cx);
         } else {
@@ -127,7 +144,7 @@ impl Source for Migrations {
             end,
             other_host: other_host.to_owned(),
             ports: old.map(|it| it.ports).unwrap_or_default(),
-            lingers: Timer::default(),
+            detour: Timer::default(),
             expires: Timer::default(),
         };
         self.interfaces.insert(id, interface);
@@ -157,7 +174,8 @@ impl Source for Migrations {
         for (_, interface) in Vec::from_iter(self.interfaces.extract_if(.., is_over)) {
             interface.release(shared);
         }
-        let going_on = (self.interfaces.values()).filter(|it| !it.lingers.has_expired(cx));
+        let going_on = (self.interfaces.values())
+            .filter(|it| it.end == MigrationEnd::Source || !it.detour.has_expired(cx));
         let ports = going_on.flat_map(|it| &it.ports);
         let now = BTreeMap::from_iter(ports.filter_map(|(&id, it)| Some((id, it.as_ref()?))));
         let ids = self.told.keys().chain(now.keys());

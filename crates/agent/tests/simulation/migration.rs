@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::converged;
 use crate::models::cloud::{HERE, Host, Migration, Port, SegmentType};
 use crate::models::switch::Vlans;
-use crate::probe::{Content, Exit, Origin, Probe, Prober};
+use crate::probe::{ANNOUNCEMENT, Content, Exit, Origin, Probe, Prober};
 use crate::watch::Watch;
 use crate::world::{Driver, Service, Setup, World};
 
@@ -71,6 +71,129 @@ fn the_target_reports_a_port_up_before_it_has_a_tap_and_keeps_it_closed() {
     let (_, tap) = world.switch.port(&world.name_of(1).unwrap()).unwrap();
     assert!(matches!(tap.vlans, Vlans::Access(_)));
     assert!(!world.record.reported.contains(&(1, false)));
+}
+
+const VXLAN: SegmentType = SegmentType::Vxlan(1);
+
+/// Where it comes out. The switch keeps what it learns.
+fn send(world: &mut World, origin: Origin, content: Content) -> Vec<Exit> {
+    let (Origin::Guest(sender) | Origin::Remote(sender)) = origin else {
+        unreachable!("{origin:?} has no port")
+    };
+    let prober = Prober::new(world, &world.switch);
+    let (exits, journey) = prober.send(Probe {
+        origin,
+        source: prober.port(sender).address.into(),
+        content,
+    });
+    for (bridge, flow, cookie, timeout) in journey.learned {
+        let bridge = world.switch.bridges.get_mut(&bridge).unwrap();
+        bridge.flows.add(flow, cookie, timeout);
+    }
+    exits
+}
+
+fn connection_to(to: u64) -> Content {
+    Content::Tcp {
+        to,
+        service: 22,
+        is_reply: false,
+    }
+}
+
+fn without_filters(driver: Driver) -> World {
+    let mut world = World::with_one_guest(1, Setup::new(driver, true));
+    for number in [0, 1] {
+        world.server.edit_port(number, |port| {
+            (port.port_security, port.groups) = (false, [].into())
+        });
+    }
+    world
+}
+
+#[test]
+fn the_targets_own_guests_send_to_the_source_until_the_guests_first_frame() {
+    for driver in [Driver::Native, Driver::Hybrid] {
+        let mut world = without_filters(driver);
+        migrate(&mut world, 1, Some(Migration::To(HERE)));
+        world.plug(1, true);
+        world.run(A_WHILE);
+        let exits = |world: &mut World| send(world, Origin::Guest(0), connection_to(1));
+        assert_eq!(exits(&mut world), [Exit::Tunnel(Host(2), VXLAN)]);
+        send(&mut world, Origin::Guest(1), ANNOUNCEMENT);
+        assert_eq!(exits(&mut world), [Exit::Guest(1)]);
+        // As when the switch counts the guest's last packets from the source.
+        send(&mut world, Origin::Remote(1), ANNOUNCEMENT);
+        assert_eq!(exits(&mut world), [Exit::Guest(1)]);
+    }
+}
+
+#[test]
+fn the_source_relays_after_its_last_port_has_gone_and_reports_it_down_only_then() {
+    source_relays(false);
+}
+
+#[test]
+fn a_reload_waits_while_the_guest_sends_by_its_source() {
+    source_relays(true);
+}
+
+fn source_relays(reloads: bool) {
+    let mut world = without_filters(Driver::Native);
+    world.server.set_endpoint(Host(3), true);
+    migrate(&mut world, 0, Some(Migration::To(Host(3))));
+    world.run(A_WHILE);
+    world.record.reported.clear();
+    let exits = |world: &mut World| send(world, Origin::Remote(1), connection_to(0));
+    assert_eq!(exits(&mut world), [Exit::Guest(0)]);
+    assert!(
+        send(&mut world, Origin::Remote(1), ANNOUNCEMENT).contains(&Exit::Tunnel(Host(3), VXLAN))
+    );
+
+    world.unplug(0);
+    world.server.edit_port(0, |port| {
+        (port.host, port.migration) = (Some(Host(3)), Some(Migration::From(HERE)))
+    });
+    world.run(A_WHILE / 20);
+    assert!(!reloads || world.reload(world.setup.clone()));
+    world.run(A_WHILE / 20);
+    let sent_on = send(&mut world, Origin::Remote(0), connection_to(1));
+    assert_eq!(sent_on, [Exit::Tunnel(Host(2), VXLAN)]);
+    assert_eq!(exits(&mut world), [Exit::Tunnel(Host(3), VXLAN)]);
+    assert_eq!(world.record.reported, []);
+
+    let floods = |world: &mut World| send(world, Origin::Remote(0), ANNOUNCEMENT);
+    assert_eq!(floods(&mut world), [Exit::Tunnel(Host(2), VXLAN)]);
+    world.server.edit_port(0, |port| port.active = true);
+    world.run(A_WHILE / 20);
+    assert_eq!(floods(&mut world), [], "the target floods by itself now");
+    assert_eq!(exits(&mut world).is_empty(), reloads);
+    world.run(A_WHILE / 5);
+    assert_eq!(exits(&mut world), []);
+    assert_eq!(world.record.reported, [(0, false)]);
+    assert_eq!(converged::tunnels(&world), Ok(()));
+}
+
+#[test]
+fn a_target_that_is_new_to_the_network_has_its_tunnels_before_the_tap() {
+    let mut world = world();
+    world.unplug(0);
+    world.server.set_endpoint(Host(3), true);
+    (world.server).create_port(Port::new(2, 0, [10, 0, 0, 3].into(), Host(3)));
+    world.server.edit_port(2, |port| port.active = true);
+    world.run(A_WHILE);
+    migrate(&mut world, 1, Some(Migration::To(HERE)));
+    world.plug(1, true);
+    world.set_device(1, false);
+    world.run(A_WHILE);
+    let prober = Prober::new(&world, &world.switch);
+    for number in [1, 2] {
+        assert!(prober.can_enter(Probe {
+            origin: Origin::Remote(number),
+            source: prober.port(number).address.into(),
+            content: ANNOUNCEMENT,
+        }));
+    }
 }
 
 #[test]

@@ -188,7 +188,7 @@ fn actions(rng: &mut Rng, table: u8, matches: &Match) -> Vec<Action> {
             7 if is_ip => ct(rng).into(),
             8 => Action::OutputFrom(Subfield::whole(Field::Reg(rng.u8(..16)))),
             _ if rng.bool() => Action::Clone(Box::new([
-                Action::set(Field::InPort, rng.u16(1..65_000).into()),
+                Action::copy(Field::Reg(rng.u8(..16)), Field::InPort),
                 Action::Resubmit(rng.u8(..254)),
             ])),
             _ => Action::CtClear,

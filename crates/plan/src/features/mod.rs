@@ -11,7 +11,6 @@ mod prelude;
 mod provider;
 mod qos;
 pub(crate) mod snooping;
-mod subport_rarp;
 mod trunks;
 pub(crate) mod tunnels;
 
@@ -36,7 +35,6 @@ const REGISTRY: &[Registration] = &[
     Registration::of::<snooping::Snooping>(),
     Registration::of::<dvr::Dvr>(),
     Registration::of::<trunks::Trunks>(),
-    Registration::of::<subport_rarp::SubportRarp>(),
     Registration::of::<ancillary::Ancillary>(),
     Registration::of::<qos::Qos>(),
     Registration::of::<fdb::Fdb>(),

@@ -180,8 +180,8 @@ fn a_port_that_may_be_a_bridge_or_live_elsewhere_is_found_by_learning() {
         (router("network:router_interface"), false),
         (router("network:ha_router_replicated_interface"), true),
         (port(2, 1, segment(1, vlan(100))), true),
-        (bound(binding("there", true, Some(HERE))), true),
-        (bound(binding(HERE, true, Some("there"))), true),
+        (bound(binding("there", true, Some(HERE))), false),
+        (bound(binding(HERE, true, Some("there"))), false),
     ] {
         let mut host = Host::new(Mode::HybridFirewall);
         plug(&mut host, vhost_user, 1, filtered(1, vlan(100)));

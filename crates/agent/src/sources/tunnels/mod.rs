@@ -2,15 +2,18 @@
 
 mod endpoints;
 mod fdb_sync;
+mod leaving_hosts;
 mod missing_fdb;
 mod previews;
 mod tunnel_sync;
 
+use model::FdbEntries;
 use neutron::{Notification, topics};
 use plan::{Config, Fact, Planner};
 
 use self::endpoints::Endpoints;
 use self::fdb_sync::FdbSync;
+use self::leaving_hosts::LeavingHosts;
 use self::missing_fdb::MissingFdbDetector;
 use self::previews::Previews;
 use self::tunnel_sync::TunnelSync;
@@ -25,6 +28,7 @@ pub(super) struct Tunnels {
     fdb_sync: FdbSync,
     missing: MissingFdbDetector,
     previews: Previews,
+    leaving: LeavingHosts,
 }
 
 impl Tunnels {
@@ -35,6 +39,7 @@ impl Tunnels {
             fdb_sync: FdbSync::default(),
             missing: MissingFdbDetector::default(),
             previews: Previews::new(),
+            leaving: LeavingHosts::default(),
         }
     }
 }
@@ -66,12 +71,21 @@ impl Source for Tunnels {
                     fdb.table_came(table.clone(), &mut self.endpoints, shared.planner, cx);
                 }
             }
-            Notification::FdbAdd(all) => all
-                .iter()
-                .for_each(|it| fdb.heard(it.network, Fact::FdbAdd(it.clone()), cx)),
-            Notification::FdbRemove(all) => all
-                .iter()
-                .for_each(|it| fdb.heard(it.network, Fact::FdbRemove(it.clone()), cx)),
+            Notification::FdbAdd(all) => {
+                for added in all {
+                    self.leaving.came_back(added);
+                    fdb.heard(added.network, Fact::FdbAdd(added.clone()), cx);
+                }
+            }
+            Notification::FdbRemove(all) => {
+                let is_here = |it: &&FdbEntries| {
+                    (shared.planner.fdb_vlan_of(it.network, &it.segment_type)).is_some()
+                };
+                for removal in all.iter().filter(is_here) {
+                    let at_once = self.leaving.delay(removal, cx);
+                    fdb.heard(removal.network, Fact::FdbRemove(at_once), cx);
+                }
+            }
             Notification::FdbUpdate(all) => all
                 .iter()
                 .for_each(|it| fdb.heard(it.network, Fact::FdbUpdate(it.clone()), cx)),
@@ -96,6 +110,9 @@ impl Source for Tunnels {
     }
 
     fn derive_facts(&mut self, shared: &mut Shared<'_>, cx: &mut StepContext) {
+        while let Some(removal) = self.leaving.take_due(cx) {
+            (self.fdb_sync).heard(removal.network, Fact::FdbRemove(removal), cx);
+        }
         let (needed, told) = (shared.planner.migration_hosts(), shared.planner.endpoints());
         if self.endpoints.seek(needed.iter().copied()) {
             self.tunnel_sync.register();

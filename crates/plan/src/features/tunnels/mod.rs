@@ -28,6 +28,7 @@ impl Feature for Tunnels {
 
     fn hold_scope(found: &FoundFlow<'_>) -> Option<HoldScope> {
         match found.table {
+            FLOOD if found.labelled_vlan().is_some() => found.labelled_vlan().map(HoldScope::Relay),
             UNICAST | ARP_RESPONDER | FLOOD => found.matched_vlan().map(HoldScope::Remote),
             table if TunnelType::ALL.map(tunnel::from).contains(&table) => relay::hold_scope(found),
             _ => None,

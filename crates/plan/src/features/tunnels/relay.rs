@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use model::{Peer, PortId, SegmentType};
+use model::{MacAddr, Peer, PortId, SegmentType};
 use openflow::{LearnSpec, Subfield};
 
 use super::ports::TunnelPorts;
@@ -18,6 +18,8 @@ use crate::pipeline::tunnel::{FLOOD, OUTBOUND, UNICAST};
 /// The longest that a target sends by its source, should its own agent have stopped. The source
 /// relays for longer than that.
 pub const DETOUR_SECONDS: u16 = 15;
+
+const ECHO_MAC: MacAddr = MacAddr::new(0x02, 0, 0xfe, 0x22, 0x01, 0xe0);
 
 /// A migrating port of a tunnelled network, with the tunnel to its other end.
 pub(super) struct Relay<'a> {
@@ -92,7 +94,7 @@ impl Relay<'_> {
     pub fn plan(&self, config: &Config, plan: &mut OwnerPlan) {
         let flows = match (self.is_source(), config.l2_population()) {
             (true, _) => self.source(config),
-            (false, true) => vec![self.target()],
+            (false, true) => self.target(config),
             (false, false) => Vec::new(),
         };
         plan.add(BridgeId::Tunnel, flows);
@@ -102,9 +104,9 @@ impl Relay<'_> {
         tunnel::from(self.peer.kind)
     }
 
-    fn sent_at_other_end(&self) -> Match {
-        let network = from_port(self.tunnel).tunnel_id(self.key.into());
-        network.eth_src(self.migration.mac)
+    /// The network's frames from the other end.
+    fn tunnelled(&self) -> Match {
+        from_port(self.tunnel).tunnel_id(self.key.into())
     }
 
     fn tag(&self) -> [Action; 2] {
@@ -125,41 +127,57 @@ impl Relay<'_> {
             LearnSpec::Output(in_port),
         ];
         let note = self.learn(self.inbound(), LEARNED_SECONDS, specs);
-        let sends_on = config.l2_population();
-        let flow = |priority, matches, first: Vec<Action>, onward: Table| {
-            let mut actions = [vec![note.clone()], first, self.tag().into()].concat();
+        let flow = |priority, matches, first: &[Action], onward: Option<Table>| {
+            let mut actions = [std::slice::from_ref(&note), first, &self.tag()].concat();
             actions.push(after_inbound(config).resubmit());
-            if sends_on {
-                actions.extend([VLAN_REGISTER.set(self.vlan.tag().into()), onward.jump()]);
+            if let Some(table) = onward {
+                actions.extend([VLAN_REGISTER.set(self.vlan.tag().into()), table.jump()]);
             }
             self.inbound().flow(priority, matches, actions)
         };
-        // The echo tells the target that this host sends the guest's frames on.
-        let echo = sends_on.then_some(Action::Output(OfPort::IN_PORT));
-        let announce = [wake_switch()].into_iter().chain(echo).collect();
-        let sent = || self.sent_at_other_end();
+        let unicast = config.l2_population().then_some(UNICAST);
+        // Once the target floods to all hosts itself, they would get each frame twice.
+        let flood = unicast.and((!self.migration.is_direct).then_some(FLOOD));
+        // The echo tells the target that this host sends the guest's frames on. From the guest's
+        // MAC, it would teach a stock target that the guest is elsewhere.
+        let echo = flood.and(Some(Action::Clone(Box::new([
+            Action::copy(Field::EthSrc, Field::EthDst),
+            Action::set_mac(Field::EthSrc, ECHO_MAC),
+            Action::Output(OfPort::IN_PORT),
+        ]))));
+        let announce = Vec::from_iter([wake_switch()].into_iter().chain(echo));
+        let sent = || self.tunnelled().eth_src(self.migration.mac);
         let multicast = sent().eth_dst_masked(GROUP_BIT, GROUP_BIT);
         vec![
-            flow(priority::RELAY_RARP, rarp(sent()), announce, FLOOD),
-            flow(priority::RELAY_MULTICAST, multicast, vec![], FLOOD),
-            flow(priority::RELAY_UNICAST, sent(), vec![], UNICAST),
+            flow(priority::RELAY_RARP, rarp(sent()), &announce, flood),
+            flow(priority::RELAY_MULTICAST, multicast, &[], flood),
+            flow(priority::RELAY_UNICAST, sent(), &[], unicast),
         ]
     }
 
     /// From the source's echo on, what the guest sends goes there. The stock agent gives none.
-    fn target(&self) -> Flow {
-        let [vlan_id, source] = [
-            Subfield::bits(Field::VlanTci, 0, 12),
-            Subfield::whole(Field::EthSrc),
-        ];
+    fn target(&self, config: &Config) -> Vec<Flow> {
+        let vlan_id = Subfield::bits(Field::VlanTci, 0, 12);
+        let [source, addressee] = [Field::EthSrc, Field::EthDst].map(Subfield::whole);
         let matches = [
             LearnSpec::matching(vlan_id, vlan_id),
-            LearnSpec::matching(source, source),
+            LearnSpec::matching(source, addressee),
         ];
         let specs = matches.into_iter().chain(way_back()).collect();
         let detour = [self.learn(OUTBOUND, DETOUR_SECONDS, specs), wake_switch()];
-        let (echo, actions) = (rarp(self.sent_at_other_end()), self.tag().into_iter());
-        (self.inbound()).flow(priority::RELAY_RARP, echo, actions.chain(detour))
+        let flow = |priority, matches, actions: &[Action]| {
+            (self.inbound()).flow(priority, matches, [&self.tag(), actions].concat())
+        };
+        let mac = self.migration.mac;
+        let echo = rarp(self.tunnelled().eth_src(ECHO_MAC).eth_dst(mac));
+        let (own, next) = (self.tunnelled().eth_src(mac), after_inbound(config));
+        // Another migration's source would flood the guest's own frames back to it.
+        let reflected = Match::any().tunnel_id(self.key.into()).eth_src(mac);
+        vec![
+            flow(priority::RELAY_RARP, echo, &detour),
+            flow(priority::RELAY_MULTICAST, own, &[next.jump()]),
+            flow(priority::RELAY_UNICAST, reflected, &[]),
+        ]
     }
 
     /// Has the other hosts' floods reach `targets`, to which they do not flood yet.

@@ -7,7 +7,10 @@ use model::{
     Remote, RuleSpec, Segment, SegmentType, Service, SetId, TunnelType,
 };
 use openflow::OfPort;
-use plan::{BridgeId, DeviceRules, Fact, OfportState, Owner, PortRole, SwitchPort, Tagging};
+use plan::{
+    BridgeId, DeviceRules, Fact, Migration, MigrationEnd, OfportState, Owner, PortRole, SwitchPort,
+    Tagging,
+};
 use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
@@ -124,6 +127,34 @@ fn vif_fact() -> impl Strategy<Value = Fact> {
         port
     });
     (0..PORTS, disturbed(vif)).prop_map(|(name, port)| Fact::SwitchPort(tap(name), port))
+}
+
+fn migration_fact() -> impl Strategy<Value = Fact> {
+    let hosts = || select(&["there", "third"][..]).prop_map(String::from);
+    let ends = select(&[MigrationEnd::Source, MigrationEnd::Target][..]);
+    let parts = option::of((ends, hosts(), any_segment(), 0..3));
+    let migration = (0..PORTS, parts).prop_map(|(number, parts)| {
+        let migration = parts.map(|(end, other_host, (network, segment), step)| Migration {
+            end,
+            other_host,
+            segment: segment.id,
+            mac: port(number, network, segment).mac,
+            is_activated: step > 0,
+            is_direct: step > 1,
+        });
+        Fact::Migration(port_id(number), migration)
+    });
+    let endpoint = (hosts(), option::of(host_address()));
+    prop_oneof![
+        migration,
+        endpoint.prop_map(|(host, address)| Fact::Endpoint(host, address))
+    ]
+}
+
+fn sent_tag_fact() -> impl Strategy<Value = Fact> {
+    let access = (1..=TAGS).prop_map(|tag| Tagging::Access(local(tag)));
+    let tagging = option::of(prop_oneof![Just(Tagging::Dead), access]);
+    (0..PORTS, tagging).prop_map(|(name, tagging)| Fact::TagSent(tap(name), tagging))
 }
 
 fn tunnel_type() -> impl Strategy<Value = TunnelType> {
@@ -299,6 +330,7 @@ pub fn fact() -> impl Strategy<Value = Fact> {
         4 => super::trunks::fact(),
         1 => rejection(),
         2 => prop_oneof![routing_fact(), qos_fact()],
-
+        3 => migration_fact(),
+        1 => sent_tag_fact(),
     ]
 }

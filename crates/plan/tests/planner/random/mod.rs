@@ -198,6 +198,7 @@ impl History {
             }
         }
         facts.extend(trunks::all_gone());
+        facts.extend((0..facts::PORTS).map(|it| Fact::Migration(port_id(it), None)));
         for kind in TunnelType::ALL {
             facts.push(Fact::Mesh(kind, Vec::new()));
         }

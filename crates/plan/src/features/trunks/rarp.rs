@@ -1,8 +1,7 @@
 //! QEMU announces a migrated guest by its parent port's MAC alone. The target repeats that for the
 //! subports, or their traffic would follow only when the guest next spoke on each.
 
-use model::{Port, Trunk};
-
+use super::Trunks;
 use crate::features::prelude::*;
 use crate::pipeline::integration::ENTRY;
 use crate::pipeline::migration::{Flag, rarp};
@@ -11,35 +10,32 @@ use crate::trunk;
 /// The switch allows a frame 4,096 resubmits, of which each copy takes up to 25.
 const MOST_SUBPORTS: usize = 128;
 
-#[derive(Default)]
-pub(super) struct SubportRarp;
-
-impl Feature for SubportRarp {
-    fn is_on(config: &Config) -> bool {
-        config.trunks
-    }
-
+impl Trunks {
     /// Each copy enters as if the subport had sent it, and so passes its checks.
-    fn plan_port(&self, view: &View<'_>, port: &PluggedPort<'_>, plan: &mut OwnerPlan) {
+    pub(super) fn repeat_rarp(
+        &self,
+        view: &View<'_>,
+        port: &PluggedPort<'_>,
+        plan: &mut OwnerPlan,
+    ) {
         let Some(AdmittedPort { bound, ofport, .. }) = port.open() else {
             return;
         };
-        if trunk::outer_of(port.name).is_none()
-            || (view.migration_of(bound)).is_none_or(|it| it.end != MigrationEnd::Target)
-        {
+        if (view.migration_of(bound)).is_none_or(|it| it.end != MigrationEnd::Target) {
             return;
         }
-        let Some(trunk) = view.get::<Trunk>(bound.port.id).value() else {
+        let Some(bridge) = self.bridge_of(view, port.name, port.vif, true) else {
             return;
         };
-        let copies = trunk.subports.iter().filter_map(|subport| {
-            let inner =
-                view.switch_port(&trunk::inner_of(&trunk::outer_name(subport.port, false))?)?;
-            let is_its_own = inner.vif()?.id == Some(subport.port);
-            let mac = view.get::<Port>(subport.port).value()?.mac;
-            is_its_own.then_some(Action::Clone(Box::new([
-                Action::set(Field::InPort, inner.ofport.valid()?.0.into()),
-                Action::set_mac(Field::EthSrc, mac),
+        let subports = (bridge.ends.iter()).filter(|(_, end)| end.port != Some(bound.port.id));
+        let copies = subports.filter_map(|(outer, end)| {
+            let inner = view.switch_port(&trunk::inner_of(outer)?)?;
+            // OpenFlow allows no `set_field` for the port that a frame came by.
+            Some(Action::Clone(Box::new([
+                PORT_REGISTER.set(inner.ofport.valid()?.0),
+                Action::copy(PORT_REGISTER.field(), Field::InPort),
+                PORT_REGISTER.set(0),
+                Action::set_mac(Field::EthSrc, end.mac?),
                 ENTRY.resubmit(),
             ])))
         });

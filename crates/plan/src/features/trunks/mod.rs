@@ -8,6 +8,8 @@
 //! The trunk makes both ends of a pair, and removes only the outer one. The inner end is a port like
 //! any other, with its own VLAN, filters and status, and it goes once the outer end is gone.
 
+mod rarp;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use model::{Known, Port, PortId, Subport, Trunk};
@@ -49,12 +51,24 @@ impl Feature for Trunks {
         is_lost.then_some(DownReason::LeftTrunk)
     }
 
+    /// Only its parent tells whether an earlier agent's subport is migrating.
+    fn gate(&self, view: &View<'_>, port: &BoundPort<'_>) -> Gate {
+        if port.last_opened.is_none()
+            && port.switch.inherited_vlan().is_some()
+            && let Some(bridge) = self.bridge_of(view, port.name, port.vif, false)
+            && let Some(guest) = &bridge.guest
+            && *view.get::<Port>(guest.id) == Known::Unknown
+        {
+            return Gate::Wait(Awaited::Port);
+        }
+        Gate::Open
+    }
+
     /// Nova waits for a parent to go down and up when its guest's interface is replaced, though the
     /// patch pair stays.
     fn plan_port(&self, view: &View<'_>, port: &PluggedPort<'_>, plan: &mut OwnerPlan) {
-        if let Some(outer) = outer_end_of(port.name, port.vif, true)
-            && let Some((name, _)) = self.outer_end(view, &outer)
-            && let Some(bridge) = view.read(&self.bridges, name)
+        self.repeat_rarp(view, port, plan);
+        if let Some(bridge) = self.bridge_of(view, port.name, port.vif, true)
             && let Some(status) = &mut plan.status
         {
             status.incarnation.guest = bridge.guest.as_ref().map(|guest| guest.incarnation);
@@ -109,11 +123,12 @@ impl Feature for Trunks {
 }
 
 impl Planner {
-    /// The subports of the trunk whose parent is `parent`, if that is plugged here.
-    pub fn subports(&self, parent: PortId) -> impl Iterator<Item = PortId> {
-        let trunk = self.facts.resources.get::<Trunk>(parent).value();
-        let subports = trunk.into_iter().flat_map(|it| &it.subports);
-        subports.map(|it| it.port)
+    /// The ports that have a patch pair on the trunk bridge of `parent`, which is one of them.
+    pub fn trunked_with(&self, parent: PortId) -> impl Iterator<Item = PortId> {
+        let trunks = self.feature::<Trunks>();
+        let found = trunks.and_then(|it| it.bridge_with(&trunk::outer_name(parent, true)));
+        let ends = found.into_iter().flat_map(|(_, it)| it.ends.values());
+        ends.filter_map(|end| end.port)
     }
 
     /// The guest's interface, for a trunk's port on the integration bridge.
@@ -152,6 +167,18 @@ impl Trunks {
         let mut from_end = self.ends.range((end.clone(), "".into())..);
         let (_, bridge) = from_end.next().filter(|(found, _)| found == end)?;
         self.bridges.untracked().get_key_value(bridge)
+    }
+
+    /// The trunk bridge that an inner end leads to.
+    fn bridge_of(
+        &self,
+        view: &View<'_>,
+        inner: &str,
+        vif: &Vif,
+        is_parent: bool,
+    ) -> Option<&Bridge> {
+        let (name, _) = self.outer_end(view, &outer_end_of(inner, vif, is_parent)?)?;
+        view.read(&self.bridges, name)
     }
 
     /// A patch port on a trunk bridge, with the name of that bridge.

@@ -44,6 +44,14 @@ impl MovableGuest {
         Ok(Self(guest))
     }
 
+    /// Plugs it on the host that its port is bound to, and waits until the port is active.
+    pub fn boot(&self, neutron: &Neutron, host: &Hypervisor) -> Result<()> {
+        self.add_tap(host, self.port())?;
+        self.resume_on(host)?;
+        host.add_ovs_port(self.port())?;
+        neutron.wait_for_status(self.port(), "ACTIVE")
+    }
+
     /// Makes its devices on `host`, as `port` is bound there. The guest does not use them yet.
     pub fn add_tap(&self, host: &Hypervisor, port: &Port) -> Result<()> {
         let wire = wire(host);
@@ -90,10 +98,11 @@ impl MovableGuest {
 /// The userspace datapath drops its first packet for a host while it asks for that host's MAC,
 /// where the kernel's queues it. This has it know them all.
 pub fn resolve_underlay(hosts: &[&Hypervisor]) -> Result<()> {
-    for from in hosts {
-        for to in hosts.iter().filter(|to| to.name() != from.name()) {
-            let address = to.local_ip().to_string();
-            from.run(&["arping", "-fq", "-w30", "-I", "br-underlay", &address])?;
+    for to in hosts.iter().filter(|_| !crate::on_kernel_datapath()) {
+        let address = to.local_ip().to_string();
+        let mac = to.run(&["cat", "/sys/class/net/br-underlay/address"])?;
+        for from in hosts {
+            (from.switch()).appctl(&["tnl/neigh/set", "br-underlay", &address, &mac])?;
         }
     }
     Ok(())

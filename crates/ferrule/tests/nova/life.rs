@@ -138,6 +138,8 @@ fn live_migrate(
         let (lost, sent, duplicates) = (loss.lost, loss.sent, loss.duplicates);
         println!("{what}: {lost} of {sent} pings lost, {duplicates} duplicated");
         ensure!(lost <= most_lost(agents), "{what} lost {lost} pings");
+        let is_brief = duplicates <= most_lost(agents);
+        ensure!(is_brief, "{what} duplicated {duplicates} pings");
     }
     links
         .iter()

@@ -37,13 +37,6 @@ impl Neutron {
         self.delete(&format!("ports/{}/bindings/{host}", port.id))
     }
 
-    /// An update that Nova makes only if the port is not bound as it should be by then, and so in
-    /// no recording. The server binds the port anew if that changes its profile.
-    pub fn finish_migration(&self, port: &Port, host: &str) -> Result<()> {
-        let fields = json!({"binding:host_id": host, "binding:profile": {}});
-        self.update_port(port, fields).map(drop)
-    }
-
     /// Gives up a migration whose target was announced.
     pub fn cancel_migration(&self, port: &Port) -> Result<()> {
         self.update_port(port, json!({"binding:profile": {}}))

@@ -65,6 +65,10 @@ pub fn connections_survive_and_nothing_else_passes(cloud: &Cloud, driver: Driver
     echo(&guest, &far)?;
     servers_speak_first(&mut connections).context("after the migration")?;
 
+    wait_until(
+        "a hybrid target to leave the network to NORMAL again",
+        || Ok(driver == Driver::Native || !target.flows("br-int")?.contains("priority=130,")),
+    )?;
     // Only the switch's database can tell the next agent where the port came from.
     let writes = Writes::from_now(&target)?;
     target.kill_agent();
@@ -118,7 +122,6 @@ fn migrate(neutron: &Neutron, guest: &Guest, from: &Hypervisor, to: &Hypervisor)
     })?;
     neutron.activate_binding(port, to.name())?;
     neutron.delete_binding(port, from.name())?;
-    neutron.finish_migration(port, to.name())?;
     neutron.wait_for_status(port, "ACTIVE")
 }
 

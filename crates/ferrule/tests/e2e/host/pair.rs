@@ -1,8 +1,9 @@
 //! Two hosts that share a VLAN and a VXLAN network, for tests that disturb the first.
 
 use anyhow::{Context, Result};
-use lab::{Agent, Cloud, Guest, HostBuilder, Hypervisor, Network, NetworkType, Stream, wait_until};
+use lab::{Agent, Cloud, Guest, HostBuilder, Hypervisor, Network, NetworkType, Stream};
 
+use crate::reliability::wait_for_entry;
 use crate::support::{connected, live_tag, same};
 
 pub struct Link {
@@ -33,8 +34,8 @@ impl Pair {
             vlan,
             vxlan,
         };
-        wait_for_entry(&pair.host, &pair.vxlan.far)?;
-        wait_for_entry(&pair.far_host, &pair.vxlan.near)?;
+        wait_for_entry(&pair.host, pair.vxlan.far.port())?;
+        wait_for_entry(&pair.far_host, pair.vxlan.near.port())?;
         pair.connected()?;
         Ok(pair)
     }
@@ -65,14 +66,4 @@ impl Pair {
         }
         same("the tags", self.tags()?, tags)
     }
-}
-
-/// Waits for a host's l2population entry for a guest on another.
-pub fn wait_for_entry(host: &Hypervisor, guest: &Guest) -> Result<()> {
-    let address = format!("dl_dst={}", guest.mac()).to_lowercase();
-    wait_until("the l2population entry", || {
-        let flows = host.flows("br-tun")?;
-        let mut entries = flows.lines().filter(|flow| flow.contains("priority=2,"));
-        Ok(entries.any(|flow| flow.contains(&address)))
-    })
 }

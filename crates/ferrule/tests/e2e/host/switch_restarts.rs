@@ -3,7 +3,8 @@
 use anyhow::{Context, Result, ensure};
 use lab::{Agent, Cloud, Test, json};
 
-use super::pair::{Pair, wait_for_entry};
+use super::pair::Pair;
+use crate::reliability::wait_for_entry;
 use crate::support::Writes;
 use crate::support::{
     DEAD_VLAN, Log, MANAGED, all_flows, connected, same, wait_for_flows, wait_for_tag,
@@ -45,7 +46,7 @@ fn everything_returns_after_a_restart_of_the_switch(cloud: &Cloud) -> Result<()>
     same("the status", neutron.status(late.port())?, "DOWN")?;
     switch.start_ovsdb()?;
     neutron.wait_for_status(late.port(), "ACTIVE")?;
-    wait_for_entry(host, &far)?;
+    wait_for_entry(host, far.port())?;
     connected(&late, &pair.vlan.far)?;
     pair.connected()?;
     same("the tags", pair.tags()?, tags)?;

@@ -87,7 +87,11 @@ fn there_and_back(
         host(Agent::Stock, "openvswitch"),
     ])?;
     resolve_underlay(&[&native, &hybrid, &third, &stock])?;
-    let mut scene = Scene::new(cloud, kind, &native, &[&native, &third, &stock])?;
+    // The userspace datapath would judge a returning guest's segments by its old entries' windows.
+    native.switch().appctl(&["dpctl/ct-disable-tcp-seq-chk"])?;
+    // A table that a stock agent gets once the target is bound can name the wrong end, so its peer
+    // comes first.
+    let mut scene = Scene::new(cloud, kind, &native, &[&stock, &native, &third])?;
     (scene.migrate(&native, &hybrid)).context("to a host that is new to the network")?;
     (scene.migrate(&hybrid, &native)).context("from a host that leaves the network")?;
     scene.add_peer(&hybrid)?;
@@ -159,10 +163,7 @@ impl<'a> Scene<'a> {
         let network = neutron.network(kind)?;
         let port = home.create_port_with(&network, fields.clone())?;
         let guest = MovableGuest::new(neutron, &port)?;
-        guest.add_tap(home, &port)?;
-        guest.resume_on(home)?;
-        home.add_ovs_port(&port)?;
-        neutron.wait_for_status(&port, "ACTIVE")?;
+        guest.boot(neutron, home)?;
         let mut scene = Self {
             cloud,
             network,

@@ -14,6 +14,8 @@ mod support;
 mod takeover;
 mod traffic;
 
+pub use self::scene::wait_for_entry;
+
 pub fn tests() -> Vec<lab::Test> {
     [
         takeover::tests(),

@@ -1,6 +1,7 @@
 //! Distributed, centralised and HA routers, run by the stock L3 agent.
 
 mod central;
+mod migration;
 mod paths;
 mod restarts;
 mod scene;
@@ -43,6 +44,7 @@ fn routers_of_every_kind_serve_guests_through_restarts_and_takeovers(cloud: &Clo
         paths::a_dhcp_port_serves_leases_and_is_routed_to,
         paths::guests_go_out_by_snat_or_floating_ip,
         paths::hosts_macs_come_and_go,
+        migration::routed_traffic_follows_a_migrating_guest,
         central::a_centralised_router_routes,
         central::an_ha_router_routes,
         restarts::a_restart_writes_nothing_and_never_lets_a_routers_mac_out,

@@ -2,10 +2,16 @@
 
 mod ancillary;
 mod life;
+mod migration;
 mod restarts;
 pub mod scene;
 
 pub fn tests() -> Vec<lab::Test> {
-    let topics = [life::tests(), restarts::tests(), ancillary::tests()];
+    let topics = [
+        life::tests(),
+        migration::tests(),
+        restarts::tests(),
+        ancillary::tests(),
+    ];
     topics.into_iter().flatten().collect()
 }

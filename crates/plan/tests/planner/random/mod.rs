@@ -97,7 +97,9 @@ impl History {
                 Owner::Peer(_) => Some("tunnel"),
                 Owner::RemoteMac(..) => Some("station"),
                 Owner::ArpEntry(..) => Some("neighbour"),
-                Owner::Network(_) if !plan.holds.is_empty() => Some("inherited table"),
+                &Owner::Network(vlan) if plan.holds.contains(&HoldScope::Remote(vlan)) => {
+                    Some("inherited table")
+                }
                 _ => None,
             });
         }
@@ -140,6 +142,9 @@ impl History {
             let recorded = vif.record.as_ref().map(|it| Tagging::Access(it.vlan));
             vif.inherited && recorded == Some(port.tagging) && port.ofport.valid().is_some()
         });
+        // It is not held, since its uplink may not replace its MAC.
+        let is_refused_router = self.rejected.contains(owner)
+            && (plan.holds.iter()).any(|it| matches!(it, HoldScope::Routers(_)));
         match (&plan.status.as_ref().unwrap().state, &rows[..]) {
             (PortState::Forwarding(vlan), [Row::Access { record, .. }]) => {
                 assert_eq!((record.vlan, port.tagging), (*vlan, Tagging::Access(*vlan)));
@@ -171,7 +176,7 @@ impl History {
                     | Awaited::QosPolicy,
                 ),
                 [Row::Dead],
-            ) if !was_left_forwarding || self.bridges_unfiltered => "unknown",
+            ) if !was_left_forwarding || self.bridges_unfiltered || is_refused_router => "unknown",
             (PortState::Awaiting(Awaited::Filters), []) if was_left_forwarding => "held",
             (
                 PortState::Closed(_)

@@ -361,7 +361,9 @@ impl Hypervisor {
     fn dump_switch(&self) -> Result<()> {
         // A switch that a test has stopped must not hold up the end of the test.
         let script = "ovs-vsctl -t 2 show; for bridge in $(ovs-vsctl -t 2 list-br); do
-            echo $bridge; ovs-ofctl -t 2 -O OpenFlow10,OpenFlow13 dump-flows $bridge; done 2>&1; :";
+            echo $bridge; ovs-ofctl -t 2 -O OpenFlow10,OpenFlow13 dump-flows $bridge;
+            ovs-appctl -T 2 fdb/show $bridge; done 2>&1;
+            ovs-appctl -T 2 dpctl/dump-flows --names 2>&1; :";
         let dump = self.run(&["sh", "-c", script])?;
         Ok(fs::write(self.logs.join("switch.txt"), dump)?)
     }

@@ -47,7 +47,6 @@ const KERNEL: &[&str] = &[
     "native::restarts::a_conntrack_zone_is_flushed",
     "native::snooping::",
     "native::switching::",
-    "reliability::migration::a_migration_outlasts",
     "qos::rates::policing_and_queues",
     "qos::kernel_rates::",
 ];

@@ -1,5 +1,7 @@
 //! The recorded steps of one action. `recordings/openvswitch.txt` explains the format.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
 
 const NATIVE: &str = include_str!("../../recordings/openvswitch.txt");
@@ -40,7 +42,13 @@ impl Recording {
     }
 
     pub fn compare(&self, found: &[&str]) -> Result<()> {
-        let mut steps = found.iter().copied().filter(|it| !it.starts_with(EVENT));
+        // Nova activates a binding from two threads, of which the second can be too early to see it done.
+        let mut activations = BTreeSet::new();
+        let is_step = |it: &&str| {
+            !it.starts_with(EVENT)
+                && (!it.ends_with("/activate") || activations.insert(it.to_string()))
+        };
+        let mut steps = found.iter().copied().filter(is_step);
         for stage in &self.stages {
             let mut next = Vec::from_iter(steps.by_ref().take(stage.len()));
             let mut stage = stage.clone();

@@ -2,6 +2,7 @@
 
 mod counts;
 mod device_owner;
+mod drop_reason;
 mod fdb;
 mod ids;
 mod known;
@@ -18,6 +19,7 @@ mod tunnel;
 
 pub use counts::Counts;
 pub use device_owner::DeviceOwner;
+pub use drop_reason::DropReason;
 pub use fdb::{AddressChange, FdbEntries, FdbEntry};
 pub use ids::{
     AddressGroupId, GroupId, NetworkId, PortId, QosPolicyId, RuleId, SegmentId, SubnetId, TrunkId,

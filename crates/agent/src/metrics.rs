@@ -3,12 +3,15 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use model::DropReason;
 use prometheus::core::Collector;
 use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
     Registry, TextEncoder,
 };
+use strum::VariantArray;
 
+use crate::health::Health;
 use crate::report::Status;
 
 const SECONDS: [f64; 14] = [
@@ -95,9 +98,8 @@ pub fn repaired() {
     EVENTS.repairs.inc();
 }
 
-/// All metrics, in Prometheus's text format.
-pub fn render(status: &Status) -> prometheus::Result<String> {
-    let now = Registry::new();
+/// All metrics, with those that `now` has, in Prometheus's text format.
+pub fn render(status: &Status, now: Registry) -> prometheus::Result<String> {
     let gauge = |name, help, value: usize| add(&now, IntGauge::new(name, help)).set(value as i64);
     gauge(
         "ferrule_ready",
@@ -115,10 +117,7 @@ pub fn render(status: &Status) -> prometheus::Result<String> {
         status.networks,
     );
     gauge("ferrule_tunnels", "Tunnel ports.", status.tunnels);
-    let gauges = |name, help, label| {
-        let gauges = add(&now, IntGaugeVec::new(Opts::new(name, help), &[label]));
-        move |label: &str, value: usize| gauges.with_label_values(&[label]).set(value as i64)
-    };
+    let gauges = |name, help, label| labelled_gauge(&now, name, help, label);
     gauges("ferrule_build_info", "The agent's version.", "version")(&status.version, 1);
     let ports = gauges("ferrule_ports", "Neutron ports on the switch.", "state");
     ports("up", status.ports.up);
@@ -134,5 +133,45 @@ pub fn render(status: &Status) -> prometheus::Result<String> {
         links(&link.name, link.up.into());
         link.flows.inspect(|&count| flows(&link.name, count));
     }
+    gauges("ferrule_firewall_info", "The firewall driver.", "driver")(&status.firewall, 1);
+    add_health(&now, &status.health);
     TextEncoder::new().encode_to_string(&[now.gather(), EVENTS.registry.gather()].concat())
+}
+
+/// Returns what sets it for one value of the label.
+fn labelled_gauge(registry: &Registry, name: &str, help: &str, label: &str) -> impl Fn(&str, usize) + use<> {
+    let gauges = add(registry, IntGaugeVec::new(Opts::new(name, help), &[label]));
+    move |label, value| gauges.with_label_values(&[label]).set(value as i64)
+}
+
+fn add_health(now: &Registry, health: &Health) {
+    let gauges = |name, help, label| labelled_gauge(now, name, help, label);
+    let up = gauges("ferrule_uplink_up", "Whether an uplink has a link.", "uplink");
+    let networks = gauges("ferrule_uplink_networks", "The networks that use it.", "uplink");
+    let mtu = gauges("ferrule_uplink_mtu_bytes", "Its MTU.", "uplink");
+    let needed = gauges("ferrule_uplink_needed_mtu_bytes", "What its largest network needs.", "uplink");
+    for uplink in &health.uplinks {
+        up(&uplink.name, uplink.up.into());
+        networks(&uplink.name, uplink.networks);
+        uplink.mtu.inspect(|&it| mtu(&uplink.name, it as usize));
+        uplink.needed_mtu.inspect(|&it| needed(&uplink.name, it as usize));
+    }
+    let silent = IntGauge::new("ferrule_silent_tunnels", "Tunnels that are sent to, and from which nothing comes.");
+    add(now, silent).set(health.silent_tunnels.len() as i64);
+    let entries = gauges("ferrule_conntrack_entries", "Tracked connections.", "table");
+    let limit = gauges("ferrule_conntrack_limit", "The most that the table holds.", "table");
+    for table in &health.conntrack {
+        entries(&table.table.to_string(), table.entries as usize);
+        limit(&table.table.to_string(), table.limit as usize);
+    }
+    let closed = gauges("ferrule_closed_ports", "Ports that are down.", "reason");
+    (health.closed_ports.iter()).for_each(|(reason, &count)| closed(reason, count));
+    let foreign = gauges("ferrule_foreign_flows", "Flows that someone else added.", "bridge");
+    (health.foreign_flows.iter()).for_each(|(bridge, &count)| foreign(bridge, count));
+    let drops = Opts::new("ferrule_dropped_packets_total", "Packets that ports' filters dropped.");
+    let drops = add(now, IntCounterVec::new(drops, &["reason"]));
+    for reason in DropReason::VARIANTS {
+        let count = health.drops.get(reason).copied().unwrap_or_default();
+        drops.with_label_values(&[reason.to_string()]).inc_by(count);
+    }
 }

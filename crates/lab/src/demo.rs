@@ -1,22 +1,28 @@
 //! The demo: two hypervisors, two networks, and guests that reach only their own.
 
 use std::fs;
-use std::path::Path;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use crate::cloud::Cloud;
+use crate::fabric::{MTU, UNDERLAY};
 use crate::frame::{Frame, Mac};
 use crate::guest::Guest;
+use crate::host_builder::start_all;
 use crate::hypervisor::{Agent, Hypervisor};
 use crate::isolation::RunningLab;
 use crate::neutron::{ENDPOINT, Network, NetworkType, text};
 use crate::nova::{Compute, Nova};
+use crate::wait::wait_until;
 
 /// Holds a file for each guest and host, with the words that enter it from the controller.
 const DOORS: &str = "/run/lab/doors";
+
+const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Beside them, if the demo has Nova.
 const HAS_NOVA: &str = "nova";
@@ -36,7 +42,8 @@ impl Demo {
         let step = |text: &str| println!("[{:5.1} s] {text}", start.elapsed().as_secs_f32());
         let cloud = Cloud::start(name, ferrule)?;
         step("The stock Neutron server is up");
-        let hosts = cloud.hosts([agent; 2])?;
+        let host = || (cloud.host(agent)).set("securitygroup", "firewall_driver", "openvswitch");
+        let hosts = start_all([host(), host()])?;
         for host in &hosts {
             step(&format!(
                 "Hypervisor {} is alive, with the {agent:?} agent",
@@ -87,6 +94,12 @@ impl Demo {
             true => show_nova(&cloud, &hosts, &networks, &guests[2].1, step)?,
             false => Vec::new(),
         };
+        if agent == Agent::Ferrule {
+            for host in &hosts {
+                install_command(host, &cloud.controller.ferrule)?;
+            }
+            break_and_diagnose(&hosts, [&guests[2], &guests[3]], step)?;
+        }
         Ok(Self {
             guests,
             computes,
@@ -105,8 +118,9 @@ impl Demo {
         for host in &self.hosts {
             let run_dir = host.switch().run_dir().display();
             let words = format!(
-                "{} env OVS_RUNDIR={run_dir}",
-                enter(host.machine.namespace.pid())
+                "{} env OVS_RUNDIR={run_dir} PATH={}:{SYSTEM_PATH}",
+                enter(host.machine.namespace.pid()),
+                commands_of(host).display(),
             );
             fs::write(format!("{DOORS}/host-{}", host.name()), words)?;
         }
@@ -147,6 +161,53 @@ impl Demo {
         let words = fs::read_to_string(doors.join(format!("{kind}-{name}")))?;
         Ok(words.split(' ').map(str::to_owned).collect())
     }
+}
+
+/// Beside the logs, since nothing under /run may be run.
+fn commands_of(host: &Hypervisor) -> PathBuf {
+    host.logs().join("bin")
+}
+
+/// Gives the host a `ferrule` that knows its configuration.
+fn install_command(host: &Hypervisor, ferrule: &Path) -> Result<()> {
+    let (folder, config) = (commands_of(host), host.config_file());
+    let (ferrule, config) = (ferrule.display(), config.display());
+    let script = format!(
+        r#"#!/bin/sh
+case ${{1:--}} in -* | help) exec '{ferrule}' "$@" ;; esac
+command=$1
+shift
+exec '{ferrule}' "$command" --config-file '{config}' "$@"
+"#
+    );
+    fs::create_dir_all(&folder)?;
+    fs::write(folder.join("ferrule"), script)?;
+    Ok(fs::set_permissions(folder.join("ferrule"), fs::Permissions::from_mode(0o755))?)
+}
+
+/// Makes the far host's underlay too small for the network, which no ping would show.
+fn break_and_diagnose(
+    [near, far]: &[Hypervisor; 2],
+    [(from, guest), (to, peer)]: [&(String, Guest); 2],
+    step: impl Fn(&str),
+) -> Result<()> {
+    let set_mtu = |mtu: u16| {
+        far.run(&["ip", "link", "set", UNDERLAY, "mtu", &mtu.to_string()])?;
+        let follows = || far.run(&["cat", "/sys/class/net/br-underlay/mtu"]);
+        wait_until("the underlay's MTU", || Ok(follows()?.trim() == mtu.to_string()))
+    };
+    set_mtu(1400)?;
+    guest.ping(peer)?;
+    step(&format!("Broke something on {}: {from} still pings {to}, but large packets vanish", far.name()));
+    let mut diagnose = near.command(&commands_of(near).join("ferrule").to_string_lossy());
+    let output = diagnose.args(["diagnose", from, to, "tcp/22"]).output()?;
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    println!("\n{}# ferrule diagnose {from} {to} tcp/22\n{text}", near.name());
+    let cause = format!("on {} (underlay_mtu)", far.name());
+    ensure!(text.contains(&cause), "the diagnosis is wrong");
+    set_mtu(MTU)?;
+    step("Mended it");
+    Ok(())
 }
 
 /// Boots a guest on the last network, which `peer` is on, and migrates it.

@@ -21,7 +21,8 @@ const NOVA_HINTS: &str =
 const HINTS: &str = "  ./dev openstack network agent list
   ./dev openstack port list
   ./dev guest vxlan1 ping -c 3 10.0.0.22    (with no command: a shell)
-  ./dev host hv1 ovs-ofctl -O OpenFlow13 dump-flows br-tun
+  ./dev host hv1 ferrule status
+  ./dev host hv1 ferrule diagnose vxlan1 vxlan2 tcp/22
 Take it down with:
   ./dev down";
 

@@ -35,6 +35,10 @@ impl Nic {
         Self { namespace, name }
     }
 
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     pub fn send(&self, frame: &Frame) -> Result<()> {
         self.capture()?.send(frame)
     }

@@ -11,6 +11,7 @@ const GATEWAY: &str = "network:router_gateway";
 impl DeviceOwner {
     /// What the server gives a subport when it binds it.
     pub const SUBPORT: &str = "trunk:subport";
+    pub const DHCP: &str = "network:dhcp";
 
     pub fn as_str(&self) -> &str {
         &self.0

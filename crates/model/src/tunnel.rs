@@ -22,6 +22,16 @@ impl TunnelType {
     pub fn as_str(self) -> &'static str {
         self.into()
     }
+
+    /// What the tunnel adds to a guest's packet: its Ethernet header, and the outer ones from IP on.
+    pub fn overhead(self, local_ip: IpAddr) -> u32 {
+        let ip = if local_ip.is_ipv4() { 20 } else { 40 };
+        let tunnel = match self {
+            Self::Gre => 8,
+            Self::Vxlan | Self::Geneve => 16,
+        };
+        ip + tunnel + 14
+    }
 }
 
 /// Another host, as reached by one type of tunnel.

@@ -11,6 +11,8 @@ pub enum Action {
     OutputFrom(Subfield),
     /// Copies the whole packet to the connections that have taken this controller id, and no others.
     Controller(u16),
+    /// The same, at the meter's rate. Unlike [`Self::Meter`], that stops no other action.
+    MeteredController(u16, MeterId),
     /// Adds an 802.1Q tag.
     PushVlan,
     /// OVS refuses this unless the flow matches a tag or has pushed one.

@@ -47,6 +47,13 @@ pub struct InstalledFlow {
     pub hard_timeout: u16,
 }
 
+/// The same, with the number of packets that it has matched.
+#[derive(Clone, Debug)]
+pub struct CountedFlow {
+    pub installed: InstalledFlow,
+    pub packets: u64,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FlowMod {
     /// Adds a permanent flow, in place of any with the same key.

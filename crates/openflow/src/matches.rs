@@ -266,6 +266,11 @@ impl Match {
         self.entries().filter_map(Entry::known)
     }
 
+    /// Whether it also matches on a field that is not modelled here.
+    pub fn has_unknown_field(&self) -> bool {
+        self.entries().any(|it| it.position() == Position::Unknown)
+    }
+
     /// False once a value did not fit its field.
     pub fn is_valid(&self) -> bool {
         self.entries().all(|e| e.code() != FieldCode::INVALID)

@@ -236,6 +236,9 @@ impl Display for Action {
             } => write!(f, "conjunction({id},{clause}/{clauses})"),
             Self::Ct(ct) => write!(f, "ct({ct})"),
             Self::Controller(id) => write!(f, "controller(id={id})"),
+            Self::MeteredController(id, meter) => {
+                write!(f, "controller(id={id},meter_id={meter})")
+            }
             Self::CtClear => f.write_str("ct_clear"),
             Self::Clone(actions) => write!(f, "clone({})", joined(actions)),
             Self::SetQueue(queue) => write!(f, "set_queue:{queue}"),

@@ -35,7 +35,7 @@ pub use features::snooping::is_snooped;
 pub use features::tunnels::DETOUR_SECONDS;
 pub use host::HostItem;
 pub use migration::{Migration, MigrationEnd};
-pub use names::{PHYSICAL_PREFIX, far_end, is_tunnel_name, near_end};
+pub use names::{PHYSICAL_PREFIX, far_end, is_tunnel_name, link_ends, near_end};
 pub use owner::Owner;
 pub use owner_plan::{BridgeRow, OwnerPlan, Row};
 pub use pipeline::hold::HoldScope;

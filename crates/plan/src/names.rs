@@ -70,6 +70,11 @@ pub fn near_end(config: &Config, bridge: BridgeId) -> Option<PortName> {
     Some(patch_pair(config, bridge)?.near)
 }
 
+/// Both ends of that link, the integration bridge's first.
+pub fn link_ends(config: &Config, bridge: BridgeId) -> Option<[PortName; 2]> {
+    patch_pair(config, bridge).map(|PatchPair { near, far }| [near, far])
+}
+
 /// The name of the other end, if this could be the near end of a link to a physical bridge.
 pub fn far_end(near: &str) -> Option<String> {
     Some(format!(

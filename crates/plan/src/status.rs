@@ -78,7 +78,10 @@ pub enum Awaited {
 }
 
 /// Why a port passes nothing.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+///
+/// The variants' names are an interface, as the labels of a metric.
+#[derive(Clone, Debug, PartialEq, thiserror::Error, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum DownReason {
     #[error("the switch has not given it an ofport yet")]
     OfportPending,

@@ -12,9 +12,11 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use prometheus::Registry;
+use prometheus::process_collector::ProcessCollector;
 use tokio::net::{TcpListener, TcpStream};
 
-use super::handle::AdminHandle;
+use super::inspection::Inspector;
 use super::listener;
 use crate::state_dir::StateDir;
 use agent::metrics;
@@ -26,7 +28,7 @@ const LONGEST_REQUEST: usize = 16 << 10;
 const TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Guests' networks do not depend on metrics, so the agent runs on while it waits for the port.
-pub(super) async fn listen(address: SocketAddr, dir: Option<Arc<StateDir>>, handle: AdminHandle) {
+pub(super) async fn listen(address: SocketAddr, dir: Option<Arc<StateDir>>, inspector: Inspector) {
     let socket = bind_patiently(address).await;
     tracing::info!("Serving metrics on {address}");
     let _record = dir.map(|dir| {
@@ -37,7 +39,7 @@ pub(super) async fn listen(address: SocketAddr, dir: Option<Arc<StateDir>>, hand
             );
         })
     });
-    let attend = |(stream, _)| serve(stream, handle.clone());
+    let attend = |(stream, _)| serve(stream, inspector.clone());
     listener::serve("the metrics address", || socket.accept(), attend).await;
 }
 
@@ -101,11 +103,11 @@ pub(crate) fn check(address: SocketAddr, state_path: &Path) -> Result<String, St
     Err(format!("cannot listen on {}", explain(address, &error)))
 }
 
-async fn serve(stream: TcpStream, handle: AdminHandle) -> hyper::Result<()> {
+async fn serve(stream: TcpStream, inspector: Inspector) -> hyper::Result<()> {
     let service = service_fn(|request| {
-        let handle = handle.clone();
+        let inspector = inspector.clone();
         async move {
-            let (code, body) = page(request.method(), request.uri().path(), &handle)
+            let (code, body) = page(request.method(), request.uri().path(), &inspector)
                 .await
                 .unwrap_or_else(|error| (StatusCode::INTERNAL_SERVER_ERROR, error + "\n"));
             let response = Response::builder().status(code);
@@ -120,7 +122,7 @@ async fn serve(stream: TcpStream, handle: AdminHandle) -> hyper::Result<()> {
 async fn page(
     method: &Method,
     path: &str,
-    handle: &AdminHandle,
+    inspector: &Inspector,
 ) -> Result<(StatusCode, String), String> {
     if ![Method::GET, Method::HEAD].contains(method) {
         return Ok((StatusCode::METHOD_NOT_ALLOWED, "use GET\n".into()));
@@ -131,13 +133,15 @@ async fn page(
             "see /metrics, /healthz and /readyz\n".into(),
         ));
     }
+    if path == "/metrics" {
+        let (status, registry) = (inspector.status().await?, Registry::new());
+        let process = registry.register(Box::new(ProcessCollector::for_self()));
+        let page = process.and_then(|()| metrics::render(&status, registry));
+        return Ok((StatusCode::OK, page.map_err(|error| error.to_string())?));
+    }
     // That the agent's own task answers is what shows it alive.
-    let status = handle.status().await?;
+    let status = inspector.handle.status().await?;
     Ok(match path {
-        "/metrics" => (
-            StatusCode::OK,
-            metrics::render(&status).map_err(|error| error.to_string())?,
-        ),
         "/readyz" if !status.ready => (StatusCode::SERVICE_UNAVAILABLE, status.summary() + "\n"),
         _ => (StatusCode::OK, "ok\n".into()),
     })

@@ -4,15 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use openflow::{CommitError, FlowEvent, FlowMod, MeterMod, PacketIn, Switch, Timeouts};
-use plan::ProbeRoute;
-use plan::pipeline::SNOOPING_CONTROLLER;
+use openflow::{CommitError, FlowEvent, FlowMod, MeterMod, Switch, Timeouts};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 use super::input::{Input, Inputs};
-use super::probes::Probes;
-use super::snooping::Inbox;
+use super::packets::{Packets, Watches};
 use crate::error::Error;
 use crate::settings::Settings;
 use agent::{BridgeEvent, BridgeIdentity, ConnectionId, Event};
@@ -20,8 +17,12 @@ use agent::{BridgeEvent, BridgeIdentity, ConnectionId, Event};
 const MOST_CONNECTIONS: usize = 256;
 const ACCEPT_RETRY: Duration = Duration::from_secs(1);
 
+/// The connections, for tasks that question a bridge themselves.
+pub(super) type Switches = watch::Receiver<BTreeMap<ConnectionId, Switch>>;
+
 pub(super) struct Connections {
-    switches: BTreeMap<ConnectionId, Switch>,
+    switches: watch::Sender<BTreeMap<ConnectionId, Switch>>,
+    pub watches: Watches,
     inputs: Inputs,
 }
 
@@ -35,11 +36,18 @@ impl Connections {
         let probe = Some(settings.agent.plan.inactivity_probe).filter(|probe| !probe.is_zero());
         let request = settings.of_request_timeout;
         let timeouts = Timeouts { request, probe };
-        tokio::spawn(accept(listener, timeouts, inputs.clone()));
+        let watches = Watches::default();
+        let packets = Packets::new(inputs.clone(), watches.clone());
+        tokio::spawn(accept(listener, timeouts, inputs.clone(), packets));
         Ok(Self {
-            switches: BTreeMap::new(),
+            switches: watch::Sender::default(),
+            watches,
             inputs,
         })
+    }
+
+    pub fn switches(&self) -> Switches {
+        self.switches.subscribe()
     }
 
     pub fn connected(&mut self, id: ConnectionId, switch: Switch) -> Event {
@@ -47,14 +55,16 @@ impl Connections {
             datapath_id: switch.datapath_id(),
             local_port: switch.local_port_name().map(str::to_owned),
         };
-        self.switches.insert(id, switch);
+        self.switches.send_modify(|it| drop(it.insert(id, switch)));
         Event::Bridge(id, BridgeEvent::Connected(identity))
     }
 
     pub fn disconnect(&mut self, id: ConnectionId) {
-        if let Some(switch) = self.switches.remove(&id) {
-            switch.close();
-        }
+        self.switches.send_modify(|switches| {
+            if let Some(switch) = switches.remove(&id) {
+                switch.close();
+            }
+        });
     }
 
     pub fn dump(&self, id: ConnectionId) {
@@ -98,10 +108,10 @@ impl Connections {
     where
         F: Future<Output = Result<BridgeEvent, openflow::Error>> + Send + 'static,
     {
-        let Some(switch) = self.switches.get(&id) else {
+        let Some(switch) = self.switches.borrow().get(&id).cloned() else {
             return;
         };
-        let (request, inputs) = (request(switch.clone()), self.inputs.clone());
+        let (request, inputs) = (request(switch), self.inputs.clone());
         tokio::spawn(async move {
             let event = request.await.unwrap_or_else(|error| BridgeEvent::Closed {
                 reason: error.to_string(),
@@ -112,8 +122,7 @@ impl Connections {
     }
 }
 
-async fn accept(listener: TcpListener, timeouts: Timeouts, inputs: Inputs) {
-    let inbox = Inbox::open(inputs.clone());
+async fn accept(listener: TcpListener, timeouts: Timeouts, inputs: Inputs, packets: Packets) {
     let room = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     for id in (0..).map(ConnectionId) {
         let Ok(place) = room.clone().acquire_owned().await else {
@@ -121,7 +130,7 @@ async fn accept(listener: TcpListener, timeouts: Timeouts, inputs: Inputs) {
         };
         match listener.accept().await {
             Ok((stream, _)) => {
-                let attending = attend(id, stream, timeouts, inputs.clone(), inbox.clone());
+                let attending = attend(id, stream, timeouts, inputs.clone(), packets.clone());
                 tokio::spawn(async move { (attending.await, place) });
             }
             Err(error) => {
@@ -137,19 +146,14 @@ async fn attend(
     stream: TcpStream,
     timeouts: Timeouts,
     inputs: Inputs,
-    inbox: Inbox,
+    packets: Packets,
 ) {
     let switch = match Switch::handshake(stream, timeouts).await {
         Ok(switch) => switch,
         Err(error) => return tracing::warn!("Refused an OpenFlow connection: {error}"),
     };
-    let probes = Probes::start(switch.clone());
-    let sort = move |packet: PacketIn<'_>| match ProbeRoute::of(&packet) {
-        Some(route) => probes.send_for(packet.frame, route),
-        None => inbox.add(&packet),
-    };
     // Nothing comes until flows send it, which a reload can bring about.
-    if let Err(error) = switch.handle_packets(SNOOPING_CONTROLLER, sort).await {
+    if let Err(error) = packets.attend(&switch).await {
         // The probes' task would keep it open.
         switch.close();
         return tracing::warn!("Cannot ask a bridge for the packets that flows copy: {error}");

@@ -5,6 +5,7 @@ pub mod call;
 pub mod child;
 pub mod host_mac;
 mod l2population;
+pub mod lookup;
 pub mod notification;
 pub mod object;
 pub mod placement;

@@ -4,7 +4,7 @@ use tokio::sync::oneshot;
 
 use super::session::{Command, Exchange, Session};
 use super::watch;
-use crate::FlowMod;
+use crate::{CountedFlow, FlowMod};
 use crate::wire::flow::put_change;
 
 /// Takes `input` for all that a switch sends, with requests 1 to 9 under way, and then prints
@@ -33,7 +33,7 @@ pub fn fuzz(input: &[u8]) -> bool {
         assert!(!refusal.to_string().is_empty());
     }
     replies.meters.finish();
-    for installed in replies.flows {
+    for CountedFlow { installed, .. } in replies.flows {
         assert!(!installed.to_string().contains(char::is_control));
         let (flow, cookie) = (installed.flow, installed.cookie);
         let delete = FlowMod::DeleteStrict(flow.key.clone());

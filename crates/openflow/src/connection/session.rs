@@ -5,9 +5,9 @@ use tokio::sync::oneshot;
 use super::watch::Feed;
 use crate::wire::flow::read_dump;
 use crate::wire::message::{self, Frame, Message, Xid, kind};
-use crate::wire::meter;
+use crate::wire::{meter, port};
 use crate::wire::refusal::Refusal;
-use crate::{Error, InstalledFlow, PacketIn};
+use crate::{CountedFlow, Error, PacketIn, PortCounters};
 
 const MAX_DUMPED_FLOWS: usize = 2_000_000;
 /// Four times what a datapath has room for.
@@ -36,7 +36,8 @@ pub struct Replies {
     pub first_refusal: Option<(Xid, Refusal)>,
     pub datapath_id: Option<u64>,
     pub local_port_name: Option<String>,
-    pub flows: Vec<InstalledFlow>,
+    pub flows: Vec<CountedFlow>,
+    pub ports: Vec<PortCounters>,
     pub dump_finished: bool,
     pub committed: bool,
     dump_bytes: usize,
@@ -190,6 +191,11 @@ impl Replies {
                 .ok_or(Error::Protocol("a dumped meter is cut short"))?,
             Message::MeterStatistics(entries) => (self.meters.read_statistics(entries))
                 .ok_or(Error::Protocol("a meter's statistics are cut short"))?,
+            Message::PortStatistics(entries) => {
+                self.count_dumped(entries)?;
+                port::read_statistics(entries, &mut self.ports)
+                    .ok_or(Error::Protocol("a port's statistics are cut short"))?;
+            }
             Message::Committed => self.committed = true,
             _ => {}
         }

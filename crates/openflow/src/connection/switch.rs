@@ -9,11 +9,11 @@ use tokio::sync::{Mutex, oneshot};
 use super::driver::{self, DriverHandle};
 use super::session::{Command, Exchange, Replies};
 use super::watch::{self, FlowWatch};
-use crate::wire::flow::{dump_request, monitor_request, put_change};
+use crate::wire::flow::{dump_request, monitor_request, put_change, put_temporary};
 use crate::wire::message::{self, BundleStep, Xid, kind, multipart};
-use crate::wire::meter;
+use crate::wire::{meter, port};
 use crate::{
-    Action, CommitError, Error, FlowMod, InstalledFlow, InstalledMeter, MeterMod, OfPort, PacketIn,
+    Action, CommitError, CountedFlow, Error, Flow, PortCounters, FlowMod, InstalledFlow, InstalledMeter, MeterMod, OfPort, PacketIn,
 };
 
 /// A bundle is encoded in pieces of about this size, so it is never in memory whole.
@@ -83,11 +83,44 @@ impl Switch {
 
     /// Every flow on the bridge, in no particular order.
     pub async fn dump_flows(&self) -> Result<Vec<InstalledFlow>, Error> {
-        let replies = self.0.ask("a flow dump", dump_request).await?;
+        let flows = self.count_flows(None).await?;
+        Ok(flows.into_iter().map(|it| it.installed).collect())
+    }
+
+    /// The flows of one table or of all, with their counters.
+    pub async fn count_flows(&self, table: Option<u8>) -> Result<Vec<CountedFlow>, Error> {
+        let request = |xid| dump_request(xid, table);
+        let replies = self.0.ask("a flow dump", request).await?;
         if !replies.dump_finished {
             return Err(self.0.fail(Error::Protocol("a flow dump ended early")));
         }
         Ok(replies.flows)
+    }
+
+    pub async fn count_ports(&self) -> Result<Vec<PortCounters>, Error> {
+        let replies = self.0.ask("port statistics", port::statistics_request);
+        Ok(replies.await?.ports)
+    }
+
+    /// Adds flows one by one, which the switch removes after `seconds`, and returns after a barrier.
+    pub async fn add_temporary_flows(
+        &self,
+        flows: &[Flow],
+        cookie: u64,
+        seconds: u16,
+    ) -> Result<(), Error> {
+        let (request, mut unsendable) = ("a temporary flow", None);
+        let messages = |xid| {
+            let mut out = Vec::new();
+            let put = |flow| put_temporary(&mut out, xid, flow, cookie, seconds);
+            unsendable = flows.iter().try_for_each(put).err();
+            unsendable.map_or(out, |_| Vec::new())
+        };
+        self.0.ask(request, messages).await?;
+        unsendable.map_or(Ok(()), |error| {
+            let reason = error.to_string();
+            Err(Error::Refused { request, reason })
+        })
     }
 
     /// Reports every later change to the flows that is not made over this connection.

@@ -99,6 +99,16 @@ fn nicira(subtype: u16, mut body: Reader, place: Place) -> Option<Action> {
             let (max_len, id, reason) = (body.u16()?, body.u16()?, body.u8()?);
             (max_len == WHOLE_PACKET && reason == REASON_ACTION).then_some(Action::Controller(id))
         }
+        nicira_action::CONTROLLER2 => {
+            body.skip(6)?;
+            let mut property = |wanted| {
+                let (kind, value) = body.padded_block()?;
+                (kind == wanted).then_some(Reader(value))
+            };
+            let id = property(super::controller_property::ID)?.u16()?;
+            let meter = MeterId(property(super::controller_property::METER)?.u32()?);
+            (body.is_empty()).then_some(Action::MeteredController(id, meter))
+        }
         nicira_action::CONJUNCTION => Some(Action::Conjunction {
             clause: body.u8()?.wrapping_add(1),
             clauses: body.u8()?,

@@ -77,6 +77,18 @@ pub(super) fn put_action(out: &mut Vec<u8>, action: &Action) -> Result {
             out.put_u16(id);
             out.push(REASON_ACTION);
         }
+        Action::MeteredController(id, meter) => {
+            begin_nicira(out, nicira_action::CONTROLLER2);
+            for (kind, value) in [
+                (super::controller_property::ID, &id.to_be_bytes()[..]),
+                (super::controller_property::METER, &meter.0.to_be_bytes()),
+            ] {
+                out.pad_from(start);
+                let property = out.begin(kind);
+                out.extend_from_slice(value);
+                out.end(property)?;
+            }
+        }
         Action::PushVlan => {
             out.begin(action_type::PUSH_VLAN);
             out.put_u16(ETH_TYPE_VLAN);

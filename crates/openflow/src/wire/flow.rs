@@ -6,7 +6,7 @@ use super::decode_match::read_match;
 use super::encode_actions::{put_instructions, real_table};
 use super::message::{self, Xid};
 use super::{EncodeError, MATCH_TYPE_OXM, NO_TABLE, Reader, Writer, decode_actions};
-use crate::{Action, Field, Flow, FlowKey, FlowMod, InstalledFlow, Match};
+use crate::{Action, CountedFlow, Field, Flow, FlowKey, FlowMod, InstalledFlow, Match};
 
 /// No buffered packet, any output port, any group.
 const ANY: u32 = u32::MAX;
@@ -38,6 +38,7 @@ struct Request<'a> {
     priority: u16,
     cookie: u64,
     cookie_mask: u64,
+    hard_timeout: u16,
     matches: &'a Match,
     /// Spell "untagged" as a TCI of zero under a full mask.
     whole_tci: bool,
@@ -81,12 +82,31 @@ pub fn put_change(
             priority: 0,
             cookie: cookie.unwrap_or(0),
             cookie_mask: cookie.map_or(0, |_| u64::MAX),
+            hard_timeout: 0,
             matches,
             whole_tci: false,
             actions: &[],
         }
         .put(out, xid, bundle),
     }
+}
+
+/// Appends the message that adds a flow for `seconds`, outside any bundle.
+pub fn put_temporary(
+    out: &mut Vec<u8>,
+    xid: Xid,
+    flow: &Flow,
+    cookie: u64,
+    seconds: u16,
+) -> Result<(), EncodeError> {
+    let add = Request {
+        command: Command::Add,
+        cookie,
+        hard_timeout: seconds,
+        actions: &flow.actions,
+        ..Request::delete_strict(&flow.key)?
+    };
+    add.put_alone(out, xid)
 }
 
 impl<'a> Request<'a> {
@@ -97,6 +117,7 @@ impl<'a> Request<'a> {
             priority: key.priority,
             cookie: 0,
             cookie_mask: 0,
+            hard_timeout: 0,
             matches: &key.matches,
             whole_tci: false,
             actions: &[],
@@ -123,18 +144,23 @@ impl<'a> Request<'a> {
 
     fn put(self, out: &mut Vec<u8>, xid: Xid, bundle: u32) -> Result<(), EncodeError> {
         let outer = message::begin_bundled(out, xid, bundle);
-        let inner = message::begin(out, message::kind::FLOW_MOD, xid);
+        self.put_alone(out, xid)?;
+        out.end(outer)
+    }
+
+    fn put_alone(self, out: &mut Vec<u8>, xid: Xid) -> Result<(), EncodeError> {
+        let start = message::begin(out, message::kind::FLOW_MOD, xid);
         out.put_u64(self.cookie);
         out.put_u64(self.cookie_mask);
         out.extend([self.table, self.command as u8]);
-        out.put_bytes(0, 4); // No idle or hard timeout.
+        out.put_u16(0); // No idle timeout.
+        out.put_u16(self.hard_timeout);
         out.put_u16(self.priority);
         [ANY; 3].into_iter().for_each(|word| out.put_u32(word));
         out.put_bytes(0, 4); // No flags or importance.
         self.put_match(out)?;
         put_instructions(out, self.actions)?;
-        out.end(inner)?;
-        out.end(outer)
+        out.end(start)
     }
 
     fn put_match(self, out: &mut Vec<u8>) -> Result<(), EncodeError> {
@@ -156,9 +182,9 @@ impl<'a> Request<'a> {
     }
 }
 
-/// Asks for the flows of all tables.
-pub fn dump_request(xid: Xid) -> Vec<u8> {
-    let mut body = vec![NO_TABLE, 0, 0, 0];
+/// Asks for the flows of one table, or of all.
+pub fn dump_request(xid: Xid, table: Option<u8>) -> Vec<u8> {
+    let mut body = vec![table.unwrap_or(NO_TABLE), 0, 0, 0];
     body.put_u32(ANY);
     body.put_u32(ANY);
     body.put_bytes(0, 20); // Padding, and any cookie.
@@ -167,29 +193,31 @@ pub fn dump_request(xid: Xid) -> Vec<u8> {
 }
 
 /// Appends the flows in one part of a dump. `None` means that their lengths do not add up.
-pub fn read_dump(body: &[u8], flows: &mut Vec<InstalledFlow>) -> Option<()> {
+pub fn read_dump(body: &[u8], flows: &mut Vec<CountedFlow>) -> Option<()> {
     let mut reader = Reader(body);
     while !reader.is_empty() {
-        flows.push(installed_flow(reader.entry()?)?);
+        flows.push(counted_flow(reader.entry()?)?);
     }
     Some(())
 }
 
-fn installed_flow(mut entry: Reader) -> Option<InstalledFlow> {
+fn counted_flow(mut entry: Reader) -> Option<CountedFlow> {
     let table = entry.u8()?;
     entry.skip(9)?; // Padding and age.
     let (priority, idle_timeout, hard_timeout) = (entry.u16()?, entry.u16()?, entry.u16()?);
     entry.skip(6)?; // Flags, importance and padding.
     let cookie = entry.u64()?;
-    entry.skip(16)?; // Counters.
+    let packets = entry.u64()?;
+    entry.skip(8)?; // Bytes.
     let matches = read_match(&mut entry)?;
     let actions = decode_actions::instructions(entry.0);
-    Some(InstalledFlow {
+    let installed = InstalledFlow {
         flow: Flow::new(table, priority, matches, actions),
         cookie,
         idle_timeout,
         hard_timeout,
-    })
+    };
+    Some(CountedFlow { installed, packets })
 }
 
 /// Asks to hear of changes to any flow. The request's id is also the monitor's.

@@ -42,6 +42,7 @@ pub mod kind {
 
 pub mod multipart {
     pub const FLOWS: u16 = 1;
+    pub const PORT_STATISTICS: u16 = 4;
     pub const METER_STATISTICS: u16 = 9;
     pub const METERS: u16 = 10;
     pub const PORTS: u16 = 13;
@@ -69,6 +70,7 @@ pub struct Frame<'a> {
 pub struct PacketIn<'a> {
     /// That flow's.
     pub table: u8,
+    pub cookie: u64,
     /// The input port, and the registers that are not zero.
     pub fields: Match,
     pub frame: &'a [u8],
@@ -90,6 +92,7 @@ pub enum Message<'a> {
         last: bool,
     },
     MeterStatistics(&'a [u8]),
+    PortStatistics(&'a [u8]),
     Ports {
         local_name: Option<String>,
     },
@@ -164,11 +167,12 @@ impl<'a> Frame<'a> {
             kind::PACKET_IN => {
                 body.skip(7)?; // The buffer, length and reason.
                 let table = body.u8()?;
-                body.skip(8)?; // The cookie.
+                let cookie = body.u64()?;
                 let fields = read_match(&mut body)?;
                 body.skip(2)?;
                 Message::PacketIn(PacketIn {
                     table,
+                    cookie,
                     fields,
                     frame: body.0,
                 })
@@ -196,6 +200,7 @@ impl<'a> Frame<'a> {
                         last: flags & MULTIPART_MORE == 0,
                     },
                     multipart::METER_STATISTICS => Message::MeterStatistics(body.0),
+                    multipart::PORT_STATISTICS => Message::PortStatistics(body.0),
                     multipart::PORTS => read_ports(body)?,
                     _ => Message::Other,
                 }

@@ -4,6 +4,7 @@ mod decode_actions;
 mod decode_match;
 mod encode_actions;
 pub mod flow;
+pub mod port;
 pub mod membership;
 pub mod message;
 pub mod meter;
@@ -40,9 +41,15 @@ mod nicira_action {
     pub const LOAD_MASKED: u16 = 33;
     pub const CONJUNCTION: u16 = 34;
     pub const CT: u16 = 35;
+    pub const CONTROLLER2: u16 = 37;
     pub const LEARN_WITH_LIMIT: u16 = 45;
     pub const CLONE: u16 = 42;
     pub const CT_CLEAR: u16 = 43;
+}
+
+mod controller_property {
+    pub const ID: u16 = 1;
+    pub const METER: u16 = 5;
 }
 
 /// The parts of the word that starts each entry of a learn action.

@@ -39,6 +39,8 @@ pub enum Event {
 pub enum Listen {
     All,
     FanoutOnly,
+    /// For `TOPIC.HOST`, leaving no queue behind for a program that takes this one's place.
+    ProcessOnly,
 }
 
 impl Bus {
@@ -60,6 +62,7 @@ impl Bus {
         let routes: &[Route] = match listen {
             Listen::All => &[Route::Topic, Route::Host, Route::Fanout],
             Listen::FanoutOnly => &[Route::Fanout],
+            Listen::ProcessOnly => &[Route::Process],
         };
         let source = |&route| Source {
             topic: topic.into(),

@@ -39,7 +39,7 @@ impl Inbox {
         // Other queues outlive this process, and the next reader must not get what it has handled.
         let batch = match source.route {
             Route::Fanout => consumer.prefetch.div_ceil(2),
-            Route::Topic | Route::Host => 1,
+            Route::Topic | Route::Host | Route::Process => 1,
         };
         let mut receipts = Receipts::new(batch.into());
         loop {

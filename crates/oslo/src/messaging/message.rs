@@ -27,6 +27,8 @@ pub enum Route {
     Topic,
     /// To this host.
     Host,
+    /// To this host, by a queue that goes with this process.
+    Process,
     /// To every listener.
     Fanout,
 }

@@ -88,6 +88,11 @@ impl Topology {
         match route {
             Route::Topic => self.shared(topic.into()),
             Route::Host => self.shared(format!("{topic}.{}", self.host)),
+            Route::Process => {
+                let key = format!("{topic}.{}", self.host);
+                let name = format!("{topic}_{}", self.instance);
+                self.transient(name, Some((self.control_exchange(), key)))
+            }
             Route::Fanout => self.fanout(topic),
         }
     }

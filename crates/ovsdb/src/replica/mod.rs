@@ -156,13 +156,18 @@ impl Replica {
         (changes.ports).extend(moved_ports.into_iter().filter_map(name_of_port));
 
         for (uuid, edit) in tables.interface {
+            // These only tell of the device, and nothing is planned from them.
+            let is_status = |column: &&str| ["link_state", "mtu"].contains(column);
+            let is_news = !matches!(&edit, Edit::Modify(it) if it.present.iter().all(is_status));
             if let Some(old) = self.interfaces.get(&uuid) {
                 self.interface_names.remove(&old.name, uuid);
             }
             if let Some(new) = edit_row(&mut self.interfaces, uuid, edit) {
                 self.interface_names.insert(&new.name, uuid);
             }
-            (changes.ports).extend(self.interface_ports.of(uuid).filter_map(name_of_port));
+            if is_news {
+                (changes.ports).extend(self.interface_ports.of(uuid).filter_map(name_of_port));
+            }
         }
         for (uuid, edit) in tables.controller {
             edit_row(&mut self.controllers, uuid, edit);

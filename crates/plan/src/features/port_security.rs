@@ -27,6 +27,7 @@ impl Feature for PortSecurity {
             && bound.policy_in(Enforcer::Flows).is_none()
         {
             plan.br_int(flows(&view.config().firewall, bound, *ofport));
+            plan.br_int(drops::source_counters(*ofport));
         }
     }
 }

@@ -3,6 +3,7 @@
 //! Tables keep the stock agent's numbers and roles, and only those that it sweeps are used, so
 //! that either agent can take over from the other.
 
+pub mod drops;
 pub(crate) mod hold;
 pub(crate) mod merge;
 pub(crate) mod migration;
@@ -10,6 +11,7 @@ mod packets;
 pub(crate) mod priority;
 mod registers;
 mod tables;
+pub mod watch;
 
 use crate::BridgeId;
 use openflow::InstalledFlow;
@@ -22,9 +24,9 @@ pub use self::tables::{BridgeKind, Table, integration, physical, tunnel};
 /// Every flow's cookie. It never changes, so that a restart has nothing to rewrite.
 pub const COOKIE: u64 = 0xfe22_01e0;
 pub const DEAD_VLAN: u16 = 4095;
-/// The controller id that IGMP and MLD are copied to, and the segments that call for a probe. A stock
-/// agent has id 0, and so gets none.
-pub const SNOOPING_CONTROLLER: u16 = 0xfe22;
+/// The controller id that flows copy packets to. A stock agent has id 0, and so gets none.
+pub const CONTROLLER: u16 = 0xfe22;
+
 /// A table's name for operators.
 pub fn table_name(bridge: BridgeId, table: u8) -> Option<&'static str> {
     Table::of(bridge, table)?.name
@@ -44,13 +46,26 @@ pub fn is_rule(priority: u16) -> bool {
     Priority(priority) == priority::RULE
 }
 
+/// Whether a table of the integration bridge lets a port's own sources through.
+pub fn checks_sources(table: u8) -> bool {
+    table == integration::EGRESS_BASE || table == integration::NEIGHBOUR_CHECK
+}
+
+/// Whether a packet in this table of the integration bridge is in a port's ingress filter.
+pub fn is_ingress(table: u8, packet: &openflow::trace::Packet) -> bool {
+    let reason = drops::labelled(|field| packet.get(field)).map(|(_, reason)| reason);
+    table == integration::INGRESS_BASE
+        || table == integration::INGRESS_RULES
+        || reason == Some(model::DropReason::IngressRule)
+}
+
 /// Why a packet whose last flow was this one went no further, in Neutron's terms.
 pub fn drop_reason(bridge: BridgeId, table: u8, priority: u16) -> Option<&'static str> {
     Table::of(bridge, table)?.drop_reason(priority)
 }
 
-/// Whether a flow found on `bridge` is an agent's to keep or delete. Learned flows, and flows in
-/// tables that no agent uses, are not.
+/// Whether a flow found on `bridge` is an agent's to keep or delete. Learned flows, a watch's,
+/// and flows in tables that no agent uses, are not.
 pub fn is_managed(bridge: BridgeId, found: &InstalledFlow) -> bool {
     const LEARNED: [(Table, Priority); 7] = [
         (integration::EGRESS_SWITCHING, priority::LEARNED_MAC),
@@ -62,6 +77,6 @@ pub fn is_managed(bridge: BridgeId, found: &InstalledFlow) -> bool {
         (tunnel::FROM_GENEVE, priority::MIGRATED),
     ];
     let key = &found.flow.key;
-    Table::of(bridge, key.table)
+    !watch::has_cookie(found.cookie) && Table::of(bridge, key.table)
         .is_some_and(|table| !LEARNED.contains(&(table, Priority(key.priority))))
 }

@@ -26,6 +26,15 @@ pub const GUEST_TAG_AT_ENTRY: Priority = Priority(65534);
 pub const CLOSED_PORT: Priority = Priority(65534);
 pub const DEAD_VLAN: Priority = Priority(65535);
 
+// Diagnosis.
+/// In ENTRY and DROPPED, the first of the priorities of temporary flows that copy packets.
+pub const WATCH: Priority = Priority(65500);
+pub const STRAY_PATH_PROBE: Priority = Priority(65499);
+/// In LEARN.
+pub const PATH_PROBE: Priority = Priority(3);
+/// In DROPPED.
+pub const OWN_FLOOD: Priority = Priority(2);
+
 // Live migration. What it learns is in CANARY, OUTBOUND and the tables of the tunnel types.
 pub const MIGRATED: Priority = Priority(3);
 /// In ENTRY.

@@ -21,6 +21,8 @@ pub const PORT_REGISTER: Register = reg(5);
 pub const VLAN_REGISTER: Register = reg(6);
 /// That the agent has made the packet, as a probe.
 pub(crate) const PROBE_REGISTER: Register = reg(7);
+/// The same register's upper bits. In DROPPED, why; everywhere else they are zero.
+pub(crate) const DROP_REGISTER: Register = reg(7);
 /// A first fragment's ICMP type and code.
 pub(crate) const ICMP_REGISTER: Register = reg(8);
 /// In EGRESS_RULES and INGRESS_RULES, how far a packet has come towards its verdict.

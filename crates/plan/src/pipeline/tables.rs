@@ -22,7 +22,8 @@ pub struct Table {
     pub bridge: BridgeKind,
     /// For operators. `None` if only the stock agent uses the table.
     pub name: Option<&'static str>,
-    /// Why a packet ends here, in Neutron's terms, if its last flow has at least this priority.
+    /// Why a packet ends here, if its last flow has at least this priority. The filters' reasons
+    /// are in `drops`.
     drop_reasons: &'static [(Priority, &'static str)],
 }
 
@@ -48,33 +49,31 @@ macro_rules! tables {
 pub mod integration {
     use super::*;
 
-    const SPOOFED: &str = "port security: the source is not one of the sender's addresses";
-    const NO_INGRESS_RULE: &str = "no ingress rule of the receiver's security groups allows it";
     const NO_PORT: &str = "no open port of the network leads to the receiver";
 
     tables! {
-        Integration, unused: [31, 61, 62, 77, 78, 91, 92, 93];
+        Integration, unused: [31, 61, 62, 77, 78, 91, 92];
         ENTRY = 0, "entry", CLOSED_PORT => "the sender's port is down";
         ROUTED_BY_TUNNEL = 1, "routed_by_tunnel";
         ROUTED_BY_PROVIDER = 2, "routed_by_provider";
         TO_ROUTER_BY_TUNNEL = 3, "to_router_by_tunnel";
         TO_ROUTER_BY_PROVIDER = 4, "to_router_by_provider";
         CANARY = 23, "canary";
-        NEIGHBOUR_CHECK = 24, "neighbour_check", DEFAULT => SPOOFED;
-        MAC_CHECK = 25, "mac_check", DEFAULT => SPOOFED;
+        NEIGHBOUR_CHECK = 24, "neighbour_check";
+        MAC_CHECK = 25, "mac_check";
         LOCAL_EGRESS = 30, "local_egress";
         PACKET_RATE = 58, "packet_rate";
         BANDWIDTH = 59, "bandwidth";
         SWITCHING = 60, "switching",
             NOT_FROM_UPLINK => "it has the network's tag, and is not from its uplink",
             DEFAULT => NO_PORT;
-        EGRESS_BASE = 71, "egress_base", DEFAULT => SPOOFED;
-        EGRESS_RULES = 72, "egress_rules",
-            NO_MATCH => "port security: no guest may send such a packet",
-            DEFAULT => "no egress rule of the sender's security groups allows it";
+        EGRESS_BASE = 71, "egress_base";
+        EGRESS_RULES = 72, "egress_rules";
         EGRESS_SWITCHING = 73, "egress_switching", DEFAULT => NO_PORT;
-        INGRESS_BASE = 81, "ingress_base", DEFAULT => NO_INGRESS_RULE;
-        INGRESS_RULES = 82, "ingress_rules", DEFAULT => NO_INGRESS_RULE;
+        INGRESS_BASE = 81, "ingress_base";
+        INGRESS_RULES = 82, "ingress_rules";
+        /// Counts what the filters drop, by port and reason.
+        DROPPED = 93, "dropped";
         NORMAL_OUTPUT = 94, "normal_output", DEFAULT => NO_PORT;
     }
 }

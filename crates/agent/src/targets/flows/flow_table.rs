@@ -140,6 +140,10 @@ impl FlowTable {
         self.installed.len()
     }
 
+    pub fn foreign_count(&self) -> usize {
+        self.foreign.len()
+    }
+
     /// By table, and within it the highest priority first.
     pub fn list(&self, is_wanted: impl Fn(&[&Owner]) -> bool) -> Vec<Listed<'_>> {
         let unwanted = (self.installed.keys()).filter(|key| !self.wanted.contains(key));

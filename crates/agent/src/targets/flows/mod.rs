@@ -85,6 +85,10 @@ impl Flows {
         self.bridges.values().map(Bridge::link)
     }
 
+    pub fn connection(&self, id: BridgeId) -> Option<ConnectionId> {
+        self.bridges.get(&id)?.connection()
+    }
+
     pub fn table(&self, id: BridgeId) -> Option<&FlowTable> {
         Some(&self.bridges.get(&id)?.flows)
     }

@@ -229,7 +229,7 @@ fn copies(senders: Match) -> impl Iterator<Item = Flow> {
     let mld = MLD.map(|kind| multicast.clone().icmpv6(kind));
     let igmp = multicast.eth_type(eth_type::IPV4).ip_proto(ip_proto::IGMP);
     mld.into_iter().chain([igmp]).map(|matches| {
-        let copy = Action::Controller(SNOOPING_CONTROLLER);
+        let copy = Action::Controller(CONTROLLER);
         Flag::Copied.raise(SWITCHING, priority::COPY_REPORTS, matches, Some(copy))
     })
 }

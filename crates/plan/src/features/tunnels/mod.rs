@@ -87,6 +87,8 @@ fn defaults(view: &View<'_>, patch: Option<OfPort>) -> Vec<Flow> {
             LEARN.flow(priority, matches, [learn_way_back(), Action::Output(patch)])
         };
         flows.push(learn(priority::PLAIN, Match::any()));
+        let deliver = [Action::Output(patch)];
+        flows.push(LEARN.flow(priority::PATH_PROBE, watch::path_probes(), deliver));
         // An address that fails over announces itself. With flows of their own, announcements miss
         // the datapath's cache of ordinary traffic, and so are learned from at once.
         let announcements = [

@@ -3,6 +3,7 @@
 use std::net::Ipv6Addr;
 
 use ipnet::IpNet;
+use model::DropReason::*;
 use model::Family;
 use openflow::CtState;
 use openflow::ip_proto::UDP;
@@ -14,9 +15,9 @@ use crate::pipeline::icmpv6::*;
 use crate::pipeline::integration::*;
 
 pub(crate) fn flows(config: &FirewallConfig, datapath: DatapathType) -> Vec<Flow> {
-    let tables = [EGRESS_BASE, EGRESS_RULES, INGRESS_BASE, INGRESS_RULES];
-    let mut flows = Vec::from(tables.map(Table::default_drop));
-    flows.extend(impersonations().map(|it| EGRESS_RULES.drop(priority::IMPERSONATION, it)));
+    let mut flows = Vec::from(refusals());
+    let forbid = |it| EGRESS_RULES.refuse(priority::IMPERSONATION, it, ForbiddenPacket);
+    flows.extend(impersonations().map(forbid));
     for family in FAMILIES {
         flows.extend(stateless_echo_replies(EGRESS_RULES, family));
         flows.extend(stateless_echo_replies(INGRESS_RULES, family));
@@ -26,6 +27,24 @@ pub(crate) fn flows(config: &FirewallConfig, datapath: DatapathType) -> Vec<Flow
     flows.extend(switching::fixed_flows(config, datapath));
     flows.extend(ingress(config));
     flows
+}
+
+/// What becomes of a packet that no flow of its port or its groups lets through.
+fn refusals() -> [Flow; 9] {
+    use priority::{DEFAULT, PLAIN};
+
+    let invalid = || Match::any().ct_state(CtState::TRACKED | CtState::INVALID, CtState::NONE);
+    [
+        EGRESS_BASE.refuse(PLAIN, Match::any().arp(), SpoofedSource),
+        EGRESS_BASE.refuse(PLAIN, ip(Family::V4), SpoofedSource),
+        EGRESS_BASE.refuse(PLAIN, ip(Family::V6), SpoofedIpv6Source),
+        EGRESS_BASE.refuse(DEFAULT, Match::any(), ForbiddenPacket),
+        EGRESS_RULES.refuse(PLAIN, invalid(), InvalidState),
+        EGRESS_RULES.refuse(DEFAULT, Match::any(), EgressRule),
+        INGRESS_BASE.refuse(DEFAULT, Match::any(), IngressRule),
+        INGRESS_RULES.refuse(PLAIN, invalid(), InvalidState),
+        INGRESS_RULES.refuse(DEFAULT, Match::any(), IngressRule),
+    ]
 }
 
 /// What only a DHCP server or a router may send, whole or in fragments. A client takes an answer
@@ -92,8 +111,8 @@ fn egress_exemptions() -> impl Iterator<Item = Flow> {
     exempt
         .map(move |matches| EGRESS_RULES.flow(priority::EXEMPT, matches, untracked.clone()))
         .chain([
-            EGRESS_RULES.drop(priority::UNSPECIFIED_SOURCE, unspecified),
-            EGRESS_RULES.drop(priority::FOREIGN_TARGET, advertisement),
+            EGRESS_RULES.refuse(priority::UNSPECIFIED_SOURCE, unspecified, SpoofedIpv6Source),
+            EGRESS_RULES.refuse(priority::FOREIGN_TARGET, advertisement, SpoofedIpv6Source),
             EGRESS_RULES.goto(priority::RELATED, related(), EGRESS_SWITCHING),
         ])
 }

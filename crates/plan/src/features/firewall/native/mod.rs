@@ -119,6 +119,7 @@ impl Feature for NativeFirewall {
         let sources = port_security::sources(bound);
         let flows = sources::flows(view.config(), &sources, ofport, policy.stateful);
         plan.br_int(flows);
+        plan.br_int(drops::filter_counters(ofport));
         let id = bound.port.id;
         if policy.stateful {
             plan.br_int(verdicts::own_connections(id, ofport));

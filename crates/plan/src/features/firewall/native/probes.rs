@@ -24,6 +24,8 @@ const METER: Meter = Meter {
 /// How the switch is to send a probe.
 #[derive(Debug, PartialEq)]
 pub struct ProbeRoute {
+    /// The one whose filter asked for it.
+    pub port: OfPort,
     pub from: OfPort,
     pub actions: Vec<Action>,
 }
@@ -48,7 +50,8 @@ impl ProbeRoute {
             return None;
         };
         let from = OfPort::CONTROLLER;
-        Some(Self { from, actions })
+        let port = OfPort(port);
+        Some(Self { port, from, actions })
     }
 }
 
@@ -73,7 +76,7 @@ pub(super) fn plan_port(ofport: OfPort, plan: &mut OwnerPlan) {
     plan.br_int([ARRIVING, LEAVING].map(|side| {
         let ask = [
             Action::Meter(meter),
-            Action::Controller(SNOOPING_CONTROLLER),
+            Action::Controller(CONTROLLER),
         ];
         (side.table).flow(priority::PROBE, side.may_be_reply(of_port(ofport)), ask)
     }));

@@ -5,7 +5,7 @@
 //! at once, in both directions, and no conntrack entry has to be deleted.
 
 use ipnet::IpNet;
-use model::PortId;
+use model::{DropReason, PortId};
 use openflow::ip_proto::{SCTP, TCP};
 use openflow::{Ct, CtState, Subfield};
 
@@ -282,7 +282,11 @@ fn sessions(matches: Match) -> impl Iterator<Item = Match> {
 /// an answer from a request, one that is refused as a reply may open the connection anew.
 fn reopening(side: Side) -> impl Iterator<Item = Flow> {
     let refused = move || side.in_state(tracked(Match::any(), Leg::Reply), 0, Leg::Opening as u32);
-    let stays_cut = move |matches| side.table.drop(priority::STAYS_CUT, matches);
+    let reason = match side {
+        LEAVING => DropReason::EgressRule,
+        _ => DropReason::IngressRule,
+    };
+    let stays_cut = move |matches| side.table.refuse(priority::STAYS_CUT, matches, reason);
     let again = side.evaluate(priority::REOPEN, refused(), Leg::Opening as u32);
     sessions(refused()).map(stays_cut).chain([again])
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use openflow::PacketIn;
 use tokio::sync::watch;
 
-use super::input::{Input, Inputs};
+use crate::daemon::input::{Input, Inputs};
 use agent::{Digest, Event};
 
 const DIGEST_GAP: Duration = Duration::from_millis(100);

@@ -1,0 +1,114 @@
+//! Following a conversation through this host, and looking at one of its ports.
+
+use agent::diagnosis::{Cause, Conversation, Fault, Station};
+use agent::{Agent, OpenPort};
+use model::PortId;
+use netfilter::GuestRules;
+
+use super::{Inspector, aside, host, text};
+use crate::diagnosis::questions::{Condition, Traced};
+
+impl Inspector {
+    pub async fn trace(&self, conversation: Conversation) -> Result<Traced, String> {
+        conversation.check()?;
+        for station in [&conversation.from, &conversation.to] {
+            if let Err(fault) = self.working_port(station.clone()).await? {
+                return Ok(Err(fault));
+            }
+        }
+        let plan = match self.read(move |it| it.plan_trace(&conversation)).await? {
+            Ok(Some(plan)) => plan,
+            Ok(None) => return Ok(Ok(Vec::new())),
+            Err(fault) => return Ok(Err(fault)),
+        };
+        let packets = plan.bridged_packets();
+        let rules = match packets.is_empty() {
+            true => Vec::new(),
+            false => self.iptables.trace(packets).await?,
+        };
+        let _turn = self.dumping.lock().await;
+        let mut flows = Vec::new();
+        for bridge in &plan.bridges {
+            let switch = self.switch_of(bridge.connection)?;
+            flows.push(switch.count_flows(None).await.map_err(text)?);
+        }
+        Ok(Ok(aside(move || plan.run(flows, rules)).await?))
+    }
+
+    /// The same, with the MACs that bridges have learned if the agent may read them.
+    pub(super) async fn trace_fully(&self, conversation: Conversation) -> Result<Traced, String> {
+        let (mut traced, vswitchd) = (self.trace(conversation).await?, self.vswitchd.clone());
+        aside(move || {
+            if let Ok(traces) = &mut traced {
+                vswitchd.check_learned_macs(traces);
+                // The asker shows the verdicts alone.
+                traces.iter_mut().for_each(|it| it.steps.clear());
+            }
+            traced
+        }).await
+    }
+
+    /// `None` if the station is elsewhere.
+    async fn working_port(&self, station: Station) -> Result<Result<Option<OpenPort>, Fault>, String> {
+        let port = self.read(move |it| it.local_port(&station)).await?;
+        // The switch sees only its own end of a Linux bridge.
+        if let Ok(Some(port)) = &port
+            && let Some(tap) = port.attachment.tap
+            && aside(move || host::is_running(tap.as_str())).await? != Some(true)
+        {
+            let detail = format!("port {} is open, but its device {} has no link", port.attachment.id, tap.as_str());
+            return Ok(Err(Cause::PortDown.because(detail)));
+        }
+        Ok(port)
+    }
+
+    /// How a port stands, and its way to the host at `peer`.
+    pub(super) async fn examine(&self, station: Station, peer: Option<std::net::IpAddr>) -> Result<Result<Condition, Fault>, String> {
+        let port = match self.working_port(station).await? {
+            Ok(port) => port.ok_or("the port is not this host's")?,
+            Err(fault) => return Ok(Err(fault)),
+        };
+        let (underlay, vlan, segment) = (self.underlay(peer).await?, port.vlan, port.segment.clone());
+        let uplink = move |agent: &Agent| {
+            let bridge = agent.planner().config().uplink(&segment)?;
+            agent.uplink(bridge, &underlay, |network| network.vlan == vlan)
+        };
+        let (table, vswitchd) = (port.attachment.filter.and_then(|it| it.1), self.vswitchd.clone());
+        Ok(Ok(Condition {
+            label: port.label(),
+            segment: port.segment.to_string(),
+            is_tunnelled: matches!(port.segment, model::SegmentType::Tunnel { .. }),
+            mtu: port.mtu,
+            uplink: self.read(uplink).await?,
+            conntrack: aside(move || table.map(|it| host::conntrack_use(it, &vswitchd))).await?,
+        }))
+    }
+
+    /// `None` unless a Linux bridge is in front of the port.
+    pub async fn iptables_of(&self, id: PortId) -> Result<Option<GuestRules>, String> {
+        let ports = self.read(|it| it.attachments()).await?;
+        match ports.iter().find(|it| it.id == id).and_then(|it| it.tap) {
+            Some(tap) => Ok(self.iptables.guests().await?.remove(&tap)),
+            None => Ok(None),
+        }
+    }
+
+    /// Every bridge's ports and flows with their counters, other programs' flows too.
+    pub async fn describe_switch(&self) -> Result<String, String> {
+        let bridges = self.read(|it| {
+            let ids = it.planner().config().bridges().map(|(id, _)| id);
+            Vec::from_iter(ids.filter_map(|id| it.wiring(id)))
+        });
+        let (bridges, _turn) = (bridges.await?, self.dumping.lock().await);
+        let mut lines = Vec::new();
+        for bridge in bridges {
+            let flows = self.switch_of(bridge.connection)?.count_flows(None).await.map_err(text)?;
+            lines.push(aside(move || {
+                let ports = bridge.ports.iter().map(|port| format!("{} {port:?}\n", bridge.name));
+                let flows = flows.iter().map(|it| format!("{} n_packets={},{}\n", bridge.name, it.packets, it.installed));
+                String::from_iter(ports.chain(flows))
+            }).await?);
+        }
+        Ok(lines.concat())
+    }
+}

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use plan::{BridgeId, Generation, Owner, OwnerPlan, Planner};
 
+use crate::changes::{Change, Kind};
 use crate::messages::{DatabaseEvent, DiskEvent, Event, Refusal};
 use crate::options::Options;
 use crate::server::Server;
@@ -89,7 +90,9 @@ impl Agent {
             Event::Pause(duration) => {
                 cx.pause = cx.timer(duration);
                 if !duration.is_zero() {
-                    tracing::warn!("Repairs are paused for {} s", duration.as_secs());
+                    let text = format!("Repairs are paused for {} s", duration.as_secs());
+                    tracing::warn!("{text}");
+                    cx.record(Change::new(Kind::Pause, text));
                 }
             }
         }
@@ -103,7 +106,9 @@ impl Agent {
     pub fn step(&mut self, cx: &mut StepContext) {
         if cx.pause.has_expired(cx) {
             cx.pause.stop();
-            tracing::warn!("The pause is over; repairs are on again");
+            let text = "The pause is over; repairs are on again";
+            tracing::warn!("{text}");
+            cx.record(Change::new(Kind::Pause, text));
         }
         // A tag on its way to OVSDB would be a VLAN that the new planner does not know to be taken.
         let is_ready = |_: &mut _| {
@@ -148,11 +153,13 @@ impl Agent {
         };
         self.server
             .step(*installed, capabilities, &self.planner, cx);
+        self.server.journal.step(self.switch.knows_ports(), cx);
     }
 
     /// The last step before the process ends.
     pub fn stop(&mut self, cx: &mut StepContext) {
         self.server.stop(&self.planner, cx);
+        self.server.journal.stop(cx);
         self.targets.iptables.stop(cx);
     }
 

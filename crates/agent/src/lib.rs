@@ -4,10 +4,12 @@
 //! made possible, so start-up, a plugged port and a restarted switch all run the same code.
 
 mod agent;
+pub mod changes;
 mod inspect;
 mod mark;
 mod messages;
 pub mod metrics;
+pub mod naming;
 mod options;
 pub mod report;
 mod reports;

@@ -8,6 +8,7 @@ use neutron::api::{Reply, Request};
 use openflow::{FlowMod, InstalledFlow, InstalledMeter, MeterMod};
 use plan::HostItem;
 
+use crate::changes::Change;
 use crate::sources::switch::snooping::digest::Digest;
 
 /// One OpenFlow connection. A bridge that dials in again gets a new id.
@@ -134,7 +135,8 @@ pub struct BridgeIdentity {
 pub enum ServerEvent {
     Connected,
     Disconnected,
-    Notified(Notification),
+    /// With the id under which the server logs the request that caused it.
+    Notified(Notification, Option<String>),
     Answered(CallId, Result<Reply, CallError>),
 }
 
@@ -169,6 +171,8 @@ pub enum Effect {
     /// Removes the file, and cancels earlier saves, before any later effect is carried out.
     ForgetFacts,
     Host(Vec<HostChange>),
+    /// Adds to the journal, with the time, when the disk gets to it.
+    Record(Box<Change>),
     Stop(Refusal),
 }
 

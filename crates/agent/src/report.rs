@@ -79,7 +79,13 @@ pub enum State {
 pub struct Port {
     /// `None` if its `iface-id` is not a UUID.
     pub id: Option<PortId>,
+    /// On the switch. Empty for a port that has not been plugged.
     pub name: String,
+    /// On the server.
+    pub port_name: Option<String>,
+    /// The id of its instance or router.
+    pub device_id: Option<String>,
+    pub project_id: Option<String>,
     pub state: State,
     pub reason: String,
     pub ofport: Option<u32>,
@@ -97,7 +103,11 @@ pub struct Port {
 
 impl Port {
     pub fn label(&self) -> String {
-        (self.id).map_or_else(|| self.name.clone(), |id| format!("{id} ({})", self.name))
+        match self.id {
+            None => self.name.clone(),
+            Some(id) if self.name.is_empty() => format!("{id} (not plugged)"),
+            Some(id) => format!("{id} ({})", self.name),
+        }
     }
 
     /// Its state, and why.
@@ -176,6 +186,8 @@ pub struct Rule {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Step {
     pub seconds_ago: f64,
+    /// In RFC 3339. The command fills it in, since the agent has no clock.
+    pub time: Option<String>,
     /// Since the step before.
     pub took_ms: Option<f64>,
     pub event: String,
@@ -203,6 +215,18 @@ pub enum Outcome {
     Change,
     NotChecked,
     Problem,
+}
+
+/// What `ferrule capture` needs of the agent. Not an interface.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Device {
+    pub port: Port,
+    /// The switch's interface that has the port's frames. For a trunk it is the guest's.
+    pub interface: String,
+    /// That interface's `type`.
+    pub kind: String,
+    /// The tag of a subport's frames there.
+    pub vlan: Option<u16>,
 }
 
 /// What `ferrule trace` needs of the agent to question the switch. Not an interface.

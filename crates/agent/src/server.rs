@@ -11,6 +11,7 @@ use crate::metrics;
 use crate::options::Options;
 use crate::report::{Link, LinkKind};
 use crate::reports::heartbeat::Heartbeat;
+use crate::reports::journal::{Journal, Origin};
 use crate::reports::port_status::{PortStatuses, ServerPortState};
 use crate::sources::objects::Objects;
 use crate::sources::resync::{Resync, ResyncTimers};
@@ -32,6 +33,7 @@ pub(crate) struct Server {
     pub options: Options,
     pub saved_facts: SavedFactsState,
     pub statuses: PortStatuses,
+    pub journal: Journal,
     objects: Objects,
     heartbeat: Heartbeat,
     sources: Vec<Box<dyn Source>>,
@@ -49,6 +51,7 @@ impl Server {
         Self {
             saved_facts: SavedFactsState::new(options.host.clone(), max_age.unwrap_or_default()),
             statuses: PortStatuses::new(),
+            journal: Journal::new(options.host.clone()),
             objects: Objects::new(options.host.clone(), &options.plan),
             heartbeat: Heartbeat::default(),
             sources: crate::sources::all(),
@@ -122,15 +125,27 @@ impl Server {
             }
             ServerEvent::Disconnected if self.broker == Broker::NeverReached => {}
             ServerEvent::Disconnected => self.broker = Broker::Lost,
-            ServerEvent::Notified(cast) => {
+            ServerEvent::Notified(cast, request) => {
                 self.each_source(planner, |source, shared| source.notified(&cast, shared, cx));
                 if let Notification::Push(objects) = cast {
                     self.saved_facts.server_heard(cx);
                     self.objects.pushed(objects);
+                    self.record_news(Origin::Push(request.as_deref()), planner, cx);
                 }
             }
             ServerEvent::Answered(id, result) => self.answered(&Answer { id, result }, planner, cx),
         }
+    }
+
+    fn record_news(&mut self, origin: Origin<'_>, planner: &Planner, cx: &mut StepContext) {
+        let news = self.objects.cache.take_news();
+        self.journal.heard(news, origin, planner, cx);
+    }
+
+    /// The ports that are bound here, and not on the switch.
+    pub fn unplugged_ports(&self) -> impl Iterator<Item = &model::Port> {
+        let ports = self.objects.cache.ports();
+        ports.filter(|port| port.concerns(&self.options.host) && !self.statuses.is_plugged(port.id))
     }
 
     fn answered(&mut self, answer: &Answer, planner: &Planner, cx: &mut StepContext) {
@@ -146,6 +161,7 @@ impl Server {
         }
         if let Some((query, ids)) = self.objects.answered(answer, self.is_answering(), cx) {
             self.saved_facts.confirmed(query, &ids, cx);
+            self.record_news(Origin::Pull, planner, cx);
         }
         if std::mem::take(&mut self.objects.has_new_topics) {
             cx.effects.push(Effect::Subscribe(self.topics()));
@@ -193,6 +209,8 @@ impl Server {
                 break;
             }
         }
+        // What saved facts have filled in is no news.
+        self.objects.cache.take_news();
         self.each_source(planner, |source, shared| source.derive_facts(shared, cx));
         self.saved_facts
             .publish_dependent_ports(&self.objects.cache, cx);
@@ -223,6 +241,7 @@ impl Server {
         if old == new {
             return;
         }
+        self.journal.port_changed(name, old, new, planner, cx);
         let [old_id, new_id] = [old, new].map(|status| status?.id);
         if old_id != new_id {
             if let Some(id) = old_id {

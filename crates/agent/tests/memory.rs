@@ -80,7 +80,7 @@ impl Churn {
 
     fn hear(&mut self, notification: Notification) {
         self.world
-            .tell(Event::Server(ServerEvent::Notified(notification)));
+            .tell(Event::Server(ServerEvent::Notified(notification, None)));
     }
 
     fn push(&mut self, numbers: Range<u64>, exists: bool, revision: u64) {

@@ -4,9 +4,10 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::admin::protocol::LONGEST_PAUSE;
+use crate::commands::{self, CaptureArgs, ChangesArgs};
 use crate::settings::ConfigArgs;
 use crate::settings::options::PROGRAM;
 
@@ -27,10 +28,16 @@ pub enum Command {
     /// Run the agent
     Run(ConfigArgs),
     /// Show the effective settings, where each was set, and where the running agent differs
+    #[command(
+        after_help = "Example: ferrule config --config-file /etc/neutron/plugins/ml2/openvswitch_agent.ini"
+    )]
     Config(QueryArgs),
     /// Check, changing nothing, whether this host is fit for the agent
     ///
     /// Run it as the agent's user, with the agent's files. The stock agent may be running.
+    #[command(
+        after_help = "Example: ferrule check --config-file /etc/neutron/neutron.conf --config-file /etc/neutron/plugins/ml2/openvswitch_agent.ini"
+    )]
     Check {
         #[command(flatten)]
         traffic: TrafficArgs,
@@ -38,21 +45,33 @@ pub enum Command {
         query: QueryArgs,
     },
     /// Show the running agent's links, and what it still awaits
+    #[command(after_help = "Example: ferrule status --json")]
     Status(QueryArgs),
     /// List the Neutron ports on the switch
+    #[command(after_help = "Example: ferrule ports --json")]
     Ports(QueryArgs),
     /// List the network segments that have a local VLAN
+    #[command(after_help = "Example: ferrule networks --json")]
     Networks(QueryArgs),
     /// List the tunnels to other hosts
+    #[command(after_help = "Example: ferrule tunnels --json")]
     Tunnels(QueryArgs),
     /// Say why a port is up or down, with its history, rules and flows
+    #[command(after_help = "Example: ferrule explain 10.0.0.21")]
     Explain {
-        /// An id or its start, a device name, a MAC or an IP address
+        /// Its id or its instance's, or the start of either; its name, device, MAC or IP address
         port: String,
         #[command(flatten)]
         query: QueryArgs,
     },
+    /// List what has changed on this host, and when. The agent need not be running
+    #[command(after_help = "Example: ferrule changes --since 03:12 --port 10.0.0.21")]
+    Changes(ChangesArgs),
+    /// Run tcpdump on a port's device. Needs root
+    #[command(after_help = "Example: ferrule capture 10.0.0.21 udp port 67 -c 10 -w dhcp.pcap")]
+    Capture(CaptureArgs),
     /// Ask the switch what it would do with the first packet of a connection. Usually needs root
+    #[command(after_help = "Example: ferrule trace 10.0.0.21 10.0.0.22 tcp/22")]
     Trace {
         /// A port as for explain, or the address of something elsewhere
         from: String,
@@ -72,6 +91,7 @@ pub enum Command {
         query: QueryArgs,
     },
     /// List the agent's flows, with their tables' names and their owners
+    #[command(after_help = "Example: ferrule flows --port 10.0.0.21")]
     Flows {
         /// Only those of this port, named as for explain
         #[arg(long, group = "owner")]
@@ -89,6 +109,7 @@ pub enum Command {
     ///
     /// New ports and changes from the server are still applied. The configuration is read only for
     /// state_path, where the agent listens.
+    #[command(after_help = "Example: ferrule pause 15m")]
     Pause {
         /// Such as 90s, 15m or 1h30m, up to 24h. 0 ends a pause
         #[arg(value_parser = duration)]
@@ -99,6 +120,7 @@ pub enum Command {
     /// Have the running agent read its configuration again, as SIGHUP does, and say what changed
     ///
     /// Ports that it does not concern lose no packet. A bad file changes nothing. The exit status is 3 if a changed option needs a restart.
+    #[command(after_help = "Example: ferrule reload --json")]
     Reload(QueryArgs),
     /// End the connections that the hybrid firewall has cut, before the stock agent takes over
     ///
@@ -132,7 +154,13 @@ pub struct TrafficArgs {
 }
 
 pub fn definition() -> clap::Command {
-    Cli::command()
+    Cli::command().mut_subcommands(|command| match command.get_name() {
+        "run" => command,
+        _ => command.mut_args(|arg| {
+            let is_hidden = arg.is_hide_set() || ConfigArgs::is_logging_flag(arg.get_id().as_str());
+            arg.hide(is_hidden)
+        }),
+    })
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
@@ -148,7 +176,27 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 
 /// Reads this process's arguments. Prints and exits on `--help`, `--version` and mistakes.
 pub fn parse() -> Command {
-    Cli::parse_from(with_implied_run(std::env::args_os().collect())).command
+    try_parse(std::env::args_os().collect()).unwrap_or_else(|error| {
+        if error.use_stderr() && wants_json() {
+            let text = error.to_string();
+            let first = text.split("\n\n").next().unwrap_or_default();
+            commands::print_json_error(first.trim_start_matches("error: "));
+        }
+        error.exit()
+    })
+}
+
+fn try_parse(words: Vec<OsString>) -> Result<Command, clap::Error> {
+    // `--version` prints this name. The manuals, which are named by it, keep their own.
+    let definition = definition().mut_subcommands(|command| command.display_name("ferrule"));
+    let matches = definition.try_get_matches_from(with_implied_run(words))?;
+    Ok(Cli::from_arg_matches(&matches)?.command)
+}
+
+/// It looks at the words themselves, so that it also holds for a command line with a mistake.
+pub fn wants_json() -> bool {
+    let mut flags = std::env::args_os().skip(1).take_while(|word| word != "--");
+    flags.any(|word| word == "--json")
 }
 
 /// Under the stock agent's name the program is `ferrule run`. That agent takes nothing but flags,
@@ -233,6 +281,48 @@ mod tests {
         ] {
             assert!(duration(text).is_err(), "{text}");
         }
+    }
+
+    fn printed(line: &str) -> String {
+        try_parse(line.split(' ').map(OsString::from).collect())
+            .unwrap_err()
+            .to_string()
+    }
+
+    #[test]
+    fn the_version_is_ferrules_under_any_name() {
+        for line in ["neutron-openvswitch-agent --version", "ferrule status -V"] {
+            assert_eq!(
+                printed(line),
+                concat!("ferrule ", env!("CARGO_PKG_VERSION"), "\n")
+            );
+        }
+    }
+
+    #[test]
+    fn a_querys_help_is_short_and_has_an_example_that_parses() {
+        let definition = definition();
+        let is_query = |it: &&clap::Command| {
+            it.get_name() != "run" && it.get_arguments().any(|arg| arg.get_id() == "debug")
+        };
+        for name in definition
+            .get_subcommands()
+            .filter(is_query)
+            .map(|it| it.get_name())
+        {
+            let help = printed(&format!("ferrule {name} --help"));
+            assert!(
+                !help.contains("syslog") && help.contains("--config-file"),
+                "{help}"
+            );
+            let (_, example) = help.split_once("Example: ").expect(name);
+            let line = format!(
+                "{} --nouse-syslog --state-path /a --state_path /b",
+                example.lines().next().unwrap()
+            );
+            try_parse(line.split(' ').map(OsString::from).collect()).unwrap();
+        }
+        assert!(printed("ferrule run --help").contains("--nouse-syslog"));
     }
 
     #[test]

@@ -57,6 +57,10 @@ pub enum Error {
         "cannot ask ovs-vswitchd by its control socket in {dir:?}: {cause}. That usually needs root; see also --ovs-rundir"
     )]
     Switch { dir: PathBuf, cause: io::Error },
+    #[error("cannot read the changes in {}: {cause}. Only the agent's user and root may", dir.display())]
+    Journal { dir: PathBuf, cause: io::Error },
+    #[error("cannot capture: {0}")]
+    Capture(String),
     #[error("cannot write the output: {0}")]
     Output(io::Error),
 }

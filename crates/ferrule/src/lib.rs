@@ -8,5 +8,6 @@ pub mod cli;
 pub mod commands;
 pub mod daemon;
 pub mod error;
+mod journal;
 pub mod settings;
 mod state_dir;

@@ -21,6 +21,8 @@ fn main() -> ExitCode {
         Command::Networks(query) => commands::networks(&query),
         Command::Tunnels(query) => commands::tunnels(&query),
         Command::Explain { port, query } => commands::explain(&query, port),
+        Command::Changes(args) => commands::changes(&args),
+        Command::Capture(args) => commands::capture(&args),
         Command::Trace {
             from,
             to,
@@ -48,6 +50,9 @@ fn main() -> ExitCode {
         Ok(false) => ExitCode::from(NO),
         Err(error) => {
             eprintln!("ferrule: {}", last_words(&error));
+            if cli::wants_json() {
+                commands::print_json_error(&error);
+            }
             ExitCode::FAILURE
         }
     }

@@ -28,7 +28,7 @@ pub use known::Known;
 pub use mac::{MacAddr, parse_mac};
 pub use network::{Network, Segment, SegmentType};
 pub use packet::{Packet, Probe, protocol_name};
-pub use port::{AddressPair, Binding, BindingLevel, Port, TxSteering, VifType};
+pub use port::{AddressPair, Binding, BindingLevel, Labels, Port, TxSteering, VifType};
 pub use qos::{Limit, QosPolicy};
 pub use resource::{Resource, ResourceKey, Resources, Update};
 pub use security_group::{

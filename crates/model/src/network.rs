@@ -9,6 +9,7 @@ pub struct Network {
     pub id: NetworkId,
     pub segments: Vec<Segment>,
     pub qos_policy: Option<QosPolicyId>,
+    pub mtu: Option<u32>,
 }
 
 impl Resource for Network {

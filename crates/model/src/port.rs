@@ -28,6 +28,21 @@ pub struct Port {
     pub bindings: Vec<Binding>,
     pub levels: Vec<BindingLevel>,
     pub tx_steering: Option<TxSteering>,
+    pub labels: Labels,
+}
+
+/// What people know a port by. No wiring depends on it, and tenants choose some of it. Each is empty if unset.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Labels {
+    pub name: String,
+    /// The id of its instance or router.
+    pub device_id: String,
+    pub project: String,
+}
+
+impl Labels {
+    /// In characters, as in the server's database.
+    pub const LONGEST: usize = 255;
 }
 
 #[derive(Clone, Debug, PartialEq)]

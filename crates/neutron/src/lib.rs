@@ -6,12 +6,14 @@
 mod cache;
 mod change;
 mod kinds;
+mod news;
 mod saved;
 mod wire;
 
 pub use cache::store::Stamp;
 pub use cache::{Cache, Kinds};
 pub use change::{Change, Query};
+pub use news::News;
 pub use saved::Snapshot;
 pub use wire::call::Call;
 pub use wire::host_mac::HostMac;

@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use model::{
-    AddressPair, Binding, BindingLevel, FdbEntries, FdbEntry, Group, GroupId, Known, Member,
-    Network, NetworkId, PolicyChange, Port, PortId, Rule, RuleId, RuleSpec, SegmentType, SetId,
-    TunnelType, Update, VifType, parse_mac,
+    AddressPair, Binding, BindingLevel, FdbEntries, FdbEntry, Group, GroupId, Known, Labels,
+    Member, Network, NetworkId, PolicyChange, Port, PortId, Rule, RuleId, RuleSpec, SegmentType,
+    SetId, TunnelType, Update, VifType, parse_mac,
 };
 use serde::de::Error as _;
 use serde::{Deserialize, Serialize};
@@ -60,7 +60,7 @@ impl Snapshot {
         } = self;
         let mut pairs = ports.values().zip(other.ports.values());
         ports.len() == other.ports.len()
-            && pairs.all(|(one, other)| is_wired_alike(one, other))
+            && pairs.all(|(one, other)| is_wired_alike(one, other) && one.labels == other.labels)
             && (objects, groups, sets) == (&other.objects, &other.groups, &other.sets)
             && *tables == other.tables
     }
@@ -130,6 +130,7 @@ impl Snapshot {
 fn is_wired_alike(one: &Arc<Port>, other: &Arc<Port>) -> bool {
     let restated = || Port {
         active: other.active,
+        labels: other.labels.clone(),
         ..Port::clone(one)
     };
     Arc::ptr_eq(one, other) || restated() == **other
@@ -312,12 +313,17 @@ fn write_port(port: &Arc<Port>) -> Value {
         bindings,
         levels,
         tx_steering,
+        labels: Labels {
+            name,
+            device_id,
+            project,
+        },
     } = &**port;
     let hints = tx_steering.map(|mode| {
         let hints = json!({"openvswitch": {"other_config": {"tx-steering": mode.as_str()}}});
         write_child(json!({"hints": hints.to_string()}))
     });
-    json!({
+    let mut written = json!({
         "id": id,
         "network_id": network,
         "mac_address": mac.to_string(),
@@ -345,7 +351,17 @@ fn write_port(port: &Arc<Port>) -> Value {
             let segment = segment.as_ref().map(write_segment).map(write_child);
             json!({"host": host, "level": level, "segment": segment})
         }),
-    })
+    });
+    for (key, label) in [
+        ("name", name),
+        ("device_id", device_id),
+        ("project_id", project),
+    ] {
+        if !label.is_empty() {
+            written[key] = json!(label);
+        }
+    }
+    written
 }
 
 #[cfg(test)]

@@ -31,3 +31,14 @@ fn facts_that_lack_a_part_or_have_it_in_another_shape_are_refused() {
         assert!(serde_json::from_value::<Snapshot>(file).is_err(), "{key}");
     }
 }
+
+#[test]
+fn labels_and_the_mtu_are_saved() {
+    let mut file: Value = FORMAT_1.parse().unwrap();
+    for key in ["name", "device_id", "project_id"] {
+        file["ports"][0][key] = key.into();
+    }
+    file["networks"][0]["mtu"] = 1450.into();
+    let read: Snapshot = serde_json::from_value(file.clone()).unwrap();
+    assert_eq!(json!(read), file);
+}

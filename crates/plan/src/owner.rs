@@ -52,6 +52,7 @@ impl Owner {
 
 impl fmt::Display for Owner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let lower = |mac: &MacAddr| mac.to_string().to_lowercase();
         match self {
             Self::Bridge(_) => f.write_str("the bridge"),
             Self::Port(name) => write!(f, "port {name}"),
@@ -62,9 +63,9 @@ impl fmt::Display for Owner {
             Self::Set(set) => write!(f, "the members of {set}"),
             Self::Member(set, member) => write!(f, "member {} of {set}", member.prefix),
             Self::Peer(peer) => peer.fmt(f),
-            Self::DvrHost(mac) => write!(f, "the host with DVR MAC {mac}"),
+            Self::DvrHost(mac) => write!(f, "the host with DVR MAC {}", lower(mac)),
             Self::Multicast(vlan, group) => write!(f, "multicast group {group} on {vlan}"),
-            Self::RemoteMac(vlan, mac) => write!(f, "remote MAC {mac} on {vlan}"),
+            Self::RemoteMac(vlan, mac) => write!(f, "remote MAC {} on {vlan}", lower(mac)),
             Self::ArpEntry(vlan, address) => write!(f, "remote address {address} on {vlan}"),
         }
     }

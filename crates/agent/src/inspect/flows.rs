@@ -1,6 +1,6 @@
 //! Flows with their tables' names and their owners.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use plan::Owner;
 use plan::pipeline::table_name;
@@ -50,7 +50,20 @@ impl Agent {
     }
 
     fn list_flows(&self, is_wanted: impl Fn(&[&Owner]) -> bool) -> Vec<Flow> {
-        let mut flows = Vec::new();
+        let (mut flows, mut remote) = (Vec::new(), BTreeMap::new());
+        let mut describe = |owner: &&Owner| {
+            let mut text = owner.to_string();
+            if let Owner::RemoteMac(vlan, mac) = owner
+                && let ports = remote
+                    .entry(*vlan)
+                    .or_insert_with(|| self.remote_ports(*vlan))
+                && let Some(port) = ports.get(mac)
+            {
+                let addresses = String::from_iter(port.addresses.iter().map(|it| format!("{it} ")));
+                text += &format!(" ({addresses}at host {})", port.host);
+            }
+            text
+        };
         for (id, bridge) in self.planner.config().bridges() {
             let Some(table) = self.targets.flows.table(id) else {
                 continue;
@@ -61,7 +74,7 @@ impl Agent {
                     table: listed.flow.key.table,
                     table_name: table_name(id, listed.flow.key.table).map(str::to_owned),
                     flow: listed.flow.to_string(),
-                    owners: listed.owners.iter().map(ToString::to_string).collect(),
+                    owners: listed.owners.iter().map(&mut describe).collect(),
                     installed: listed.is_installed,
                 });
             }

@@ -30,6 +30,6 @@ pub(super) fn only_id<T: Ord + ToString>(
     only(kind, text, Vec::from_iter(ids), T::to_string)
 }
 
-pub(super) fn is_prefix(text: &str, id: impl ToString) -> bool {
+pub(crate) fn is_prefix(text: &str, id: impl ToString) -> bool {
     !text.is_empty() && id.to_string().starts_with(&text.to_ascii_lowercase())
 }

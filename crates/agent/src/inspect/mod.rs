@@ -1,8 +1,10 @@
 //! The agent's answers to an operator's questions. An error is for the operator to read.
 
+mod device;
 mod flows;
-mod matching;
+pub(crate) mod matching;
 mod ports;
+mod remote;
 mod trace;
 mod warnings;
 

@@ -1,14 +1,20 @@
 //! Finding a port, and saying how it stands.
 
-use std::net::IpAddr;
+use std::collections::BTreeMap;
 use std::time::Instant;
 
-use model::{MacAddr, PortId};
+use model::PortId;
 use plan::{LocalVlan, Owner, PortName, PortState, PortStatus, Tagging};
 
 use super::matching::{is_prefix, only};
 use crate::agent::Agent;
+use crate::changes::Subject;
+pub(super) use crate::naming::mac_text;
+use crate::naming::{self, PortNames, label};
 use crate::report::{Explanation, Group, Port, Rule, State};
+
+const UNPLUGGED: &str = "it is bound here, awaiting the plug: no interface on the switch has it as its \
+    iface-id, with an attached-mac";
 
 impl Agent {
     pub(super) fn port_statuses(&self) -> impl Iterator<Item = (&PortName, &PortStatus)> {
@@ -57,9 +63,8 @@ impl Agent {
         let vlan = self.vlan_of(name);
         let segment = vlan.and_then(|vlan| self.planner.segment_on(vlan));
         let mac = port.map(|port| port.mac).or_else(|| vif?.attached_mac);
+        let known = off_the_switch(status.id, name, port);
         Port {
-            id: status.id,
-            name: name.to_owned(),
             state,
             reason: match &status.state {
                 PortState::Closed(down_reason) => down_reason.to_string(),
@@ -70,40 +75,17 @@ impl Agent {
             },
             ofport: status.ofport.map(|ofport| ofport.0),
             local_vlan: vlan.map(LocalVlan::tag),
-            network: port
-                .map(|port| port.network)
-                .or(segment.map(|it| it.network)),
+            network: known.network.or(segment.map(|it| it.network)),
             segment: segment.map(|segment| segment.segment_type.to_string()),
             mac: mac.map(mac_text),
-            addresses: port.map(|port| port.fixed_ips.to_vec()).unwrap_or_default(),
-            device_owner: port.map(|port| port.device_owner.to_string()),
-            active_on_server: port.map(|port| port.active),
             security_groups: port.and_then(|port| self.planner.groups_of(name, port)),
+            ..known
         }
     }
 
-    /// The ports that have this name, MAC or address, or else an id that starts so.
+    /// The ports that `text` names best.
     pub(super) fn ports_fitting(&self, text: &str, ports: Vec<Port>) -> Vec<Port> {
-        let address = text.parse::<IpAddr>().ok();
-        let mac = text.parse().ok().map(mac_text);
-        // Nova names every device of a port with three letters and the start of its id.
-        let stem = ["tap", "qvo", "qvb", "qbr", "vhu"]
-            .iter()
-            .find_map(|lead| text.strip_prefix(lead));
-        let (exact, others): (Vec<_>, Vec<_>) = ports.into_iter().partition(|port| {
-            port.name == text
-                || (mac.is_some() && port.mac == mac)
-                || address.is_some_and(|address| port.addresses.contains(&address))
-        });
-        let by_id = |port: &Port| {
-            port.id
-                .is_some_and(|id| is_prefix(stem.unwrap_or(text), id))
-        };
-        if exact.is_empty() {
-            others.into_iter().filter(by_id).collect()
-        } else {
-            exact
-        }
+        naming::fitting(text, ports, |port| port.into())
     }
 
     pub(super) fn find_port(&self, text: &str) -> Result<Port, String> {
@@ -115,23 +97,66 @@ impl Agent {
         )
     }
 
+    /// The ports that are bound here and not plugged, and then those that are only remembered.
+    fn absent_ports(&self) -> Vec<Port> {
+        let mut gone = BTreeMap::from_iter(self.server.statuses.history.removed_ports());
+        let bound = self.server.unplugged_ports().map(|port| {
+            let name = gone.remove(&port.id);
+            let known = off_the_switch(Some(port.id), name.map_or("", |it| it), Some(port));
+            let (state, reason) = match name {
+                Some(_) => (
+                    State::Removed,
+                    format!("{}, and is bound here, awaiting the plug", known.reason),
+                ),
+                None => (State::Waiting, UNPLUGGED.into()),
+            };
+            Port {
+                state,
+                reason,
+                security_groups: self.planner.groups_of(&known.name, port),
+                ..known
+            }
+        });
+        let mut ports = Vec::from_iter(bound);
+        ports.extend(
+            gone.into_iter()
+                .map(|(id, name)| off_the_switch(Some(id), name, None)),
+        );
+        ports
+    }
+
+    /// As [`Self::find_port`], but it may be one that is not on the switch.
+    pub(super) fn find_any_port(&self, text: &str) -> Result<Port, String> {
+        let mut found = self.ports_fitting(text, [self.ports(), self.absent_ports()].concat());
+        let is_plugged = |port: &Port| port.state != State::Removed && !port.name.is_empty();
+        // Of an instance's ports, the one that is not plugged may be the one that is looked for.
+        let is_instances = |port: &Port| {
+            port.device_id
+                .as_ref()
+                .is_some_and(|id| is_prefix(text, id))
+        };
+        if found.iter().any(is_plugged) {
+            found.retain(|port| is_plugged(port) || is_instances(port));
+        }
+        let is_missing = found.is_empty();
+        only("port", text, found, Port::label).map_err(|error| {
+            match is_missing.then(|| self.whereabouts(text)).flatten() {
+                Some(whereabouts) => format!("{error}; {whereabouts}"),
+                None => error,
+            }
+        })
+    }
+
+    /// A port with its groups and their sets, whose changes concern it.
+    pub fn subject(&self, text: &str) -> Result<Subject, String> {
+        let port = self.find_any_port(text)?;
+        let groups = port.security_groups.iter().flatten().copied();
+        Ok(Subject::new(PortNames::from(&port), groups, &self.planner))
+    }
+
     pub fn explain(&self, text: &str, now: Instant) -> Result<Explanation, String> {
         let history = &self.server.statuses.history;
-        let mut found = self.ports_fitting(text, self.ports());
-        let is_plugged = !found.is_empty();
-        if !is_plugged {
-            let removed = history.removed_ports().map(|(id, name)| removed(id, name));
-            found = self.ports_fitting(text, removed.collect());
-        }
-        let port = only("port", text, found, Port::label).map_err(|error| {
-            match text.parse().ok().and_then(|id| self.planner.port(id)) {
-                Some(_) if !is_plugged => format!(
-                    "port {text} is bound to this host, but no interface on the switch has it as its \
-                     iface-id, with an attached-mac: it has not been plugged"
-                ),
-                _ => error,
-            }
-        })?;
+        let port = self.find_any_port(text)?;
         let groups = port.security_groups.iter().flatten().filter_map(|&id| {
             let group = self.planner.group(id)?;
             Some(Group {
@@ -151,10 +176,6 @@ impl Agent {
     }
 }
 
-pub(super) fn mac_text(mac: MacAddr) -> String {
-    mac.to_string().to_lowercase()
-}
-
 pub(super) fn rule(rule: &model::Rule) -> Rule {
     Rule {
         id: rule.id,
@@ -166,20 +187,24 @@ pub(super) fn rule(rule: &model::Rule) -> Rule {
     }
 }
 
-fn removed(id: PortId, name: &str) -> Port {
+/// A port with no more than the server says of it.
+fn off_the_switch(id: Option<PortId>, name: &str, port: Option<&model::Port>) -> Port {
     Port {
-        id: Some(id),
+        id,
         name: name.to_owned(),
+        port_name: port.and_then(|port| label(&port.labels.name)),
+        device_id: port.and_then(|port| label(&port.labels.device_id)),
+        project_id: port.and_then(|port| label(&port.labels.project)),
         state: State::Removed,
         reason: "it is no longer on the switch".into(),
         ofport: None,
         local_vlan: None,
-        network: None,
+        network: port.map(|port| port.network),
         segment: None,
-        mac: None,
-        addresses: Vec::new(),
-        device_owner: None,
-        active_on_server: None,
+        mac: port.map(|port| mac_text(port.mac)),
+        addresses: port.map(|port| port.fixed_ips.to_vec()).unwrap_or_default(),
+        device_owner: port.map(|port| port.device_owner.to_string()),
+        active_on_server: port.map(|port| port.active),
         security_groups: None,
     }
 }

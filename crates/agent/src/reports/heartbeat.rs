@@ -180,6 +180,8 @@ fn configurations(options: &Options) -> Configurations {
             .iter()
             .map(|it| it.name().into())
             .collect(),
+        implementation: "ferrule",
+        implementation_version: env!("CARGO_PKG_VERSION"),
         placement: options.placement.clone(),
         ..Configurations::default()
     }

@@ -151,6 +151,7 @@ impl History {
         let steps = self.ports.get(&id).into_iter().flat_map(|it| &it.steps);
         let step = |(time, event): &(Instant, PortEvent)| report::Step {
             seconds_ago: now.saturating_duration_since(*time).as_secs_f64(),
+            time: None,
             took_ms: (previous.replace(*time))
                 .map(|previous| time.saturating_duration_since(previous).as_secs_f64() * 1000.0),
             event: event.describe(),

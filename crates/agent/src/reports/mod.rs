@@ -2,4 +2,5 @@
 
 pub mod heartbeat;
 pub mod history;
+pub mod journal;
 pub mod port_status;

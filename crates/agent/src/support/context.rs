@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use neutron::api::Request;
 use plan::Fact;
 
+use crate::changes::Change;
 use crate::messages::{CallId, Effect};
 
 /// Lives as long as the agent. Its driver sets `now` and carries out `effects`.
@@ -116,6 +117,10 @@ impl StepContext {
 
     pub(crate) fn learn(&mut self, fact: Fact) {
         self.facts.push(fact);
+    }
+
+    pub fn record(&mut self, change: Change) {
+        self.effects.push(Effect::Record(change.into()));
     }
 
     pub(crate) fn call(&mut self, request: Request) -> CallId {

@@ -1,14 +1,21 @@
 //! Drift: what someone else has changed of what this agent wrote. It is logged and repaired, or
 //! during a pause logged and left.
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::fmt::Display;
 
 use super::context::StepContext;
+use crate::changes::{Change, Kind};
 
 /// The manual names this logger.
 pub(crate) const LOGGER: &str = "ferrule::agent::drift";
 const SAMPLES: usize = 5;
+
+thread_local! {
+    /// Drift is found deep in the targets, which have no outbox. The end of each step empties this.
+    static FINDINGS: RefCell<Vec<Change>> = const { RefCell::new(Vec::new()) };
+}
 
 /// What has drifted and is not repaired yet.
 pub(crate) struct Drift<K>(BTreeSet<K>);
@@ -54,7 +61,22 @@ pub(crate) fn log(place: impl Display, what: impl Display, paused: bool) {
         crate::metrics::repaired();
         "repairing"
     };
-    tracing::warn!(target: LOGGER, "Drift on {place} ({outcome}): {what}");
+    tell(Kind::Drift, format!("Drift on {place} ({outcome}): {what}"));
+}
+
+/// For what someone else has added, which is not this agent's to repair.
+pub(crate) fn log_foreign(text: String) {
+    tell(Kind::Foreign, text);
+}
+
+fn tell(kind: Kind, text: String) {
+    tracing::warn!(target: LOGGER, "{text}");
+    FINDINGS.with_borrow_mut(|findings| findings.push(Change::new(kind, text)));
+}
+
+/// What was logged since the last call, for the journal.
+pub(crate) fn take_findings() -> Vec<Change> {
+    FINDINGS.take()
 }
 
 pub(crate) fn samples(items: &[impl Display]) -> String {

@@ -150,7 +150,7 @@ fn an_older_table_that_overtakes_the_one_asked_for_loses_no_entry() {
     world.run_watched(5 * A_WHILE, |world| {
         if let Some(table) = older.take_if(|_| !world.record.reported.is_empty()) {
             let tables = Notification::FdbTables(vec![table]);
-            world.tell(Event::Server(ServerEvent::Notified(tables)));
+            world.tell(Event::Server(ServerEvent::Notified(tables, None)));
         }
     });
     assert_eq!(older, None, "no table was asked for");
@@ -179,7 +179,7 @@ fn tables_that_come_unasked_after_a_removal_do_not_bring_the_host_back_for_good(
         world.run(A_WHILE);
         for _ in 0..count {
             let tables = Notification::FdbTables(vec![older.clone()]);
-            world.tell(Event::Server(ServerEvent::Notified(tables)));
+            world.tell(Event::Server(ServerEvent::Notified(tables, None)));
             world.run(Duration::from_micros(10));
         }
         world.run(3 * A_WHILE);

@@ -23,6 +23,14 @@ pub enum Request {
     Explain {
         port: String,
     },
+    /// For `changes --port`.
+    Subject {
+        port: String,
+    },
+    /// For `capture`.
+    Device {
+        port: String,
+    },
     Flows {
         filter: FlowFilter,
     },

@@ -1,6 +1,8 @@
 //! The commands that an operator runs beside the agent. Those that ask a question return whether
 //! its answer is yes, for the exit status.
 
+mod capture;
+mod changes;
 mod check;
 mod config;
 mod output;
@@ -10,8 +12,11 @@ mod trace;
 use std::io::Write;
 use std::time::Duration;
 
+pub use capture::{CaptureArgs, capture};
+pub use changes::{ChangesArgs, changes};
 pub use check::check;
 pub use config::{config, reload};
+pub use output::print_json_error;
 pub use show::{explain, flows, networks, ports, status, tunnels};
 pub use trace::trace;
 

@@ -2,12 +2,15 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::Serialize;
 use tabwriter::TabWriter;
 
 use crate::cli::QueryArgs;
 use crate::error::Error;
+
+static HAS_PRINTED: AtomicBool = AtomicBool::new(false);
 
 /// Text in which cells line up, until a line has none. No cell can start a line or steer a terminal.
 #[derive(Default)]
@@ -62,12 +65,30 @@ pub(super) fn show<T: Serialize>(
 
 /// A reader that has seen enough, as `head` does, is no error.
 pub(super) fn print(text: &str) -> Result<(), Error> {
+    HAS_PRINTED.store(true, Ordering::Relaxed);
     let mut stdout = io::stdout();
     let written = stdout.write_all(text.as_bytes());
     match written.and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::Output(error)),
         _ => Ok(()),
     }
+}
+
+/// Nothing if the command has printed its answer already, so that the output stays one document.
+pub fn print_json_error(error: impl Display) {
+    if !HAS_PRINTED.load(Ordering::Relaxed) {
+        print(&format!(
+            "{}\n",
+            serde_json::json!({"error": error.to_string()})
+        ))
+        .ok();
+    }
+}
+
+/// In this host's time zone, as the log has it.
+pub(super) fn clock(time: jiff::Timestamp) -> String {
+    let local = time.to_zoned(jiff::tz::TimeZone::system());
+    local.strftime("%Y-%m-%d %H:%M:%S%.3f").to_string()
 }
 
 pub(super) fn or_dash(value: Option<impl Display>) -> String {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::output::{Page, listed, or_dash, show};
+use super::output::{Page, clock, listed, or_dash, show};
 use crate::admin::client::ask;
 use crate::admin::protocol::Request;
 use crate::cli::QueryArgs;
@@ -54,7 +54,7 @@ fn list<T: serde::Serialize + serde::de::DeserializeOwned>(
 }
 
 pub fn ports(query: &QueryArgs) -> Result<bool, Error> {
-    let header = "ID NAME OFPORT VLAN MAC ADDRESSES STATE";
+    let header = "ID NAME OFPORT VLAN MAC ADDRESSES PORT_NAME INSTANCE PROJECT STATE";
     list(query, &Request::Ports, header, |page, port: &Port| {
         let state = match port.state {
             State::Up => "up".into(),
@@ -67,6 +67,9 @@ pub fn ports(query: &QueryArgs) -> Result<bool, Error> {
             &or_dash(port.local_vlan),
             &or_dash(port.mac.as_ref()),
             &listed(&port.addresses),
+            &or_dash(port.port_name.as_ref().map(|it| format!("{it:.40}"))),
+            &or_dash(port.device_id.as_ref().map(|it| format!("{it:.8}"))),
+            &or_dash(port.project_id.as_ref().map(|it| format!("{it:.8}"))),
             &state,
         ]);
     })
@@ -121,7 +124,13 @@ fn draw_flow(page: &mut Page, flow: &Flow) {
 }
 
 pub fn explain(query: &QueryArgs, port: String) -> Result<bool, Error> {
-    let explanation: Explanation = ask(&query.config, &Request::Explain { port })?;
+    let mut explanation: Explanation = ask(&query.config, &Request::Explain { port })?;
+    let now = jiff::Timestamp::now();
+    for step in &mut explanation.history {
+        let age = Duration::try_from_secs_f64(step.seconds_ago).ok();
+        let time = age.and_then(|age| now.checked_sub(age).ok());
+        step.time = time.map(|time| format!("{time:.3}"));
+    }
     show(query, &explanation, draw_explanation)?;
     Ok(explanation.port.state == State::Up)
 }
@@ -130,7 +139,16 @@ fn draw_explanation(page: &mut Page, explanation: &Explanation) {
     let port = &explanation.port;
     page.line(format!("Port {} is {}", or_dash(port.id), port.condition()));
     let device = format!("{}, ofport {}", port.name, or_dash(port.ofport));
-    page.row(&[&"  device", &device]);
+    if !port.name.is_empty() {
+        page.row(&[&"  device", &device]);
+    }
+    for (title, label) in [
+        ("  name", &port.port_name),
+        ("  instance", &port.device_id),
+        ("  project", &port.project_id),
+    ] {
+        page.row(&[&title, &or_dash(label.as_ref())]);
+    }
     let addresses = port.addresses.iter().map(ToString::to_string);
     let addresses = listed(port.mac.iter().cloned().chain(addresses));
     page.row(&[&"  addresses", &addresses]);
@@ -152,13 +170,15 @@ fn draw_explanation(page: &mut Page, explanation: &Explanation) {
     }
     page.section("History");
     for step in &explanation.history {
+        let time = step.time.as_ref().and_then(|time| time.parse().ok());
         let took = step.took_ms.map(|took| match took {
             ..1000.0 => format!("+{took:.1} ms"),
             ..60_000.0 => format!("+{:.1} s", took / 1000.0),
             _ => format!("+{}", span((took / 1000.0) as u64)),
         });
         page.row(&[
-            &format_args!("  {} ago", span(step.seconds_ago as u64)),
+            &format_args!("  {}", or_dash(time.map(clock))),
+            &format_args!("{} ago", span(step.seconds_ago as u64)),
             &took.unwrap_or_default(),
             &step.event,
         ]);

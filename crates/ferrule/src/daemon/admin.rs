@@ -68,6 +68,8 @@ async fn answer(request: Request, handle: &AdminHandle, reloader: &Reloader) -> 
                 .run(move |it| json(it.agent.explain(&port, it.cx.now)?))
                 .await
         }
+        Request::Subject { port } => handle.run(move |it| json(it.agent.subject(&port)?)).await,
+        Request::Device { port } => handle.run(move |it| json(it.agent.device(&port)?)).await,
         Request::Flows { filter } => handle.run(move |it| json(it.agent.flows(&filter)?)).await,
         Request::Trace { from, to, probe } => {
             handle

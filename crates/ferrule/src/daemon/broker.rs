@@ -77,7 +77,8 @@ impl Broker {
             messaging::Event::Connected => Some(ServerEvent::Connected),
             messaging::Event::Disconnected => Some(ServerEvent::Disconnected),
             messaging::Event::Request(request) => {
-                self.dispatch(&request).map(ServerEvent::Notified)
+                let cast = self.dispatch(&request)?;
+                Some(ServerEvent::Notified(cast, request.request_id))
             }
         }
     }

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use agent::changes::{Change, Kind};
 use agent::{BridgeEvent, DiskEvent, Effect, Event, Refusal};
 use futures_util::future::OptionFuture;
 
@@ -11,6 +12,7 @@ use super::input::Input;
 use super::netfilter::Netfilter;
 use super::openflow::Connections;
 use super::saved_facts::{FactsFile, report_stuck};
+use crate::journal::Journal;
 
 pub(super) struct Daemon {
     pub running: Running,
@@ -20,6 +22,7 @@ pub(super) struct Daemon {
     pub netfilter: Netfilter,
     pub host: Host,
     pub facts_file: Option<FactsFile>,
+    pub journal: Option<Journal>,
     pub refusal: Option<Refusal>,
 }
 
@@ -63,10 +66,14 @@ impl Daemon {
     pub async fn stop(mut self) {
         self.running.cx.now = Instant::now();
         self.running.agent.stop(&mut self.running.cx);
+        self.running
+            .cx
+            .record(Change::new(Kind::Stop, "Ferrule stopped"));
         self.carry_out().await;
+        let recording = OptionFuture::from(self.journal.map(Journal::finish));
         let saving = OptionFuture::from(self.facts_file.map(FactsFile::finish));
         let leaving = OptionFuture::from(self.running.broker.as_ref().map(|it| it.bus.shutdown()));
-        tokio::join!(saving, leaving, self.netfilter.finish());
+        tokio::join!(saving, recording, leaving, self.netfilter.finish());
     }
 
     /// Returns whether an effect gave the agent more to act on.
@@ -108,6 +115,11 @@ impl Daemon {
                         report_stuck(&error);
                         self.running.handle(Event::Disk(DiskEvent::Stuck));
                         has_news = true;
+                    }
+                }
+                Effect::Record(change) => {
+                    if let Some(journal) = &mut self.journal {
+                        journal.record(*change);
                     }
                 }
                 Effect::Stop(refusal) => {

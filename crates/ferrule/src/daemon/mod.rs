@@ -21,6 +21,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use agent::changes::{Change, Kind};
 use agent::{Agent, DiskEvent, Event, Options, Refusal, SavedFacts, StepContext};
 use futures_util::future::OptionFuture;
 use tokio::signal::unix::{SignalKind, signal};
@@ -35,6 +36,7 @@ use self::openflow::Connections;
 use self::reload::Reloader;
 use self::saved_facts::{FactsFile, report_stuck};
 use crate::error::Error;
+use crate::journal::Journal;
 use crate::settings::{self, ConfigArgs, Settings};
 use crate::state_dir::StateDir;
 
@@ -92,6 +94,7 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
     let connections = Connections::listen(&settings, sender.clone()).await?;
     let started = Instant::now();
     let dir = claim_state_dir(&settings, &handle, &reloader)?;
+    let journal = dir.as_deref().map(start_journal);
     tokio::spawn(async move {
         while hangup.recv().await.is_some() {
             reloader.reload().await.ok();
@@ -149,6 +152,7 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
         netfilter,
         host,
         facts_file,
+        journal,
         refusal: None,
     };
 
@@ -175,6 +179,13 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
     tracing::info!("Stopping; the switch goes on forwarding");
     daemon.stop().await;
     outcome
+}
+
+fn start_journal(dir: &StateDir) -> Journal {
+    let mut journal = Journal::start(dir.path());
+    let text = format!("Ferrule {} started", env!("CARGO_PKG_VERSION"));
+    journal.record(Change::new(Kind::Start, text));
+    journal
 }
 
 fn has_just_booted(saved: Option<&SavedFacts>) -> bool {

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use agent::changes::{Change, Kind};
 use oslo::config::Environment;
 use tokio::sync::Mutex;
 
-use super::handle::AdminHandle;
+use super::handle::{AdminHandle, Running};
 use crate::settings::{self, ConfigArgs, Reloaded, Resolved, Settings};
 
 /// Less than the admin socket gives a client, so that `ferrule reload` learns the outcome.
@@ -70,13 +71,19 @@ impl Reloader {
                 outcome.needs_restart.join(", ")
             );
         }
-        match &outcome.changed[..] {
-            [] => tracing::info!("Reloaded the configuration; nothing has changed"),
-            changed => tracing::info!(
+        let text = match &outcome.changed[..] {
+            [] => "Reloaded the configuration; nothing has changed".into(),
+            changed => format!(
                 "Reloaded the configuration; changed: {}",
                 changed.join(", ")
             ),
-        }
+        };
+        tracing::info!("{text}");
+        let record = |running: &mut Running| {
+            running.cx.record(Change::new(Kind::Reload, text));
+            Ok(())
+        };
+        self.handle.run(record).await.ok();
         *in_force = settings;
         Ok(outcome)
     }

@@ -32,12 +32,25 @@ const FLAGS: &[(&str, &[&str], &Declared)] = &[
     ("use-json", &[], &options::USE_JSON),
     ("syslog-log-facility", &[], &options::SYSLOG_LOG_FACILITY),
     ("watch-log-file", &[], &options::WATCH_LOG_FILE),
-    ("state_path", &[], &options::STATE_PATH),
+    ("state_path", &["state-path"], &options::STATE_PATH),
 ];
 
 /// The flag that turns a boolean one off.
 fn negation(flag: &str, option: &Declared) -> Option<String> {
     (option.spec.kind == Kind::Bool).then(|| format!("no{flag}"))
+}
+
+impl ConfigArgs {
+    /// Whether this flag matters only to the running agent. Other commands take it, so that the
+    /// agent's command line can be pasted.
+    pub fn is_logging_flag(name: &str) -> bool {
+        let mut flags = FLAGS
+            .iter()
+            .filter(|it| it.2.spec != options::STATE_PATH.spec);
+        flags.any(|&(flag, _, option)| {
+            flag == name || negation(flag, option).as_deref() == Some(name)
+        })
+    }
 }
 
 #[cfg(test)]

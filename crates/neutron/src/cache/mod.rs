@@ -24,6 +24,7 @@ use self::store::{Stamp, Store};
 use crate::change::{Change, Query};
 use crate::kinds::kind::AnyObject;
 use crate::kinds::{NETWORK, REGISTRY};
+use crate::news::News;
 use crate::saved::Snapshot;
 use crate::wire::object::{Body, Object, Objects};
 use crate::wire::resource_type::ResourceType;
@@ -89,6 +90,7 @@ pub struct Cache {
     deleted_subnets: Store<()>,
     sections: Sections,
     changes: Vec<Change>,
+    news: Vec<News>,
 }
 
 impl Cache {
@@ -105,6 +107,7 @@ impl Cache {
                 others: BTreeMap::new(),
             },
             changes: Vec::new(),
+            news: Vec::new(),
         };
         cache.set_kinds(kinds);
         cache
@@ -154,6 +157,13 @@ impl Cache {
         std::mem::take(&mut self.changes)
     }
 
+    /// What the server has changed since the last call. A replay is no news.
+    pub fn take_news(&mut self) -> Vec<News> {
+        let mut news = std::mem::take(&mut self.news);
+        news.extend(self.sections.iter_mut().flat_map(Section::take_news));
+        news
+    }
+
     /// Has every known fact told again, for a planner that starts afresh. They follow the changes
     /// that were not taken yet, and nothing becomes missing.
     pub fn replay(&mut self) {
@@ -195,6 +205,10 @@ impl Cache {
 
     pub fn port(&self, id: PortId) -> Option<&Port> {
         self.ports.get(id.0)?.value().map(|port| &**port)
+    }
+
+    pub fn ports(&self) -> impl Iterator<Item = &Port> {
+        self.ports.values().map(Arc::as_ref)
     }
 
     /// The subnets of the kept ports, with repeats.
@@ -371,7 +385,13 @@ impl Cache {
 
     /// Runs `edit`, which says whether it stored a value, then drops the port if it is not needed.
     fn edit_port(&mut self, id: PortId, edit: impl FnOnce(&mut Store<Port>) -> bool) {
+        let known = |ports: &Store<Port>| ports.get(id.0).cloned().unwrap_or(Known::Unknown);
+        let before = known(&self.ports);
         let mut changed = edit(&mut self.ports);
+        let after = known(&self.ports);
+        if changed && before != after {
+            self.news.push(News::Port { id, before, after });
+        }
         let bound_here = self.port(id).is_some_and(|port| port.concerns(&self.host));
         if !bound_here && !self.plugged.contains(&id) && self.ports.get(id.0).is_some() {
             self.ports.forget(id.0);
@@ -380,7 +400,7 @@ impl Cache {
         if !changed {
             return;
         }
-        let port = self.ports.get(id.0).cloned().unwrap_or(Known::Unknown);
+        let port = known(&self.ports);
         let update = Update::new(id, port.clone());
         self.changes.push(Change::Resource(update));
         let port = port.value().map(Arc::as_ref);

@@ -5,6 +5,7 @@ use uuid::Uuid;
 
 use super::store::Stamp;
 use crate::change::{Change, Query};
+use crate::news::News;
 use crate::saved::Snapshot;
 use crate::wire::object::Object;
 use crate::wire::resource_type::ResourceType;
@@ -56,4 +57,8 @@ pub(super) trait Section: Send {
         id: Uuid,
         changes: &mut Vec<Change>,
     ) -> bool;
+
+    fn take_news(&mut self) -> Vec<News> {
+        Vec::new()
+    }
 }

@@ -6,12 +6,14 @@ use model::{Known, Network, NetworkId, Port, QosPolicyId, Segment};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
+use serde_with::{DefaultOnError, serde_as};
 use uuid::Uuid;
 
 use super::kind::{Kind, PublishedBy, SavedAs};
 use crate::wire::child::{children, write_children};
 use crate::wire::segment::{WireSegment, write_segment};
 
+#[serde_as]
 #[derive(Deserialize)]
 #[serde(remote = "Network")]
 struct WireNetwork {
@@ -20,6 +22,9 @@ struct WireNetwork {
     segments: Vec<Segment>,
     #[serde(rename = "qos_policy_id")]
     qos_policy: Option<QosPolicyId>,
+    #[serde(default)]
+    #[serde_as(as = "DefaultOnError")]
+    mtu: Option<u32>,
 }
 
 impl Kind for Network {
@@ -39,9 +44,14 @@ impl Kind for Network {
             id,
             segments,
             qos_policy,
+            mtu,
         } = self;
         let segments = write_children(segments, write_segment);
-        json!({"id": id, "segments": segments, "qos_policy_id": qos_policy})
+        let mut network = json!({"id": id, "segments": segments, "qos_policy_id": qos_policy});
+        if let Some(mtu) = mtu {
+            network["mtu"] = json!(mtu);
+        }
+        network
     }
 
     fn needed_by(port: &Port, _: Option<&Network>) -> Option<Vec<Uuid>> {

@@ -90,6 +90,9 @@ pub struct Configurations {
     pub ovs_hybrid_plug: bool,
     pub baremetal_smartnic: bool,
     pub devices: usize,
+    /// For operators. The server only stores these two.
+    pub implementation: &'static str,
+    pub implementation_version: &'static str,
     #[serde(flatten)]
     pub placement: Placement,
 }

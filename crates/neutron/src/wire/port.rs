@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use model::{
-    AddressPair, Binding, BindingLevel, DeviceOwner, FixedIps, GroupId, MacAddr, NetworkId, Port,
-    PortId, QosPolicyId, SubnetId, TxSteering, VifType, parse_mac,
+    AddressPair, Binding, BindingLevel, DeviceOwner, FixedIps, GroupId, Labels, MacAddr, NetworkId,
+    Port, PortId, QosPolicyId, SubnetId, TxSteering, VifType, parse_mac,
 };
 use serde::{Deserialize, Deserializer};
-use serde_with::{DefaultOnNull, FromInto, serde_as, serde_conv};
+use serde_with::{DefaultOnError, DefaultOnNull, FromInto, serde_as, serde_conv};
 
 use super::child::{Child, children};
 use super::prefix::parse_prefix;
@@ -17,10 +17,40 @@ use super::segment::WireSegment;
 serde_conv!(pub Mac, MacAddr, MacAddr::to_string, |text: String| parse_mac(&text));
 
 /// Reads a [`Port`] from the data of its object.
+pub struct WirePort;
+
+impl WirePort {
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Port, D::Error> {
+        let wire = Fields::deserialize(deserializer)?;
+        Ok(Port {
+            id: wire.id,
+            network: wire.network,
+            mac: wire.mac,
+            admin_state_up: wire.admin_state_up,
+            active: wire.active,
+            device_owner: wire.device_owner,
+            fixed_ips: wire.fixed_ips,
+            address_pairs: wire.address_pairs,
+            port_security: wire.port_security,
+            security_groups: wire.security_groups,
+            qos_policy: wire.qos_policy,
+            bindings: wire.bindings,
+            levels: wire.levels,
+            tx_steering: wire.tx_steering,
+
+            labels: Labels {
+                name: wire.name,
+                device_id: wire.device_id,
+                project: wire.project_id,
+            },
+        })
+    }
+}
+
+/// Flat, since `serde(flatten)` would copy all of every port that the server pushes.
 #[serde_as]
 #[derive(Deserialize)]
-#[serde(remote = "Port")]
-pub struct WirePort {
+struct Fields {
     id: PortId,
     #[serde(rename = "network_id")]
     network: NetworkId,
@@ -51,6 +81,12 @@ pub struct WirePort {
     levels: Vec<BindingLevel>,
     #[serde(default, rename = "hints", deserialize_with = "tx_steering")]
     tx_steering: Option<TxSteering>,
+    #[serde(default, deserialize_with = "label")]
+    name: String,
+    #[serde(default, deserialize_with = "label")]
+    device_id: String,
+    #[serde(default, deserialize_with = "label")]
+    project_id: String,
 }
 
 #[derive(Deserialize)]
@@ -90,6 +126,15 @@ impl From<WireLevel> for BindingLevel {
             segment: wire.segment.map(|child| child.data.into()),
         }
     }
+}
+
+/// One that cannot be read is no reason to close the port.
+fn label<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    let text: String = serde_with::As::<DefaultOnError>::deserialize(deserializer)?;
+    Ok(match text.char_indices().nth(Labels::LONGEST) {
+        Some((end, _)) => text[..end].to_owned(),
+        None => text,
+    })
 }
 
 fn enabled() -> bool {
@@ -229,6 +274,24 @@ mod tests {
             [vlan("h1"), vlan("h2"), vlan("h3")],
             [Some(11), Some(20), Some(11)]
         );
+    }
+
+    #[test]
+    fn labels_are_bounded_and_never_spoil_the_port() {
+        let mut wire = port("192.0.2.9");
+        let data = &mut wire["versioned_object.data"];
+        data["name"] = "é".repeat(1000).into();
+        data["device_id"] = json!([7]);
+        data["project_id"] = "blue".into();
+        let [Body::Port(Known::Is(port))] = &read(json!([wire]))[..] else {
+            panic!("not one valid port");
+        };
+        let model::Labels {
+            name,
+            device_id,
+            project,
+        } = &port.labels;
+        assert_eq!([name, device_id, project], [&"é".repeat(255), "", "blue"]);
     }
 
     #[test]

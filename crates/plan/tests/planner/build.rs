@@ -157,6 +157,7 @@ pub fn network(network: u16, segments: Vec<Segment>) -> Fact {
                 id,
                 segments,
                 qos_policy: None,
+                mtu: None,
             }
             .into(),
         ),
@@ -188,6 +189,7 @@ pub fn port(port: u16, network: u16, segment: Segment) -> Port {
         security_groups: [].into(),
         bindings: vec![binding(HERE, true, None)],
         tx_steering: None,
+        labels: model::Labels::default(),
         levels: vec![BindingLevel {
             host: HERE.into(),
             level: 0,

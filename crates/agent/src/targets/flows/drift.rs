@@ -3,7 +3,7 @@
 use openflow::{Flow, FlowKey};
 
 use crate::support::context::StepContext;
-use crate::support::drift::{LOGGER, log, samples};
+use crate::support::drift::{log, log_foreign, samples};
 
 #[derive(Default)]
 pub(super) struct FlowDrift {
@@ -39,12 +39,11 @@ impl FlowDrift {
             }
         }
         if !self.foreign.is_empty() {
-            tracing::warn!(
-            target: LOGGER,
-                            "Someone else added {} flow(s) to bridge {bridge}, which are left alone: {}",
-                            self.foreign.len(),
-                            samples(&self.foreign)
-                        );
+            log_foreign(format!(
+                "Someone else added {} flow(s) to bridge {bridge}, which are left alone: {}",
+                self.foreign.len(),
+                samples(&self.foreign)
+            ));
         }
     }
 }

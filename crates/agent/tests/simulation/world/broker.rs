@@ -95,7 +95,7 @@ impl World {
                 if let Notification::Push(objects) = &notification {
                     world.note_heard(objects);
                 }
-                world.tell(Event::Server(ServerEvent::Notified(notification)));
+                world.tell(Event::Server(ServerEvent::Notified(notification, None)));
             }
         });
     }

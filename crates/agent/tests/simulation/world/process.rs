@@ -185,6 +185,7 @@ impl World {
             Effect::Netfilter(request) => self.run_iptables(request),
             Effect::SaveFacts(facts) => self.save_facts(*facts),
             Effect::ForgetFacts => self.forget_facts(),
+            Effect::Record(_) => {}
             Effect::Stop(refusal) => {
                 self.record.refusal = Some(refusal.to_string());
                 self.after(Duration::ZERO, Self::kill_agent);

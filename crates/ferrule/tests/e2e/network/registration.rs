@@ -35,6 +35,8 @@ fn the_agent_is_listed_alive_and_binds_what_it_can_carry(cloud: &Cloud) -> Resul
         ("datapath_type", json!("netdev")),
         ("ovs_hybrid_plug", json!(false)),
         ("devices", json!(0)),
+        ("implementation", json!("ferrule")),
+        ("implementation_version", json!(env!("CARGO_PKG_VERSION"))),
     ] {
         ensure!(record["configurations"][key] == value, "{key}: {record}");
     }

@@ -156,8 +156,8 @@ pub fn the_commands_show_what_the_switch_has(cloud: &Cloud) -> Result<()> {
     comes_to_say(
         &host,
         &format!("explain {}", unplugged.id),
-        1,
-        &["has not been plugged"],
+        3,
+        &["bound here, awaiting the plug"],
     )?;
 
     // With every folder on the way open to all, only the agent's own modes keep others out.

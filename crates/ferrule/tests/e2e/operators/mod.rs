@@ -1,5 +1,7 @@
 //! What operators and their tools see of the agent.
 
+mod capture;
+mod changes;
 mod check;
 mod deployments;
 mod inspect;
@@ -15,6 +17,8 @@ pub fn tests() -> Vec<Test> {
     vec![
         Test::shared(inspect::the_commands_show_what_the_switch_has),
         Test::shared(inspect::status_says_what_start_up_awaits),
+        Test::shared(changes::the_journal_tells_what_changed_across_a_restart),
+        Test::shared(capture::a_capture_has_the_ports_packets_under_both_firewalls),
         Test::shared(trace::verdicts_are_those_of_real_packets_under_openvswitch),
         Test::shared(trace::verdicts_are_those_of_real_packets_under_iptables_hybrid),
         Test::shared(monitoring::metrics_and_health_follow_the_host),

@@ -8,6 +8,7 @@ use uuid::Uuid;
 
 use crate::cache::store::{Stamp, Store};
 use crate::change::{Change, Query};
+use crate::news::News;
 use crate::wire::object::{Body, GroupObject, Object};
 use crate::wire::resource_type::ResourceType;
 
@@ -18,6 +19,7 @@ pub(super) struct Groups {
     rules: Store<Rule>,
     rules_of: BTreeMap<GroupId, BTreeSet<Uuid>>,
     changed: BTreeSet<GroupId>,
+    pub news: Vec<News>,
 }
 
 impl Groups {
@@ -70,9 +72,23 @@ impl Groups {
         stateful.map(|&stateful| Group { stateful, rules })
     }
 
+    /// Runs `edit` on a whole group. The rules with which it is first heard of are no news.
+    fn edit_group(&mut self, id: GroupId, edit: impl FnOnce(&mut Self)) {
+        let stateful = |groups: &Self| groups.stateful.get(id.0)?.value().map(|it| **it);
+        let (before, told) = (stateful(self), self.news.len());
+        edit(self);
+        match (before, stateful(self)) {
+            (None, _) => self.news.truncate(told),
+            (Some(before), Some(after)) if before != after => {
+                self.news.push(News::Stateful(id, after))
+            }
+            _ => {}
+        }
+    }
+
     /// Takes a saved group, as older than any word from the server.
     pub fn restore(&mut self, id: GroupId, group: &Group) {
-        let long_ago = Stamp::default();
+        let (long_ago, told) = (Stamp::default(), self.news.len());
         self.stateful
             .pulled(id.0, 0, Known::Is(group.stateful.into()), long_ago);
         self.changed.insert(id);
@@ -81,24 +97,27 @@ impl Groups {
                 rules.listed(rule.id.0, 0, Known::Is(rule.clone()), long_ago)
             });
         }
+        self.news.truncate(told);
     }
 
     pub fn pushed(&mut self, object: &Object, now: Stamp) {
         match &object.body {
             Body::Group(group) => {
                 let id = GroupId(object.id);
-                if self.stateful.pushed(
-                    id.0,
-                    object.revision,
-                    group.map(|group| group.stateful),
-                    now,
-                ) {
-                    self.changed.insert(id);
-                    // The list may be older than a rule's own push, so it removes nothing.
-                    for (revision, rule) in embedded_rules(id, group) {
-                        self.rule_pushed(rule.id.0, revision, Known::Is(rule), now);
+                self.edit_group(id, |groups| {
+                    if groups.stateful.pushed(
+                        id.0,
+                        object.revision,
+                        group.map(|group| group.stateful),
+                        now,
+                    ) {
+                        groups.changed.insert(id);
+                        // The list may be older than a rule's own push, so it removes nothing.
+                        for (revision, rule) in embedded_rules(id, group) {
+                            groups.rule_pushed(rule.id.0, revision, Known::Is(rule), now);
+                        }
                     }
-                }
+                });
             }
             Body::Rule(rule) => self.rule_pushed(object.id, object.revision, rule.clone(), now),
             _ => {}
@@ -131,31 +150,41 @@ impl Groups {
                 id.0,
             ));
         }
-        self.stateful
-            .pulled(id.0, revision, group.map(|group| group.stateful), sent);
-        self.changed.insert(id);
-        for (revision, rule) in embedded_rules(id, group) {
-            let rule_id = rule.id.0;
-            unlisted.remove(&rule_id);
-            self.edit_rule(rule_id, |rules| {
-                rules.listed(rule_id, revision, Known::Is(rule), sent)
-            });
-        }
-        for rule_id in unlisted {
-            self.edit_rule(rule_id, |rules| {
-                rules.pulled(rule_id, 0, Known::Absent, sent)
-            });
-        }
+        self.edit_group(id, |groups| {
+            groups
+                .stateful
+                .pulled(id.0, revision, group.map(|group| group.stateful), sent);
+            groups.changed.insert(id);
+            for (revision, rule) in embedded_rules(id, group) {
+                let rule_id = rule.id.0;
+                unlisted.remove(&rule_id);
+                groups.edit_rule(rule_id, |rules| {
+                    rules.listed(rule_id, revision, Known::Is(rule), sent)
+                });
+            }
+            for rule_id in unlisted {
+                groups.edit_rule(rule_id, |rules| {
+                    rules.pulled(rule_id, 0, Known::Absent, sent)
+                });
+            }
+        });
     }
 
     /// Runs `edit`, which says whether it stored a value, and files the rule under its group.
     fn edit_rule(&mut self, id: Uuid, edit: impl FnOnce(&mut Store<Rule>) -> bool) {
-        let group_of = |rules: &Store<Rule>| Some(rules.get(id)?.value()?.group);
-        let before = group_of(&self.rules);
+        let rule = |rules: &Store<Rule>| rules.get(id)?.value().cloned();
+        let before = rule(&self.rules);
         if !edit(&mut self.rules) {
             return;
         }
-        let after = group_of(&self.rules);
+        let after = rule(&self.rules);
+        if before != after {
+            self.news
+                .extend(before.clone().map(|rule| News::Rule(rule, false)));
+            self.news
+                .extend(after.clone().map(|rule| News::Rule(rule, true)));
+        }
+        let [before, after] = [before, after].map(|rule| rule.map(|rule| rule.group));
         self.changed.extend(before.into_iter().chain(after));
         if let Some(rules) = before.and_then(|group| self.rules_of.get_mut(&group)) {
             rules.remove(&id);

@@ -16,6 +16,7 @@ use self::sets::Sets;
 use super::section::Section;
 use super::store::Stamp;
 use crate::change::{Change, Query};
+use crate::news::News;
 use crate::saved::Snapshot;
 use crate::wire::object::{Body, Object};
 use crate::wire::resource_type::ResourceType;
@@ -186,6 +187,12 @@ impl Section for Policies {
             changes.push(Change::Policy(PolicyChange::PortGroups(port, Some(groups))));
         }
         self.publish_groups(changes);
+    }
+
+    fn take_news(&mut self) -> Vec<News> {
+        let mut news = std::mem::take(&mut self.groups.news);
+        news.append(&mut self.sets.news);
+        news
     }
 
     fn replay(&self, changes: &mut Vec<Change>) {

@@ -8,6 +8,7 @@ use uuid::Uuid;
 
 use crate::cache::store::{Stamp, Store};
 use crate::change::{Change, Query};
+use crate::news::News;
 use crate::saved::Sources;
 use crate::wire::object::{Body, Object};
 use crate::wire::resource_type::ResourceType;
@@ -34,6 +35,7 @@ pub(super) struct Sets {
     sets: BTreeMap<SetId, Set>,
     ports: Store<Membership>,
     address_groups: Store<()>,
+    pub news: Vec<News>,
 }
 
 impl Sets {
@@ -74,6 +76,8 @@ impl Sets {
         if !self.users.remove(id) {
             return;
         }
+        // Its members are forgotten, and have not left.
+        self.set_known(id, false);
         match id {
             SetId::Group(group) => self
                 .sources(id)
@@ -154,9 +158,7 @@ impl Sets {
                 }
             }
 
-            if let Some(set) = self.sets.get_mut(&SetId::Group(group)) {
-                set.known = true;
-            }
+            self.set_known(SetId::Group(group), true);
         }
     }
 
@@ -172,10 +174,9 @@ impl Sets {
 
     /// Takes a saved set, as older than any word from the server.
     pub fn restore(&mut self, id: SetId, sources: &Sources, changes: &mut Vec<Change>) {
-        let Some(set) = self.sets.get_mut(&id) else {
+        if !self.sets.contains_key(&id) {
             return;
-        };
-        set.known = true;
+        }
         for (&source, members) in sources {
             if let SetId::Group(group) = id {
                 let mut kept = self.membership(source);
@@ -184,6 +185,13 @@ impl Sets {
                 self.ports.amend(source, kept);
             }
             self.contribute(id, source, members, changes);
+        }
+        self.set_known(id, true);
+    }
+
+    fn set_known(&mut self, id: SetId, known: bool) {
+        if let Some(set) = self.sets.get_mut(&id) {
+            set.known = known;
         }
     }
 
@@ -286,9 +294,7 @@ impl Sets {
             .map(|&prefix| Member { prefix, mac: None })
             .collect();
         self.contribute(SetId::AddressGroup(id), id.0, &members, changes);
-        if let Some(set) = self.sets.get_mut(&SetId::AddressGroup(id)) {
-            set.known = true;
-        }
+        self.set_known(SetId::AddressGroup(id), true);
     }
 
     /// Replaces what `source` contributes to a set.
@@ -306,21 +312,22 @@ impl Sets {
             [] => set.sources.remove(&source),
             _ => set.sources.insert(source, members.into()),
         };
-        let change =
-            |present| move |&member| Change::Policy(PolicyChange::Member(id, member, present));
-        changes.extend(
-            members
-                .iter()
-                .filter(|&&member| set.members.add(member))
-                .map(change(true)),
-        );
-        changes.extend(
-            before
-                .iter()
-                .flatten()
-                .filter(|&&member| set.members.remove(member))
-                .map(change(false)),
-        );
+        let mut tell = |member, present| {
+            changes.push(Change::Policy(PolicyChange::Member(id, member, present)));
+            if set.known {
+                self.news.push(News::Member(id, member, present));
+            }
+        };
+        for &member in members {
+            if set.members.add(member) {
+                tell(member, true);
+            }
+        }
+        for &member in before.iter().flatten() {
+            if set.members.remove(member) {
+                tell(member, false);
+            }
+        }
     }
 }
 

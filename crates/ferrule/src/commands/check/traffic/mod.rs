@@ -288,6 +288,7 @@ mod tests {
             bindings: Vec::new(),
             levels: Vec::new(),
             tx_steering: None,
+            labels: model::Labels::default(),
         };
         let commands = |port: &model::Port| {
             let guest = Guest {

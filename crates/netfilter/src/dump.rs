@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::foreign::ForeignChains;
+use crate::inspect::copies;
 use crate::snapshot::{Hooked, InstalledChain};
 use crate::syntax::{self, Protocols};
 use crate::{Chain, ChainName, Family, SetName, Snapshot, Table};
@@ -59,6 +60,10 @@ impl Snapshot {
             else {
                 return;
             };
+            if ours(name).is_some() && copies::is_copy(text) {
+                self.has_copies = true;
+                return;
+            }
             let quoted = shlex::split(text);
             let is_readable = quoted.is_some();
             let words = quoted.unwrap_or_else(|| text.split(' ').map(str::to_owned).collect());

@@ -1,10 +1,18 @@
 //! The bodies of the `netfilter_dump` and `netfilter_helper` fuzz targets.
 
+use std::collections::BTreeMap;
+
+use model::Direction;
+
 use crate::edit::Scripts;
+use crate::inspect::listing::Listing;
+use crate::inspect::sets::Sets;
+use crate::inspect::walk::Walker;
+use crate::inspect::{copies, guests};
 use crate::kernel::protocol::Request;
 use crate::names::PREFIX;
 use crate::syntax::Protocols;
-use crate::{Edit, Family, Snapshot, Table};
+use crate::{BridgedPacket, Device, Edit, Family, Header, Snapshot, Table};
 
 /// Takes `input` for the output of `iptables-save` and of `ipset save`, and makes the scripts that
 /// would write and delete each chain. True if anything of ours was in it.
@@ -20,7 +28,56 @@ pub fn dump(input: &[u8]) -> bool {
     for (&chain, found) in &snapshot.chains {
         check_scripts(&[Edit::Write(chain, found.rules.clone()), Edit::Delete(chain)]);
     }
-    !snapshot.is_empty()
+    inspect(&text, &protocols) | !snapshot.is_empty()
+}
+
+/// Takes `text` for the output of `iptables-save -c` too. True if it has a guest.
+fn inspect(text: &str, protocols: &Protocols) -> bool {
+    let packet = BridgedPacket {
+        guest: Device::new("tap00000001-00").expect("the name is valid"),
+        direction: Direction::Egress,
+        source_mac: [0xfa, 0x16, 0x3e, 0, 0, 5].into(),
+        destination_mac: [0xfa, 0x16, 0x3e, 0, 0, 6].into(),
+        source: [10, 0, 0, 5].into(),
+        destination: [10, 0, 0, 6].into(),
+        protocol: 6,
+        header: Header::Ports {
+            source: 40_000,
+            destination: 22,
+        },
+        is_reply: false,
+    };
+    let mut listing = Listing::new(Family::V4, None);
+    let mut sets = Sets::about([packet.source, packet.destination]);
+    for line in text.split('\n') {
+        listing.read_line(line);
+        sets.read_line(line);
+    }
+    for is_followed in [false, true] {
+        for line in copies::changes(&listing, is_followed, protocols)
+            .commands
+            .lines()
+        {
+            let (command, rest) = line.split_at(3);
+            let is_ours = matches!(command, "-I " | "-D ") && rest.starts_with(PREFIX);
+            assert!(is_ours && copies::is_copy(line), "{line:?}");
+        }
+    }
+    let mut found = BTreeMap::new();
+    guests::add(&mut found, &listing, protocols);
+    let walker = Walker {
+        listings: &[listing],
+        sets: &sets,
+        protocols,
+    };
+    for (direction, is_reply) in [(Direction::Egress, false), (Direction::Ingress, true)] {
+        walker.trace(&BridgedPacket {
+            direction,
+            is_reply,
+            ..packet
+        });
+    }
+    !found.is_empty()
 }
 
 /// Takes `input` for a request to the privileged helper. True if it gave scripts.

@@ -2,7 +2,8 @@
 //!
 //! Callers describe what they want as [`Piece`]s. A [`Reconciler`] compares those with a
 //! [`Snapshot`] of the kernel, without I/O, and a [`Client`] carries out the resulting [`Edit`]s,
-//! by itself or through a [`serve`]ing helper. No type here can name another program's chain or set.
+//! by itself or through a [`serve`]ing helper. No edit can name another program's chain or set.
+//! An [`Inspector`] tells what the rules really do, whoever wrote them.
 
 // Only `kernel` has dumps to read and connections to judge.
 #![cfg_attr(not(feature = "io"), allow(dead_code))]
@@ -13,6 +14,7 @@ mod edit;
 mod foreign;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
+mod inspect;
 mod keep_alive;
 #[cfg(feature = "io")]
 mod kernel;
@@ -25,10 +27,15 @@ mod zones;
 
 pub use connections::{Connection, SweepSummary};
 pub use edit::{Edit, Scripts};
+pub use inspect::{
+    BridgedPacket, ConnectionCounts, CountedRule, DroppedPacket, Fate, GuestRules, Header,
+    RuleTrace,
+};
 pub use keep_alive::{PROBE_BURST, PROBE_RATE, probe_for};
 #[cfg(feature = "io")]
 pub use kernel::{
-    Client, SweepAction, bridges_are_filtered, forget_revoked, missing_capabilities, serve,
+    Client, Inspector, SweepAction, bridges_are_filtered, forget_revoked, missing_capabilities,
+    serve,
 };
 pub use names::{BadName, Chain, ChainName, Device, Family, SetName, Table};
 pub use reconciler::{Diff, Piece, Reconciler};

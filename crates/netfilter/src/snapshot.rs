@@ -30,6 +30,8 @@ pub struct Snapshot {
     /// The zones of devices whose rules someone else removed.
     #[serde(skip)]
     pub(crate) lost_zones: BTreeMap<Device, u16>,
+    /// Whether rules copy dropped packets for someone who follows them, or who did.
+    pub has_copies: bool,
     /// Only in the first snapshot after the choice was made.
     pub backend: Option<BackendChoice>,
 }

@@ -148,7 +148,7 @@ impl Protocols {
         Self(entries.collect())
     }
 
-    fn number(&self, name: &str) -> Option<u8> {
+    pub fn number(&self, name: &str) -> Option<u8> {
         name.parse().ok().or(self.0.get(name).copied())
     }
 }
@@ -219,7 +219,7 @@ pub(crate) fn read(words: &[String], protocols: &Protocols) -> Option<Rule> {
     Some(Rule::new(matches, target))
 }
 
-fn read_option(option: &str, value: &str, protocols: &Protocols) -> Option<Match> {
+pub(crate) fn read_option(option: &str, value: &str, protocols: &Protocols) -> Option<Match> {
     let ports = |end| {
         let (low, high) = value.split_once(':').unwrap_or((value, value));
         Some(Match::Ports(end, low.parse().ok()?, high.parse().ok()?))

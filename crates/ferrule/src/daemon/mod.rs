@@ -7,6 +7,7 @@ mod effects;
 mod handle;
 mod host;
 mod input;
+mod iptables;
 mod listener;
 pub(crate) mod monitoring;
 pub(crate) mod netfilter;

@@ -49,6 +49,12 @@ impl Netfilter {
                 Some(missing) => Error::Helper { missing, cause },
             })?;
             tracing::info!("The iptables_hybrid firewall runs iptables {way}");
+            // An agent that was killed while someone followed its drops left them.
+            if snapshot.has_copies
+                && let Err(cause) = client.remove_copies().await
+            {
+                tracing::warn!("The NFLOG rules that copied dropped packets stay: {cause}");
+            }
             first = vec![
                 NetfilterEvent::Read(Ok(snapshot)),
                 NetfilterEvent::Bridging(bridges_are_filtered()),

@@ -8,7 +8,7 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use super::executor::Executor;
-use super::protocol::{self, Answer, Reply, Request};
+use super::protocol::{self, Answer, Question, Reply, Request};
 use super::{host, tools};
 use crate::{Edit, Error, Snapshot, SweepSummary};
 
@@ -18,7 +18,8 @@ const LONGEST_EXIT: Duration = Duration::from_secs(1);
 
 pub struct Client {
     helper_command: Vec<OsString>,
-    needs_ipset: bool,
+    /// The first request of each session.
+    opening: Request<'static>,
     session: Option<Session>,
 }
 
@@ -33,9 +34,30 @@ impl Client {
     pub fn new(helper_command: Vec<OsString>, needs_ipset: bool) -> Self {
         Self {
             helper_command,
-            needs_ipset,
+            opening: Request::Open {
+                version: protocol::VERSION.into(),
+                needs_ipset,
+            },
             session: None,
         }
+    }
+
+    pub(super) fn for_questions(helper_command: Vec<OsString>) -> Self {
+        let version = protocol::VERSION.into();
+        Self {
+            helper_command,
+            opening: Request::OpenForQuestions { version },
+            session: None,
+        }
+    }
+
+    pub(super) async fn ask(&mut self, question: Question) -> Reply {
+        self.request(&Request::Ask(question)).await
+    }
+
+    /// Removes the rules that [`crate::Inspector::follow`] added.
+    pub async fn remove_copies(&mut self) -> Result<(), Error> {
+        self.request(&Request::RemoveCopies).await.map(drop)
     }
 
     pub async fn read(&mut self) -> Result<Snapshot, Error> {
@@ -78,11 +100,7 @@ impl Client {
         } else {
             Session::Helper(Helper::start(&self.helper_command)?.into())
         };
-        let open = Request::Open {
-            version: protocol::VERSION.into(),
-            needs_ipset: self.needs_ipset,
-        };
-        match session.request(&open).await? {
+        match session.request(&self.opening).await? {
             Ok(_) => Ok(session),
             Err(Error::Refused(cause)) => Err(Error::Unavailable(cause)),
             Err(error) => Err(error),

@@ -1,5 +1,6 @@
 //! The kernel's table of connections, by ctnetlink. The calls block, but never wait for an event.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::IpAddr;
 
@@ -8,8 +9,8 @@ use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
 use super::netlink::{NETFILTER_HEADER, attribute, find, fixed, nested, receive, request};
-use crate::Initiator;
 use crate::connections::{Connection, Service};
+use crate::{ConnectionCounts, Initiator};
 
 // The numbers are those of linux/netfilter/nfnetlink_conntrack.h and its neighbours.
 const IPCTNL_MSG_CT_NEW: u16 = 0x100;
@@ -63,10 +64,6 @@ impl Entry {
         let zone = u16::from_be_bytes(fixed(all, CTA_ZONE)?);
         let tuple = find(all, CTA_TUPLE_ORIG)?;
         let (ip, proto) = (find(tuple, CTA_TUPLE_IP)?, find(tuple, CTA_TUPLE_PROTO)?);
-        let address = |end: usize| {
-            let v4 = fixed::<4>(ip, CTA_IP_V4[end]).map(IpAddr::from);
-            v4.or_else(|| fixed::<16>(ip, CTA_IP_V6[end]).map(IpAddr::from))
-        };
         let byte = |within, kind| fixed(within, kind).map(u8::from_be_bytes);
         let word = |kind| fixed(proto, kind).map(u16::from_be_bytes);
         let [source, destination] = CTA_PROTO_PORTS.map(word);
@@ -89,8 +86,8 @@ impl Entry {
             connection: Connection {
                 zone,
                 protocol: byte(proto, CTA_PROTO_NUM)?,
-                source: address(0)?,
-                destination: address(1)?,
+                source: address(ip, 0)?,
+                destination: address(ip, 1)?,
                 service: (ports.or_else(|| icmp(CTA_PROTO_ICMP)))
                     .or_else(|| icmp(CTA_PROTO_ICMPV6))
                     .unwrap_or(Service::Other),
@@ -105,6 +102,36 @@ impl Entry {
             tuple: tuple.to_vec(),
         })
     }
+}
+
+/// A tuple's source is end 0, and its destination end 1.
+fn address(ip: &[u8], end: usize) -> Option<IpAddr> {
+    let v4 = fixed::<4>(ip, CTA_IP_V4[end]).map(IpAddr::from);
+    v4.or_else(|| fixed::<16>(ip, CTA_IP_V6[end]).map(IpAddr::from))
+}
+
+/// Counts all entries by zone, and those that have an asked address at either end. It keeps none.
+pub(crate) fn count(asked: &[(u16, IpAddr)]) -> io::Result<ConnectionCounts> {
+    let mut by_zone = BTreeMap::new();
+    let mut by_address = BTreeMap::from_iter(asked.iter().map(|&pair| (pair, 0)));
+    let mut add = |message: &[u8]| {
+        let all = message.get(NETFILTER_HEADER..)?;
+        let zone = fixed(all, CTA_ZONE).map_or(0, u16::from_be_bytes);
+        *by_zone.entry(zone).or_default() += 1;
+        let ip = find(find(all, CTA_TUPLE_ORIG)?, CTA_TUPLE_IP)?;
+        let (source, destination) = (address(ip, 0)?, address(ip, 1)?);
+        for end in std::iter::once(source).chain((destination != source).then_some(destination)) {
+            by_address.entry((zone, end)).and_modify(|it| *it += 1);
+        }
+        Some(())
+    };
+    let dump = Dump::start()?;
+    while !receive(&dump.0, |message| _ = add(message))? {}
+    let counted = |pair: &(u16, IpAddr)| (pair.0, pair.1, by_address[pair]);
+    Ok(ConnectionCounts {
+        by_zone,
+        by_address: asked.iter().map(counted).collect(),
+    })
 }
 
 /// All entries, a few at a time. Those that come or go meanwhile may be missed.

@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use super::inspection::{Inspection, write_copies};
 use super::prober::Prober;
 use super::protocol::{Answer, Reply, Request, VERSION, lines, receive, send};
 use super::sweep::Sweep;
@@ -16,14 +17,22 @@ const SLICE: Duration = Duration::from_millis(20);
 pub async fn serve() -> io::Result<()> {
     let (mut input, mut output) = (lines(tokio::io::stdin()), tokio::io::stdout());
     let mut executor = Executor::default();
-    while let Some(request) = receive(&mut input).await? {
-        send(&mut output, &executor.execute(&request).await).await?;
-    }
-    Ok(())
+    let exchange = async {
+        while let Some(request) = receive(&mut input).await? {
+            send(&mut output, &executor.execute(&request).await).await?;
+        }
+        Ok(())
+    };
+    let outcome = exchange.await;
+    executor.inspection.close().await;
+    outcome
 }
 
 #[derive(Default)]
-pub(crate) struct Executor(Option<Kernel>);
+pub(crate) struct Executor {
+    kernel: Option<Kernel>,
+    inspection: Inspection,
+}
 
 struct Kernel {
     tools: Tools,
@@ -36,14 +45,22 @@ struct Kernel {
 
 impl Executor {
     pub async fn execute(&mut self, request: &Request<'_>) -> Reply {
-        match (request, &mut self.0) {
-            (Request::Open { version, .. }, _) if version != VERSION => {
+        match (request, &mut self.kernel) {
+            (Request::Open { version, .. } | Request::OpenForQuestions { version }, _)
+                if version != VERSION =>
+            {
                 Err(Error::Unavailable(format!(
                     "the helper is version {VERSION}, and the agent {version}: install one version, and restart the agent"
                 )))
             }
             (Request::Open { needs_ipset, .. }, kernel) => {
                 *kernel = Some(Kernel::open(*needs_ipset).await?);
+                Ok(Answer::Done)
+            }
+            (Request::OpenForQuestions { .. }, _) => Ok(Answer::Done),
+            (Request::Ask(question), _) => self.inspection.answer(question).await,
+            (Request::RemoveCopies, Some(kernel)) => {
+                write_copies(&kernel.tools, None).await?;
                 Ok(Answer::Done)
             }
             (Request::Read, Some(kernel)) => {

@@ -3,8 +3,12 @@
 mod client;
 mod conntrack;
 mod executor;
+mod follower;
 mod host;
+mod inspection;
+mod inspector;
 mod netlink;
+mod nflog;
 mod prober;
 pub(crate) mod protocol;
 mod sweep;
@@ -13,4 +17,5 @@ mod tools;
 pub use client::Client;
 pub use executor::serve;
 pub use host::{bridges_are_filtered, missing_capabilities};
+pub use inspector::Inspector;
 pub use sweep::{SweepAction, forget_revoked};

@@ -1,7 +1,9 @@
 //! What the agent and its privileged helper say: one line of JSON in, one out.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::io;
+use std::net::IpAddr;
 
 use futures_util::TryStreamExt;
 use serde::de::DeserializeOwned;
@@ -9,18 +11,42 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio_util::codec::{FramedRead, LinesCodec, LinesCodecError};
 
-use crate::{Edit, Error, Snapshot, SweepSummary};
+use crate::{
+    BridgedPacket, ConnectionCounts, Device, DroppedPacket, Edit, Error, GuestRules, RuleTrace,
+    Snapshot, SweepSummary,
+};
 
 const LONGEST_MESSAGE: usize = 64 << 20;
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request<'a> {
-    Open { version: String, needs_ipset: bool },
+    Open {
+        version: String,
+        needs_ipset: bool,
+    },
     Read,
     Apply(Cow<'a, [Edit]>),
-    Sweep { afresh: bool },
+    Sweep {
+        afresh: bool,
+    },
     SendProbes,
+    RemoveCopies,
+    /// In place of `Open`, for a helper that is only asked questions.
+    OpenForQuestions {
+        version: String,
+    },
+    Ask(Question),
+}
+
+/// None names a rule to write: the copies that following needs are made from the ports' own rules.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Question {
+    Trace(Vec<BridgedPacket>),
+    Guests,
+    Follow(bool),
+    DroppedPackets,
+    Connections(Vec<(u16, IpAddr)>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -28,6 +54,10 @@ pub(crate) enum Answer {
     Done,
     Rules(Box<Snapshot>),
     Swept(Option<SweepSummary>),
+    Traces(Vec<RuleTrace>),
+    Guests(BTreeMap<Device, GuestRules>),
+    Dropped(Vec<DroppedPacket>),
+    Counts(ConnectionCounts),
 }
 
 pub(crate) type Reply = Result<Answer, Error>;

@@ -125,7 +125,7 @@ fn action(evaluator: &RuleEvaluator<'_>, entry: &Entry) -> Option<SweepAction> {
     }
 }
 
-fn unavailable(cause: io::Error) -> Error {
+pub(super) fn unavailable(cause: io::Error) -> Error {
     Error::Unavailable(format!(
         "cannot reach conntrack by netlink (module nf_conntrack_netlink): {cause}"
     ))

@@ -12,6 +12,7 @@ use tokio_util::codec::{AnyDelimiterCodec, AnyDelimiterCodecError, FramedRead};
 
 use super::host;
 use crate::edit::Scripts;
+use crate::inspect::listing::Listing;
 use crate::syntax::Protocols;
 use crate::{BackendChoice, Edit, Error, Family, Snapshot, Table};
 
@@ -40,11 +41,7 @@ enum Backend {
 
 impl Backend {
     fn program(self, family: Family, action: &str) -> String {
-        let base = if family == Family::V4 {
-            "iptables"
-        } else {
-            "ip6tables"
-        };
+        let base = host::tool(family);
         match self {
             Self::Default => format!("{base}-{action}"),
             Self::Legacy => format!("{base}-legacy-{action}"),
@@ -58,8 +55,7 @@ impl Backend {
         table: Table,
         snapshot: &mut Snapshot,
     ) -> Result<(), Error> {
-        let protocols =
-            Protocols::new(&std::fs::read_to_string("/etc/protocols").unwrap_or_default());
+        let protocols = protocols();
         let (program, mut unreadable) = (self.program(family, "save"), false);
         let mut reader = snapshot.table_reader(family, table, &protocols);
         run(&program, &["-t", &table.to_string()], "", |line| {
@@ -75,10 +71,34 @@ impl Backend {
         Ok(())
     }
 
+    async fn list(
+        self,
+        is_legacy: bool,
+        tables: &[&str],
+        listing: &mut Listing,
+    ) -> Result<(), Error> {
+        let (family, is_ours) = (listing.family, listing.rival.is_none());
+        let program = self.program(family, "save");
+        if !is_legacy && tables.len() > 1 {
+            return run(&program, &["-c"], "", |line| listing.read_line(line)).await;
+        }
+        // Only root can have the legacy tables named, and asking for one creates it.
+        for &table in tables {
+            let is_likely = table == "filter" || is_ours && table != "security";
+            if !is_legacy || host::may_have_legacy_table(family, table, is_likely) {
+                run(&program, &["-c", "-t", table], "", |line| {
+                    listing.read_line(line)
+                })
+                .await?;
+            }
+        }
+        Ok(())
+    }
+
     /// Whether it decides on any guest's packets.
     async fn holds_rules(self) -> Result<bool, Error> {
         // Asking for a legacy table creates it, and other programs then complain of it.
-        if self == Self::Legacy && !host::may_have_legacy_filter_table() {
+        if self == Self::Legacy && !host::may_have_legacy_table(Family::V4, "filter", true) {
             return Ok(false);
         }
         let mut snapshot = Snapshot::default();
@@ -90,6 +110,8 @@ impl Backend {
 
 pub(crate) struct Tools {
     backend: Backend,
+    /// The one that is not written to.
+    rival: Backend,
     families: &'static [Family],
     has_ipset: bool,
     choice: Option<BackendChoice>,
@@ -142,6 +164,11 @@ impl Tools {
 
         let tools = Self {
             backend,
+            rival: if name == "nft" {
+                Backend::Legacy
+            } else {
+                Backend::Nft
+            },
             families,
             has_ipset: locate("ipset").is_some(),
             choice: Some(choice),
@@ -189,7 +216,39 @@ impl Tools {
         outcome
     }
 
-    async fn restore(&self, family: Family, flags: &[&str], script: &str) -> Result<(), Error> {
+    pub fn families(&self) -> &'static [Family] {
+        self.families
+    }
+
+    /// Everyone's rules in these tables, with their counters.
+    pub async fn list(&self, family: Family, tables: &[&str]) -> Result<Listing, Error> {
+        let mut listing = Listing::new(family, None);
+        let is_legacy = self.rival == Backend::Nft;
+        self.backend.list(is_legacy, tables, &mut listing).await?;
+        Ok(listing)
+    }
+
+    /// Packets pass the other backend's tables too. `None` if it is not installed.
+    pub async fn list_rival(&self, family: Family, tables: &[&str]) -> Option<Listing> {
+        locate(&self.rival.program(family, "save"))?;
+        let is_legacy = self.rival == Backend::Legacy;
+        let mut listing = Listing::new(family, Some(if is_legacy { "legacy" } else { "nft" }));
+        match self.rival.list(is_legacy, tables, &mut listing).await {
+            // A backend that this host cannot even read holds nothing.
+            Ok(()) | Err(Error::Refused(_)) => {}
+            Err(cause) => listing.flaw = Some(cause.to_string()),
+        }
+        Some(listing)
+    }
+
+    pub async fn list_sets(&self, on_line: impl FnMut(&str)) -> Result<(), Error> {
+        if self.has_ipset {
+            run("ipset", &["save"], "", on_line).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn restore(&self, family: Family, flags: &[&str], script: &str) -> Result<(), Error> {
         let arguments = [&["--noflush", "--wait", SECONDS_FOR_LOCK], flags].concat();
         run(
             &self.backend.program(family, "restore"),
@@ -199,6 +258,10 @@ impl Tools {
         )
         .await
     }
+}
+
+pub(super) fn protocols() -> Protocols {
+    Protocols::new(&std::fs::read_to_string("/etc/protocols").unwrap_or_default())
 }
 
 fn locate(name: &str) -> Option<PathBuf> {

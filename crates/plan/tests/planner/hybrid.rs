@@ -109,6 +109,7 @@ add NIPv4f0000000-0000-0000-0000- 10.0.0.9/32
 -A o00000001-0 -m physdev ! --physdev-is-bridged -j DROP
 -A o00000001-0 -j unaddressed
 -A o00000001-0 -j s00000001-0
+-A o00000001-0 -p 17 -m udp --dport 68 -j DROP
 -A o00000001-0 -j egress
 -A o00000001-0 -m conntrack --ctstate ESTABLISHED --ctdir REPLY -j R0000000000
 -A o00000001-0 -m conntrack --ctstate ESTABLISHED --ctdir REPLY -j DROP

@@ -54,18 +54,27 @@ impl Planner {
     }
 }
 
-pub(super) fn chains(family: Family) -> [Piece; 3] {
-    let (client, server) = dhcp_ports(family);
+/// Drops what no guest may send. Each port has these rules, so that it has their counters.
+pub(super) fn forbidden(family: Family) -> Vec<Rule> {
+    let client = dhcp_ports(family).0;
+    // Clients take an answer from any port.
     let to_client = [
         Match::Protocol(UDP),
         Match::Ports(End::Destination, client, client),
     ];
+    let mut rules = vec![Rule::new(to_client, Target::Drop)];
+    if family == Family::V6 {
+        rules.push(Rule::new(icmpv6(ROUTER_ADVERTISEMENT), Target::Drop));
+    }
+    rules
+}
+
+pub(super) fn chains(family: Family) -> [Piece; 3] {
+    let (client, server) = dhcp_ports(family);
     let mut unaddressed = Vec::new();
-    let mut egress = vec![
-        // Clients take an answer from any port.
-        Rule::new(to_client, Target::Drop),
-        accept(udp(client, server)),
-    ];
+    // A port that keeps an older version's chains has these drops only here.
+    let mut egress = forbidden(family);
+    egress.push(accept(udp(client, server)));
     let mut ingress = vec![accept(udp(server, client))];
 
     if family == Family::V4 {
@@ -83,7 +92,6 @@ pub(super) fn chains(family: Family) -> [Piece; 3] {
             Match::Address(End::Destination, IPV6_LINK_GROUPS),
         ];
         unaddressed.extend(DISCOVERY.map(|kind| accept(icmpv6(kind).into_iter().chain(addresses))));
-        egress.push(Rule::new(icmpv6(ROUTER_ADVERTISEMENT), Target::Drop));
         egress.extend(always_sent().map(icmpv6).map(accept));
         ingress.extend(ALWAYS_RECEIVED.map(icmpv6).map(accept));
         let multicast = Match::Address(End::Destination, IPV6_GROUPS);

@@ -130,8 +130,9 @@ fn filters(
         Rule::new([Match::Bridged(false)], Target::Drop),
         jump(chain_name(fixed::UNADDRESSED)),
         jump(sources),
-        jump(chain_name(fixed::EGRESS)),
     ];
+    sent.extend(fixed::forbidden(family));
+    sent.push(jump(chain_name(fixed::EGRESS)));
     add_verdicts(policy, Direction::Egress, probes, &mut sent);
     let mut received = vec![jump(chain_name(fixed::INGRESS))];
     add_verdicts(policy, Direction::Ingress, probes, &mut received);

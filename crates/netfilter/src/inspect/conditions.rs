@@ -145,7 +145,7 @@ impl Subject<'_> {
             ("--physdev-is-in", []) => true,
             ("--physdev-is-out" | "--physdev-is-bridged", []) => is_forwarded,
             ("--mac-source", [mac]) => packet.source_mac == mac.parse().ok()?,
-            ("--pkt-type", [kind]) => *kind == self.packet_type()?,
+            ("--pkt-type", [kind]) => self.is_of_type(kind)?,
             ("--src-range", [range]) => is_within(range, '-', packet.source)?,
             ("--dst-range", [range]) => is_within(range, '-', packet.destination)?,
             ("--sport" | "--sports", [list]) => self.has_port(End::Source, list)?,
@@ -191,13 +191,13 @@ impl Subject<'_> {
         })
     }
 
-    fn packet_type(&self) -> Option<&'static str> {
-        // To a bridge, a frame for another host is of none of the types that a rule can name.
+    fn is_of_type(&self, kind: &str) -> Option<bool> {
         let mac = self.packet.destination_mac;
         match (mac.is_broadcast(), mac.is_multicast()) {
-            (true, _) => Some("broadcast"),
-            (_, true) => Some("multicast"),
-            _ => None,
+            (true, _) => Some(kind == "broadcast"),
+            (_, true) => Some(kind == "multicast"),
+            // Whether a frame for another host counts as unicast depends on the hook and the kernel.
+            _ => matches!(kind, "broadcast" | "multicast").then_some(false),
         }
     }
 

@@ -3,6 +3,7 @@
 mod bridgeless;
 mod closed;
 mod foreign;
+mod inspecting;
 mod policy;
 mod revoking;
 pub mod rights;
@@ -24,6 +25,8 @@ pub fn tests() -> Vec<Test> {
         Test::shared(closed::ports_that_iptables_would_not_see_stay_closed),
         Test::shared(closed::a_failed_write_closes_only_the_ports_concerned),
         Test::shared(foreign::a_block_in_front_holds_and_an_accept_does_not),
+        Test::shared(inspecting::tells_what_nft_does),
+        Test::shared(inspecting::tells_what_legacy_does),
         Test::shared(rights::runs_unprivileged_with_ambient_capabilities),
         Test::shared(rights::runs_unprivileged_through_sudo_and_rootwrap),
     ]

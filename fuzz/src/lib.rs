@@ -2,9 +2,10 @@
 //!
 //! Each takes any bytes, panics if it finds a fault, and says whether the input made sense.
 
+use agent::diagnosis::packets;
 use model::{TrunkId, TunnelType, Uuid};
 use neutron::api::Request;
-use neutron::{Notification, Objects, ResourceType, Version, topics, trunk};
+use neutron::{Notification, Objects, ResourceType, Version, lookup, topics, trunk};
 use oslo::messaging::TransportUrl;
 
 pub use netfilter::fuzzing::{dump as netfilter_dump, helper as netfilter_helper};
@@ -42,6 +43,10 @@ pub fn rpc(input: &[u8]) -> bool {
         };
         let pull = Request::Trunk(trunk::Request::Pull(Vec::new()));
         let bind = Request::Trunk(trunk::Request::Bind(TrunkId(Uuid::nil()), Vec::new()));
+        let network = Uuid::nil().into();
+        understood |= (lookup::subnets(network).read)(result).is_ok()
+            | (lookup::agents(None).read)(result).is_ok()
+            | (lookup::ports_with_address(address, None).read)(result).is_ok();
         for call in [
             sync,
             update,
@@ -60,6 +65,15 @@ pub fn rpc(input: &[u8]) -> bool {
 pub fn membership(input: &[u8]) -> bool {
     let frame = openflow::MembershipFrame::read(input);
     frame.is_some_and(|frame| frame.records().is_some_and(|records| !records.is_empty()))
+}
+
+/// Takes `input` for a frame that the switch copies for a diagnosis: a probe, a DHCP server's
+/// answer, or anything that a filter dropped.
+pub fn copied_frame(input: &[u8]) -> bool {
+    let headers = packets::Headers::read(input);
+    assert!((headers.iter()).all(|it| !it.to_string().contains(char::is_control)));
+    packets::read_dhcp_id(input);
+    packets::read_path_probe(input).is_some() || headers.is_some()
 }
 
 pub fn transport_url(input: &[u8]) -> bool {

@@ -64,6 +64,7 @@ macro_rules! tests {
 }
 
 tests!(
+    copied_frame,
     ini,
     membership,
     netfilter_dump,

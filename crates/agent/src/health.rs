@@ -49,7 +49,9 @@ pub struct Underlay {
     pub mtu: Option<Result<u32, String>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
+)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum ConntrackTable {
@@ -73,7 +75,10 @@ impl Uplink {
     }
 
     pub fn shortfall(&self) -> Option<Fault> {
-        let (mtu, needed) = self.mtu.zip(self.needed_mtu).filter(|(mtu, needed)| mtu < needed)?;
+        let (mtu, needed) = self
+            .mtu
+            .zip(self.needed_mtu)
+            .filter(|(mtu, needed)| mtu < needed)?;
         let (name, detail) = (&self.name, &self.detail);
         let text = format!("the MTU for {name} is {mtu} ({detail}), and a network needs {needed}");
         Some(Cause::UnderlayMtu.because(text))
@@ -92,7 +97,9 @@ impl ConntrackUse {
             entries,
             limit,
         } = self;
-        Cause::ConntrackFull.because(format!("the {table} conntrack table holds {entries} of {limit} connections"))
+        Cause::ConntrackFull.because(format!(
+            "the {table} conntrack table holds {entries} of {limit} connections"
+        ))
     }
 }
 

@@ -5,6 +5,8 @@
 
 mod agent;
 pub mod changes;
+pub mod diagnosis;
+pub mod health;
 mod inspect;
 mod mark;
 mod messages;
@@ -19,6 +21,7 @@ mod support;
 mod targets;
 
 pub use agent::Agent;
+pub use inspect::attachments::{Attachment, OpenPort};
 pub use mark::Mark;
 pub use messages::{
     BridgeEvent, BridgeIdentity, CallError, CallId, ConnectionId, DatabaseEvent, DiskEvent, Effect,

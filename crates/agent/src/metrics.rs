@@ -139,36 +139,69 @@ pub fn render(status: &Status, now: Registry) -> prometheus::Result<String> {
 }
 
 /// Returns what sets it for one value of the label.
-fn labelled_gauge(registry: &Registry, name: &str, help: &str, label: &str) -> impl Fn(&str, usize) + use<> {
+fn labelled_gauge(
+    registry: &Registry,
+    name: &str,
+    help: &str,
+    label: &str,
+) -> impl Fn(&str, usize) + use<> {
     let gauges = add(registry, IntGaugeVec::new(Opts::new(name, help), &[label]));
     move |label, value| gauges.with_label_values(&[label]).set(value as i64)
 }
 
 fn add_health(now: &Registry, health: &Health) {
     let gauges = |name, help, label| labelled_gauge(now, name, help, label);
-    let up = gauges("ferrule_uplink_up", "Whether an uplink has a link.", "uplink");
-    let networks = gauges("ferrule_uplink_networks", "The networks that use it.", "uplink");
+    let up = gauges(
+        "ferrule_uplink_up",
+        "Whether an uplink has a link.",
+        "uplink",
+    );
+    let networks = gauges(
+        "ferrule_uplink_networks",
+        "The networks that use it.",
+        "uplink",
+    );
     let mtu = gauges("ferrule_uplink_mtu_bytes", "Its MTU.", "uplink");
-    let needed = gauges("ferrule_uplink_needed_mtu_bytes", "What its largest network needs.", "uplink");
+    let needed = gauges(
+        "ferrule_uplink_needed_mtu_bytes",
+        "What its largest network needs.",
+        "uplink",
+    );
     for uplink in &health.uplinks {
         up(&uplink.name, uplink.up.into());
         networks(&uplink.name, uplink.networks);
         uplink.mtu.inspect(|&it| mtu(&uplink.name, it as usize));
-        uplink.needed_mtu.inspect(|&it| needed(&uplink.name, it as usize));
+        uplink
+            .needed_mtu
+            .inspect(|&it| needed(&uplink.name, it as usize));
     }
-    let silent = IntGauge::new("ferrule_silent_tunnels", "Tunnels that are sent to, and from which nothing comes.");
+    let silent = IntGauge::new(
+        "ferrule_silent_tunnels",
+        "Tunnels that are sent to, and from which nothing comes.",
+    );
     add(now, silent).set(health.silent_tunnels.len() as i64);
     let entries = gauges("ferrule_conntrack_entries", "Tracked connections.", "table");
-    let limit = gauges("ferrule_conntrack_limit", "The most that the table holds.", "table");
+    let limit = gauges(
+        "ferrule_conntrack_limit",
+        "The most that the table holds.",
+        "table",
+    );
     for table in &health.conntrack {
         entries(&table.table.to_string(), table.entries as usize);
         limit(&table.table.to_string(), table.limit as usize);
     }
     let closed = gauges("ferrule_closed_ports", "Ports that are down.", "reason");
     (health.closed_ports.iter()).for_each(|(reason, &count)| closed(reason, count));
-    let foreign = gauges("ferrule_foreign_flows", "Flows that someone else added.", "bridge");
+    let foreign = gauges(
+        "ferrule_foreign_flows",
+        "Flows that someone else added.",
+        "bridge",
+    );
     (health.foreign_flows.iter()).for_each(|(bridge, &count)| foreign(bridge, count));
-    let drops = Opts::new("ferrule_dropped_packets_total", "Packets that ports' filters dropped.");
+    let drops = Opts::new(
+        "ferrule_dropped_packets_total",
+        "Packets that ports' filters dropped.",
+    );
     let drops = add(now, IntCounterVec::new(drops, &["reason"]));
     for reason in DropReason::VARIANTS {
         let count = health.drops.get(reason).copied().unwrap_or_default();

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use model::{GroupId, NetworkId, Packet, PortId, RuleId, TunnelType};
+use model::{GroupId, NetworkId, PortId, RuleId, TunnelType};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -21,6 +21,9 @@ pub struct Status {
     pub networks: usize,
     pub tunnels: usize,
     pub paused_seconds: Option<u64>,
+    /// Empty from an agent that is older than this key.
+    #[serde(default)]
+    pub health: crate::health::Health,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -167,6 +170,8 @@ pub struct Explanation {
     pub groups: Vec<Group>,
     pub history: Vec<Step>,
     pub flows: Vec<Flow>,
+    /// For a port behind a Linux bridge.
+    pub iptables: Option<netfilter::GuestRules>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -227,41 +232,4 @@ pub struct Device {
     pub kind: String,
     /// The tag of a subport's frames there.
     pub vlan: Option<u16>,
-}
-
-/// What `ferrule trace` needs of the agent to question the switch. Not an interface.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct TracePlan {
-    pub packet: Packet,
-    /// One, or two if a router is between the ports.
-    pub legs: Vec<Leg>,
-    /// The integration bridge first.
-    pub bridges: Vec<(plan::BridgeId, String)>,
-    pub notes: Vec<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Leg {
-    pub in_port: u32,
-    pub vlan: Option<u16>,
-    pub source_mac: String,
-    pub destination_mac: String,
-    pub sender: Option<End>,
-    pub receiver: Option<End>,
-    /// The bridge by which the network leaves this host.
-    pub uplink: Option<String>,
-    /// The device and the MAC of a router's interface on this host and network.
-    pub router: Option<(String, String)>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct End {
-    pub port: Port,
-    /// The guest's interface, which for a trunk is not the port.
-    pub device: String,
-    pub is_filtered_by_iptables: bool,
-    /// What iptables makes of the packet before it comes to the rules.
-    pub fixed_verdict: Option<bool>,
-    /// The rules that allow the packet here.
-    pub allowing: Vec<Rule>,
 }

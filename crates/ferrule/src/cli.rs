@@ -1,21 +1,25 @@
 //! The command line.
 
 use std::ffi::OsString;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use agent::diagnosis::Traffic;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::admin::protocol::LONGEST_PAUSE;
-use crate::commands::{self, CaptureArgs, ChangesArgs};
+use crate::admin::protocol::{LONGEST_PAUSE, TraceRequest};
+use crate::commands::{self, CaptureArgs, ChangesArgs, Ranking};
 use crate::settings::ConfigArgs;
 use crate::settings::options::PROGRAM;
+use crate::vswitchd;
 
 /// OpenStack Neutron's Open vSwitch agent.
 ///
 /// Exit status: 0 on success, 1 on an error, 2 on a mistake in the command line, and 3 if a
 /// question's answer is no: the agent is not ready, the port is not up, the packet is dropped,
-/// the check found a problem, or a reloaded option needs a restart.
+/// the check found a problem, or a reloaded option needs a restart. It is 4 if trace or
+/// diagnose cannot tell.
 #[derive(Parser)]
 #[command(name = "ferrule", version, propagate_version = true)]
 struct Cli {
@@ -44,7 +48,7 @@ pub enum Command {
         #[command(flatten)]
         query: QueryArgs,
     },
-    /// Show the running agent's links, and what it still awaits
+    /// Show the running agent's links, what it still awaits, and the host's problems
     #[command(after_help = "Example: ferrule status --json")]
     Status(QueryArgs),
     /// List the Neutron ports on the switch
@@ -70,26 +74,67 @@ pub enum Command {
     /// Run tcpdump on a port's device. Needs root
     #[command(after_help = "Example: ferrule capture 10.0.0.21 udp port 67 -c 10 -w dhcp.pcap")]
     Capture(CaptureArgs),
-    /// Ask the switch what it would do with the first packet of a connection. Usually needs root
-    #[command(after_help = "Example: ferrule trace 10.0.0.21 10.0.0.22 tcp/22")]
-    Trace {
-        /// A port as for explain, or the address of something elsewhere
-        from: String,
-        /// The same
-        to: String,
-        /// tcp/PORT, udp/PORT, sctp/PORT, icmp, icmp/TYPE or icmp/TYPE/CODE
-        packet: model::Probe,
-        /// The folder of ovs-vswitchd's pid file and control socket
-        #[arg(
-            long,
-            value_name = "DIR",
-            env = "OVS_RUNDIR",
-            default_value = "/var/run/openvswitch"
-        )]
-        ovs_rundir: PathBuf,
+    /// Say why one port cannot reach another, by asking both hosts and probing the path between
+    ///
+    /// It runs on any machine that has the broker's settings. The exit status is 0 if the traffic passes, 3 if it fails, and 4 if that cannot be seen.
+    #[command(
+        after_help = "Examples: ferrule diagnose web1 db1 tcp/5432\n          ferrule diagnose web1 dhcp"
+    )]
+    Diagnose {
+        #[command(flatten)]
+        traffic: PacketArgs,
         #[command(flatten)]
         query: QueryArgs,
     },
+    /// Follow the first packet of a connection through this host's flows and iptables. Nothing is sent
+    #[command(after_help = "Example: ferrule trace 10.0.0.21 10.0.0.22 tcp/22")]
+    Trace {
+        #[command(flatten)]
+        traffic: PacketArgs,
+        #[command(flatten)]
+        switch: SwitchArgs,
+        #[command(flatten)]
+        query: QueryArgs,
+    },
+    /// Count what ports' filters drop, by port and reason
+    #[command(after_help = "Example: ferrule drops --port 10.0.0.21 --follow")]
+    Drops {
+        /// Only this port's, named as for explain
+        #[arg(long)]
+        port: Option<String>,
+        /// Show the packets' headers as they are dropped, up to 20 a second for each port
+        #[arg(long, short)]
+        follow: bool,
+        #[command(flatten)]
+        query: QueryArgs,
+    },
+    /// List the ports and projects that send, receive and hold connections most
+    #[command(after_help = "Example: ferrule top --by connections")]
+    Top {
+        #[arg(long, value_enum, default_value = "bytes")]
+        by: Ranking,
+        /// How many to list
+        #[arg(long, short = 'n', default_value = "20")]
+        count: usize,
+        #[command(flatten)]
+        query: QueryArgs,
+    },
+    /// Write one archive for a support ticket, without secrets
+    #[command(after_help = "Example: ferrule bundle --output /tmp/hv1.tar.gz")]
+    Bundle {
+        /// A new file [default: ferrule-bundle-TIME.tar.gz]
+        #[arg(long, short, value_name = "FILE")]
+        output: Option<PathBuf>,
+        #[command(flatten)]
+        switch: SwitchArgs,
+        #[command(flatten)]
+        query: QueryArgs,
+    },
+    /// Show every Ferrule host's status, and name those that do not answer
+    ///
+    /// It runs on any machine that has the broker's settings.
+    #[command(after_help = "Example: ferrule fleet --json")]
+    Fleet(QueryArgs),
     /// List the agent's flows, with their tables' names and their owners
     #[command(after_help = "Example: ferrule flows --port 10.0.0.21")]
     Flows {
@@ -141,6 +186,42 @@ pub struct QueryArgs {
     pub json: bool,
     #[command(flatten, next_help_heading = "The agent's configuration")]
     pub config: ConfigArgs,
+}
+
+#[derive(Debug, Args)]
+pub struct PacketArgs {
+    /// A port as for explain, or the address of something else
+    from: String,
+    /// The same
+    to: String,
+    /// tcp/PORT, udp/PORT, sctp/PORT, icmp, icmp/TYPE, icmp/TYPE/CODE, arp or dhcp
+    #[arg(default_value = "icmp")]
+    packet: Traffic,
+    /// The address that FROM sends from, if not its port's first
+    #[arg(long, value_name = "ADDRESS")]
+    source: Option<IpAddr>,
+    /// The port that it sends from [default: 49152, or the other of DHCP's]
+    #[arg(long, value_name = "NUMBER")]
+    source_port: Option<u16>,
+}
+
+impl From<PacketArgs> for TraceRequest {
+    fn from(args: PacketArgs) -> Self {
+        Self {
+            from: args.from,
+            to: args.to,
+            traffic: args.packet,
+            source: args.source,
+            source_port: args.source_port,
+        }
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct SwitchArgs {
+    /// The folder of ovs-vswitchd's pid file and control socket
+    #[arg(long, value_name = "DIR", env = vswitchd::RUN_DIR_VARIABLE, default_value = vswitchd::RUN_DIR)]
+    pub ovs_rundir: PathBuf,
 }
 
 #[derive(Debug, Args)]

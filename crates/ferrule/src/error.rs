@@ -53,10 +53,6 @@ pub enum Error {
     Declined(String),
     #[error("the agent keeps its configuration: {0}")]
     NotReloaded(String),
-    #[error(
-        "cannot ask ovs-vswitchd by its control socket in {dir:?}: {cause}. That usually needs root; see also --ovs-rundir"
-    )]
-    Switch { dir: PathBuf, cause: io::Error },
     #[error("cannot read the changes in {}: {cause}. Only the agent's user and root may", dir.display())]
     Journal { dir: PathBuf, cause: io::Error },
     #[error("cannot capture: {0}")]

@@ -2,14 +2,16 @@ use std::process::ExitCode;
 
 use agent::report::FlowFilter;
 use ferrule::cli::{self, Command};
+use ferrule::commands::Verdict;
 use ferrule::error::Error;
 use ferrule::{commands, daemon};
 
 /// The command worked, and its answer is no.
 const NO: u8 = 3;
+const UNKNOWN: u8 = 4;
 
-fn main() -> ExitCode {
-    let answer = match cli::parse() {
+fn run(command: Command) -> Result<Verdict, Error> {
+    let answer = match command {
         Command::Run(args) => daemon::run(&args).map(|()| true),
         Command::NetfilterHelper => daemon::run_netfilter_helper().map(|()| true),
         Command::HostHelper => daemon::run_host_helper().map(|()| true),
@@ -23,13 +25,24 @@ fn main() -> ExitCode {
         Command::Explain { port, query } => commands::explain(&query, port),
         Command::Changes(args) => commands::changes(&args),
         Command::Capture(args) => commands::capture(&args),
+        Command::Diagnose { traffic, query } => return commands::diagnose(&query, traffic),
         Command::Trace {
-            from,
-            to,
-            packet,
-            ovs_rundir,
+            traffic,
+            switch,
             query,
-        } => commands::trace(&query, from, to, packet, &ovs_rundir),
+        } => return commands::trace(&query, traffic, switch.ovs_rundir),
+        Command::Drops {
+            port,
+            follow,
+            query,
+        } => commands::drops(&query, port, follow),
+        Command::Top { by, count, query } => commands::top(&query, by, count),
+        Command::Bundle {
+            output,
+            switch,
+            query,
+        } => commands::bundle(&query, output, switch.ovs_rundir),
+        Command::Fleet(query) => commands::fleet(&query),
         Command::Flows {
             port,
             network,
@@ -45,9 +58,18 @@ fn main() -> ExitCode {
         Command::Pause { duration, config } => commands::pause(&config, duration).map(|()| true),
         Command::ForgetRevoked => commands::forget_revoked().map(|()| true),
     };
-    match answer {
-        Ok(true) => ExitCode::SUCCESS,
-        Ok(false) => ExitCode::from(NO),
+    Ok(if answer? {
+        Verdict::Passes
+    } else {
+        Verdict::Fails
+    })
+}
+
+fn main() -> ExitCode {
+    match run(cli::parse()) {
+        Ok(Verdict::Passes) => ExitCode::SUCCESS,
+        Ok(Verdict::Fails) => ExitCode::from(NO),
+        Ok(Verdict::Unknown) => ExitCode::from(UNKNOWN),
         Err(error) => {
             eprintln!("ferrule: {}", last_words(&error));
             if cli::wants_json() {

@@ -39,7 +39,8 @@ impl Vswitchd {
             error: Option<String>,
         }
         let pid = fs::read_to_string(self.0.join("ovs-vswitchd.pid"))?;
-        let pid: u32 = (pid.trim().parse()).map_err(|_| io::Error::other("its pid file holds no pid"))?;
+        let pid: u32 =
+            (pid.trim().parse()).map_err(|_| io::Error::other("its pid file holds no pid"))?;
         let mut stream = UnixStream::connect(self.0.join(format!("ovs-vswitchd.{pid}.ctl")))?;
         stream.set_read_timeout(Some(PATIENCE))?;
         let request = json!({"id": 0, "method": command, "params": arguments});
@@ -55,7 +56,10 @@ impl Vswitchd {
             let text = self.ask(command, &[USERSPACE_DATAPATH])?;
             (text.trim().parse()).map_err(|_| format!("{command} gave no number"))
         };
-        Ok([number("dpctl/ct-get-nconns")?, number("dpctl/ct-get-maxconns")?])
+        Ok([
+            number("dpctl/ct-get-nconns")?,
+            number("dpctl/ct-get-maxconns")?,
+        ])
     }
 
     /// Hands over the zone and the two addresses of each of its connections.
@@ -74,13 +78,19 @@ impl Vswitchd {
                 match self.ask("fdb/show", &[bridge]) {
                     Ok(table) => {
                         if let Some(port) = learned_elsewhere(&table, &lookup) {
-                            let detail = format!("{bridge} has learned the addressee's MAC on port {port}, which does not lead to it");
+                            let detail = format!(
+                                "{bridge} has learned the addressee's MAC on port {port}, which does not lead to it"
+                            );
                             let mut fault = Cause::StaleForwardingEntry.because(detail);
-                            fault.advice = format!("Find what else uses that MAC. `ovs-appctl fdb/flush {bridge}` forgets it.");
+                            fault.advice = format!(
+                                "Find what else uses that MAC. `ovs-appctl fdb/flush {bridge}` forgets it."
+                            );
                             trace.fate = Fate::Dropped(fault);
                         }
                     }
-                    Err(why) => trace.notes.push(format!("The MACs that {bridge} has learned are not checked: {why}.")),
+                    Err(why) => trace.notes.push(format!(
+                        "The MACs that {bridge} has learned are not checked: {why}."
+                    )),
                 }
             }
         }
@@ -100,7 +110,13 @@ fn learned_elsewhere<'a>(table: &'a str, lookup: &Lookup) -> Option<&'a str> {
 }
 
 fn read_connection(line: &str) -> Option<(u16, [IpAddr; 2])> {
-    let value = |key| line.split([',', '(', ')']).find_map(|it| it.strip_prefix(key));
+    let value = |key| {
+        line.split([',', '(', ')'])
+            .find_map(|it| it.strip_prefix(key))
+    };
     let address = |key| value(key)?.parse().ok();
-    Some((value("zone=")?.parse().ok()?, [address("src=")?, address("dst=")?]))
+    Some((
+        value("zone=")?.parse().ok()?,
+        [address("src=")?, address("dst=")?],
+    ))
 }

@@ -182,7 +182,10 @@ exec '{ferrule}' "$command" --config-file '{config}' "$@"
     );
     fs::create_dir_all(&folder)?;
     fs::write(folder.join("ferrule"), script)?;
-    Ok(fs::set_permissions(folder.join("ferrule"), fs::Permissions::from_mode(0o755))?)
+    Ok(fs::set_permissions(
+        folder.join("ferrule"),
+        fs::Permissions::from_mode(0o755),
+    )?)
 }
 
 /// Makes the far host's underlay too small for the network, which no ping would show.
@@ -194,15 +197,23 @@ fn break_and_diagnose(
     let set_mtu = |mtu: u16| {
         far.run(&["ip", "link", "set", UNDERLAY, "mtu", &mtu.to_string()])?;
         let follows = || far.run(&["cat", "/sys/class/net/br-underlay/mtu"]);
-        wait_until("the underlay's MTU", || Ok(follows()?.trim() == mtu.to_string()))
+        wait_until("the underlay's MTU", || {
+            Ok(follows()?.trim() == mtu.to_string())
+        })
     };
     set_mtu(1400)?;
     guest.ping(peer)?;
-    step(&format!("Broke something on {}: {from} still pings {to}, but large packets vanish", far.name()));
+    step(&format!(
+        "Broke something on {}: {from} still pings {to}, but large packets vanish",
+        far.name()
+    ));
     let mut diagnose = near.command(&commands_of(near).join("ferrule").to_string_lossy());
     let output = diagnose.args(["diagnose", from, to, "tcp/22"]).output()?;
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    println!("\n{}# ferrule diagnose {from} {to} tcp/22\n{text}", near.name());
+    println!(
+        "\n{}# ferrule diagnose {from} {to} tcp/22\n{text}",
+        near.name()
+    );
     let cause = format!("on {} (underlay_mtu)", far.name());
     ensure!(text.contains(&cause), "the diagnosis is wrong");
     set_mtu(MTU)?;

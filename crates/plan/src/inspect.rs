@@ -3,7 +3,10 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use model::{Direction, Group, GroupId, MacAddr, Packet, Peer, Port, PortId, Remote, Rule};
+use model::{
+    Direction, Group, GroupId, MacAddr, Network, NetworkId, Packet, Peer, Port, PortId, Remote,
+    Rule,
+};
 use openflow::OfPort;
 
 use crate::engine::View;
@@ -40,6 +43,10 @@ impl Planner {
 
     pub fn port(&self, id: PortId) -> Option<&Port> {
         Some(self.facts.resources.get::<Port>(id).value()?)
+    }
+
+    pub fn network(&self, id: NetworkId) -> Option<&Network> {
+        Some(self.facts.resources.get::<Network>(id).value()?)
     }
 
     pub fn group(&self, id: GroupId) -> Option<&Group> {

@@ -44,7 +44,9 @@ impl Cause {
 
     fn advice(self) -> &'static str {
         match self {
-            Self::PortDown => "Run `ferrule explain` for the port on its host, and see that its guest runs.",
+            Self::PortDown => {
+                "Run `ferrule explain` for the port on its host, and see that its guest runs."
+            }
             Self::SpoofedSource => {
                 "Give the guest its port's address, or allow the other with `openstack port set --allowed-address`."
             }
@@ -54,24 +56,36 @@ impl Cause {
             Self::ConntrackFull => {
                 "Find who holds the connections with `ferrule top`, and raise net.netfilter.nf_conntrack_max or, for the userspace datapath, `ovs-appctl dpctl/ct-set-maxconns`."
             }
-            Self::ForeignFlow => "Find out who added the flow, and delete it with `ovs-ofctl --strict del-flows`.",
-            Self::ForeignRule => "Find out who added the rule, and delete it or let bridged packets past it.",
+            Self::ForeignFlow => {
+                "Find out who added the flow, and delete it with `ovs-ofctl --strict del-flows`."
+            }
+            Self::ForeignRule => {
+                "Find out who added the rule, and delete it or let bridged packets past it."
+            }
             Self::MissingFlow => {
                 "See `ferrule status` and `ferrule changes` on that host: repairs may be paused, or the switch may have refused a flow."
             }
             Self::StaleForwardingEntry => {
                 "Compare `ferrule flows --network` with the port's binding. A restart of the agent loses no traffic, and asks for l2population's table again."
             }
-            Self::UplinkDown => "Check the device, its cable and its switch port, and that it is a port of the bridge.",
-            Self::VlanNotCarried => "Allow the VLAN on both hosts' uplinks and switch ports, and on the trunks between.",
+            Self::UplinkDown => {
+                "Check the device, its cable and its switch port, and that it is a port of the bridge."
+            }
+            Self::VlanNotCarried => {
+                "Allow the VLAN on both hosts' uplinks and switch ports, and on the trunks between."
+            }
             Self::TunnelUnreachable => {
                 "Check the routes and firewalls between the two tunnel addresses, and that both hosts use one UDP port."
             }
             Self::UnderlayMtu => {
                 "Raise the MTU of the devices and switches on the path, or lower the network's with `openstack network set --mtu`."
             }
-            Self::NoDhcpReply => "See `openstack network agent list --network`, and whether the subnet has DHCP enabled.",
-            Self::NoRoute => "Join the subnets with a router, or correct the subnet's gateway and host routes.",
+            Self::NoDhcpReply => {
+                "See `openstack network agent list --network`, and whether the subnet has DHCP enabled."
+            }
+            Self::NoRoute => {
+                "Join the subnets with a router, or correct the subnet's gateway and host routes."
+            }
         }
     }
 }

@@ -61,7 +61,9 @@ impl Conversation {
         let is_ipv4 = [from.address, from.on_link, to.address, to.on_link].map(|it| it.is_ipv4());
         match (is_ipv4.contains(&true), is_ipv4.contains(&false)) {
             (true, true) => Err("the addresses are not of one family".into()),
-            (false, _) if self.traffic == Traffic::Dhcp => Err("dhcp is for IPv4; for DHCPv6, try udp/547".into()),
+            (false, _) if self.traffic == Traffic::Dhcp => {
+                Err("dhcp is for IPv4; for DHCPv6, try udp/547".into())
+            }
             _ => Ok(()),
         }
     }
@@ -71,7 +73,12 @@ impl Traffic {
     /// For a headline.
     pub fn between(self, source: IpAddr, destination: IpAddr) -> String {
         match self {
-            Self::Ip(probe) => model::Packet { source, destination, probe }.to_string(),
+            Self::Ip(probe) => model::Packet {
+                source,
+                destination,
+                probe,
+            }
+            .to_string(),
             Self::Arp => format!("arp from {source} to {destination}"),
             Self::Dhcp => format!("dhcp from {source} to {destination}"),
         }

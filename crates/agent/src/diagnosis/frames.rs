@@ -174,7 +174,11 @@ impl Frame {
             .with_mac(EthDst, self.destination_mac);
         let Some((protocol, header)) = &self.payload else {
             let is_request = self.kind.is_forward();
-            let target_mac = if is_request { MacAddr::nil() } else { self.destination_mac };
+            let target_mac = if is_request {
+                MacAddr::nil()
+            } else {
+                self.destination_mac
+            };
             return (frame.with(EthType, eth_type::ARP))
                 .with(ArpOp, if is_request { 1_u8 } else { 2 })
                 .with_mac(ArpSha, self.source_mac)

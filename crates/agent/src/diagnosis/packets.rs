@@ -24,7 +24,11 @@ const BOOTP_LENGTH: usize = 300;
 /// A frame with `size` bytes of payload that starts with `token`.
 pub fn path_probe([from, to]: [MacAddr; 2], tag: Option<u16>, token: u64, size: u16) -> Vec<u8> {
     let mut frame = [to.as_bytes(), from.as_bytes()].concat();
-    frame.extend(tag.iter().flat_map(|tag| [TAG_TYPE, tag.to_be_bytes()]).flatten());
+    frame.extend(
+        tag.iter()
+            .flat_map(|tag| [TAG_TYPE, tag.to_be_bytes()])
+            .flatten(),
+    );
     frame.extend(PATH_PROBE_TYPE.to_be_bytes());
     let payload = token.to_be_bytes().into_iter().chain(std::iter::repeat(0));
     frame.extend(payload.take(size.max(SMALLEST_PAYLOAD).into()));
@@ -50,7 +54,11 @@ pub fn dhcp_discover([client, server]: [MacAddr; 2], id: u32) -> Vec<u8> {
     put(BOOTP_CLIENT, client.as_bytes());
     put(BOOTP_OPTIONS, &[99, 130, 83, 99, 53, 1, 1, 255]); // The cookie, "discover", and the end.
     let builder = PacketBuilder::ethernet2(client.into_array(), server.into_array())
-        .ipv4(Ipv4Addr::UNSPECIFIED.octets(), Ipv4Addr::BROADCAST.octets(), 64)
+        .ipv4(
+            Ipv4Addr::UNSPECIFIED.octets(),
+            Ipv4Addr::BROADCAST.octets(),
+            64,
+        )
         .udp(DHCP_CLIENT, DHCP_SERVER);
     let mut frame = Vec::new();
     (builder.write(&mut frame, &message)).expect("300 bytes fit in a datagram");
@@ -62,7 +70,9 @@ pub fn read_dhcp_id(frame: &[u8]) -> Option<u32> {
     let TransportSlice::Udp(udp) = LaxSlicedPacket::from_ethernet(frame).ok()?.transport? else {
         return None;
     };
-    Some(u32::from_be_bytes(*udp.payload().get(BOOTP_ID..)?.first_chunk()?))
+    Some(u32::from_be_bytes(
+        *udp.payload().get(BOOTP_ID..)?.first_chunk()?,
+    ))
 }
 
 /// A frame's headers. As JSON this is an interface.
@@ -97,10 +107,12 @@ impl Headers {
         };
         let ipv4 = |bytes: &[u8]| <[u8; 4]>::try_from(bytes).ok().map(IpAddr::from);
         [headers.source, headers.destination] = match &sliced.net {
-            Some(LaxNetSlice::Ipv4(ip)) => [ip.header().source(), ip.header().destination()]
-                .map(|it| Some(it.into())),
-            Some(LaxNetSlice::Ipv6(ip)) => [ip.header().source(), ip.header().destination()]
-                .map(|it| Some(it.into())),
+            Some(LaxNetSlice::Ipv4(ip)) => {
+                [ip.header().source(), ip.header().destination()].map(|it| Some(it.into()))
+            }
+            Some(LaxNetSlice::Ipv6(ip)) => {
+                [ip.header().source(), ip.header().destination()].map(|it| Some(it.into()))
+            }
             Some(LaxNetSlice::Arp(arp)) => {
                 headers.protocol = "arp".into();
                 [arp.sender_protocol_addr(), arp.target_protocol_addr()].map(ipv4)
@@ -131,7 +143,11 @@ impl fmt::Display for Headers {
             (None, _) => mac.clone(),
         };
         let from = end(&self.source_mac, self.source, self.source_port);
-        let to = end(&self.destination_mac, self.destination, self.destination_port);
+        let to = end(
+            &self.destination_mac,
+            self.destination,
+            self.destination_port,
+        );
         write!(f, "{} {from} > {to}", self.protocol)
     }
 }
@@ -140,13 +156,19 @@ impl fmt::Display for Headers {
 mod tests {
     use super::*;
 
-    const MACS: [MacAddr; 2] = [MacAddr::new(2, 0, 0, 0, 0, 0xa), MacAddr::new(2, 0, 0, 0, 0, 0xb)];
+    const MACS: [MacAddr; 2] = [
+        MacAddr::new(2, 0, 0, 0, 0, 0xa),
+        MacAddr::new(2, 0, 0, 0, 0, 0xb),
+    ];
 
     #[test]
     fn a_probe_has_its_size_whatever_its_tag() {
         for (tag, length) in [(None, 1464), (Some(7), 1468)] {
             let probe = path_probe(MACS, tag, 9, 1450);
-            assert_eq!((probe.len(), read_path_probe(&probe)), (length, Some((9, 1450))));
+            assert_eq!(
+                (probe.len(), read_path_probe(&probe)),
+                (length, Some((9, 1450)))
+            );
         }
         assert_eq!(read_path_probe(&dhcp_discover(MACS, 9)), None);
     }
@@ -156,9 +178,15 @@ mod tests {
         let frame = dhcp_discover(MACS, 9);
         assert_eq!(read_dhcp_id(&frame), Some(9));
         let shown = |length: usize| Headers::read(&frame[..length]).map(|it| it.to_string());
-        assert_eq!(shown(frame.len()).unwrap(), "udp 0.0.0.0:68 > 255.255.255.255:67");
+        assert_eq!(
+            shown(frame.len()).unwrap(),
+            "udp 0.0.0.0:68 > 255.255.255.255:67"
+        );
         assert_eq!(shown(35).unwrap(), "udp 0.0.0.0 > 255.255.255.255");
-        assert_eq!(shown(20).unwrap(), "ethertype 0x0800 02:00:00:00:00:0a > 02:00:00:00:00:0b");
+        assert_eq!(
+            shown(20).unwrap(),
+            "ethertype 0x0800 02:00:00:00:00:0a > 02:00:00:00:00:0b"
+        );
         assert_eq!(shown(13), None);
     }
 }

@@ -121,10 +121,13 @@ impl TracePlan {
 
     /// The two ends of the link to the uplink's bridge, the integration bridge's first.
     fn link(&self) -> Option<[Place; 2]> {
-        self.uplink()?.ports.iter().find_map(|port| match &port.link {
-            Link::Joins(end) => Some([self.place_of(end)?, (INTEGRATION + 1, port.ofport?)]),
-            _ => None,
-        })
+        self.uplink()?
+            .ports
+            .iter()
+            .find_map(|port| match &port.link {
+                Link::Joins(end) => Some([self.place_of(end)?, (INTEGRATION + 1, port.ofport?)]),
+                _ => None,
+            })
     }
 
     fn toward(&self, receiver: Party<'_>) -> BTreeSet<Place> {
@@ -158,7 +161,8 @@ impl TracePlan {
         match (&self.segment, sender.station.endpoint) {
             (&SegmentType::Tunnel { kind, key }, Some(address)) => {
                 let tunnel = bridge.tunnel_to(Peer { kind, address }).ok_or_else(|| {
-                    let detail = format!("there is no {kind} tunnel to the sender's host, {address}");
+                    let detail =
+                        format!("there is no {kind} tunnel to the sender's host, {address}");
                     Fate::Dropped(Cause::StaleForwardingEntry.because(detail))
                 })?;
                 Ok(((INTEGRATION + 1, tunnel), packet.with(Field::TunnelId, key)))
@@ -168,8 +172,8 @@ impl TracePlan {
                 let working = bridge.uplinks().filter(|it| !it.is_down);
                 let uplink = working.max_by_key(|it| it.vlans.carries(vlan));
                 let found = uplink.and_then(|it| Some((it.ofport?, it.vlans.tag_for(vlan))));
-                let (ofport, tag) =
-                    found.ok_or_else(|| self.uplink_fault().map_or_else(unreachable, Fate::Dropped))?;
+                let (ofport, tag) = found
+                    .ok_or_else(|| self.uplink_fault().map_or_else(unreachable, Fate::Dropped))?;
                 Ok(((INTEGRATION + 1, ofport), packet.with_vlan(tag)))
             }
             _ => {

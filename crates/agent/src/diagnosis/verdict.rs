@@ -55,10 +55,14 @@ impl<'a> Judge<'a> {
         filters: [Option<RuleTrace>; 2],
     ) -> FrameTrace {
         let (Ok(mut fate) | Err(mut fate)) = self.follow(trace, filters);
-        let mut ends = [self.sender, self.receiver].into_iter().filter_map(|it| it.local);
+        let mut ends = [self.sender, self.receiver]
+            .into_iter()
+            .filter_map(|it| it.local);
         if let (Fate::Dropped(fault), Some(end)) = (&fate, ends.find(|it| it.is_waiting)) {
             let (port, detail) = (&end.label, &fault.detail);
-            fate = Fate::Unknown(format!("port {port} is still being wired, and for now {detail}"));
+            fate = Fate::Unknown(format!(
+                "port {port} is still being wired, and for now {detail}"
+            ));
         }
         self.found.fate = fate;
         let surplus = self.found.steps.len().saturating_sub(MOST_STEPS);
@@ -73,12 +77,15 @@ impl<'a> Judge<'a> {
     ) -> Result<Fate, Fate> {
         self.pass_iptables(egress, Direction::Egress)?;
         let trace = trace?;
-        let way = Vec::from_iter((0..trace.steps.len()).filter(|&it| self.is_on_the_way(&trace, it)));
+        let way =
+            Vec::from_iter((0..trace.steps.len()).filter(|&it| self.is_on_the_way(&trace, it)));
         let steps = Vec::from_iter(way.iter().map(|&it| &trace.steps[it]));
         self.note_steps(&steps);
         if let Some(&step) = trace.doubts.iter().find(|it| way.contains(it)) {
             let flow = self.name(&trace.steps[step]);
-            return Err(Fate::Unknown(format!("what {flow} does cannot be followed")));
+            return Err(Fate::Unknown(format!(
+                "what {flow} does cannot be followed"
+            )));
         }
         let Some(arrival) = self.arrival(&trace)? else {
             return Err(self.blame(&trace, &steps));
@@ -99,24 +106,31 @@ impl<'a> Judge<'a> {
         self.party(direction).local?.allowing[self.index].first()
     }
 
-    fn pass_iptables(&mut self, rules: Option<RuleTrace>, direction: Direction) -> Result<(), Fate> {
+    fn pass_iptables(
+        &mut self,
+        rules: Option<RuleTrace>,
+        direction: Direction,
+    ) -> Result<(), Fate> {
         let Some(rules) = rules else {
             return Ok(());
         };
         if direction == Direction::Egress {
             self.found.admitted_from_source = rules.admitted_from_source;
         }
-        let last = rules.steps.last().map(|it| {
-            format!("{:?} in chain {} of table {}", it.rule, it.chain, it.table)
-        });
+        let last = rules
+            .steps
+            .last()
+            .map(|it| format!("{:?} in chain {} of table {}", it.rule, it.chain, it.table));
         let last = last.unwrap_or_default();
-        self.found.steps.extend(rules.steps.into_iter().map(|rule| Step {
-            bridge: "iptables".into(),
-            table: None,
-            table_name: Some(format!("{} {}", rule.table, rule.chain)),
-            flow: format!("{:.LONGEST_FLOW$}", rule.rule),
-            packets: rule.packets,
-        }));
+        self.found
+            .steps
+            .extend(rules.steps.into_iter().map(|rule| Step {
+                bridge: "iptables".into(),
+                table: None,
+                table_name: Some(format!("{} {}", rule.table, rule.chain)),
+                flow: format!("{:.LONGEST_FLOW$}", rule.rule),
+                packets: rule.packets,
+            }));
         match rules.fate {
             netfilter::Fate::Accepted => {
                 self.found.rules.extend(self.allowing(direction).cloned());
@@ -135,13 +149,16 @@ impl<'a> Judge<'a> {
     fn is_on_the_way(&self, trace: &Trace<'_>, index: usize) -> bool {
         let step = &trace.steps[index];
         if step.bridge != INTEGRATION {
-            let is_leaving = trace.steps[..index].iter().any(|it| it.bridge == INTEGRATION);
+            let is_leaving = trace.steps[..index]
+                .iter()
+                .any(|it| it.bridge == INTEGRATION);
             return !is_leaving || self.receiver.local.is_none();
         }
         let labelled = Some(OfPort(step.packet.get(PORT_REGISTER.field()) as u32));
         let [sender, receiver] = [self.sender, self.receiver].map(|it| Some(it.local?.ofport));
         let is_arriving = pipeline::is_ingress(step.table, &step.packet);
-        let is_senders = step.table != EGRESS_SWITCHING || [sender, Some(OfPort(0))].contains(&labelled);
+        let is_senders =
+            step.table != EGRESS_SWITCHING || [sender, Some(OfPort(0))].contains(&labelled);
         labelled == receiver || (!is_arriving && is_senders)
     }
 
@@ -150,15 +167,22 @@ impl<'a> Judge<'a> {
             let key = step.flow.map(|it| &it.installed.flow.key);
             let is_of = |table: Table| step.bridge == INTEGRATION && step.table == table;
             if key.is_some_and(|key| pipeline::is_rule(key.priority)) && !self.frame.is_reply {
-                let sides = [(EGRESS_RULES, Direction::Egress), (INGRESS_RULES, Direction::Ingress)];
+                let sides = [
+                    (EGRESS_RULES, Direction::Egress),
+                    (INGRESS_RULES, Direction::Ingress),
+                ];
                 let side = sides.into_iter().find(|side| is_of(side.0));
                 let rule = side.and_then(|(_, direction)| self.allowing(direction));
                 self.found.rules.extend(rule.cloned());
             }
             let checks_source = |matches: &openflow::Match| {
-                SOURCE_ADDRESSES.iter().any(|&field| matches.get(field).is_some())
+                SOURCE_ADDRESSES
+                    .iter()
+                    .any(|&field| matches.get(field).is_some())
             };
-            if let Some(flow) = step.flow.filter(|_| key.is_some_and(|it| checks_source(&it.matches)))
+            if let Some(flow) = step
+                .flow
+                .filter(|_| key.is_some_and(|it| checks_source(&it.matches)))
                 && self.sender.local.is_some()
                 && pipeline::checks_sources(step.table)
                 && step.bridge == INTEGRATION
@@ -177,7 +201,10 @@ impl<'a> Judge<'a> {
                 packets: step.flow.map_or(0, |it| it.packets),
             });
         }
-        for end in [self.sender, self.receiver].into_iter().filter_map(|it| it.local) {
+        for end in [self.sender, self.receiver]
+            .into_iter()
+            .filter_map(|it| it.local)
+        {
             if end.groups.is_none() && self.frame.kind == FrameKind::First {
                 let note = format!("No security group applies to port {}.", end.label);
                 self.found.notes.push(note);
@@ -206,11 +233,17 @@ impl<'a> Judge<'a> {
             Some(&trace.exits.iter().find(|exit| exit.0 == place)?.1)
         };
         if let (Some(end), Some(_)) = (self.receiver.local, exit_to(self.receiver)) {
-            return Ok(Some(Fate::Delivered(format!("it reaches port {}", end.label))));
+            return Ok(Some(Fate::Delivered(format!(
+                "it reaches port {}",
+                end.label
+            ))));
         }
         if let (FrameKind::Solicitation, Some(answer)) = (self.frame.kind, exit_to(self.sender)) {
             let mac = answer.mac(Field::ArpSha);
-            let text = format!("the ARP responder answers with {}", mac.to_string().to_lowercase());
+            let text = format!(
+                "the ARP responder answers with {}",
+                mac.to_string().to_lowercase()
+            );
             return match self.receiver.station.mac {
                 Some(own) if own != mac => {
                     let detail = format!("{text}, which is not the addressee's MAC");
@@ -221,13 +254,22 @@ impl<'a> Judge<'a> {
         }
         // Only learning tells which of its hosts an HA router is live on.
         let is_surely_here = self.receiver.local.is_some() && self.receiver.station.host.is_some();
-        Ok(self.departure(trace).filter(|_| !is_surely_here).map(Fate::Left))
+        Ok(self
+            .departure(trace)
+            .filter(|_| !is_surely_here)
+            .map(Fate::Left))
     }
 
     /// The ports by which it leaves the uplink's bridge for another host.
-    fn outputs<'t>(&self, trace: &'t Trace<'_>) -> impl Iterator<Item = (&'a super::PortWiring, &'t trace::Packet)> {
+    fn outputs<'t>(
+        &self,
+        trace: &'t Trace<'_>,
+    ) -> impl Iterator<Item = (&'a super::PortWiring, &'t trace::Packet)> {
         let uplink = self.plan.uplink();
-        let exits = trace.exits.iter().filter(|((bridge, _), _)| *bridge != INTEGRATION);
+        let exits = trace
+            .exits
+            .iter()
+            .filter(|((bridge, _), _)| *bridge != INTEGRATION);
         exits.filter_map(move |((_, ofport), packet)| Some((uplink?.numbered(*ofport)?, packet)))
     }
 
@@ -237,7 +279,10 @@ impl<'a> Judge<'a> {
         let SegmentType::Tunnel { kind, key } = self.plan.segment else {
             let (port, _) = outputs.find(|(port, _)| port.link == Link::Device && !port.is_down)?;
             let bridge = &self.plan.uplink()?.name;
-            return Some(format!("it leaves this host by {bridge}, port {}", port.name));
+            return Some(format!(
+                "it leaves this host by {bridge}, port {}",
+                port.name
+            ));
         };
         let tunnels = outputs.filter_map(|(port, packet)| match port.link {
             Link::Tunnel(peer) if packet.get(Field::TunnelId) == key.into() => Some((peer, port)),
@@ -245,7 +290,9 @@ impl<'a> Judge<'a> {
         });
         let tunnels = Vec::from_iter(tunnels);
         let wanted = station.endpoint.map(|address| Peer { kind, address });
-        let (peer, port) = tunnels.iter().find(|it| wanted.is_none_or(|peer| it.0 == peer))?;
+        let (peer, port) = tunnels
+            .iter()
+            .find(|it| wanted.is_none_or(|peer| it.0 == peer))?;
         let host = match (&station.host, wanted) {
             (Some(host), Some(_)) => format!("{host} at {}", peer.address),
             _ => peer.address.to_string(),
@@ -254,7 +301,10 @@ impl<'a> Judge<'a> {
             0 => String::new(),
             count => format!(", and is flooded to {count} more"),
         };
-        Some(format!("it leaves this host by a tunnel, {}, to {host}{others}", port.name))
+        Some(format!(
+            "it leaves this host by a tunnel, {}, to {host}{others}",
+            port.name
+        ))
     }
 
     fn name(&self, step: &trace::Step<'_>) -> String {
@@ -266,7 +316,10 @@ impl<'a> Judge<'a> {
     }
 
     fn place(&self, step: &trace::Step<'_>) -> String {
-        format!("table {} of {}", step.table, self.plan.bridges[step.bridge].name)
+        format!(
+            "table {} of {}",
+            step.table, self.plan.bridges[step.bridge].name
+        )
     }
 
     fn is_foreign(&self, step: &trace::Step<'_>) -> bool {
@@ -283,13 +336,15 @@ impl<'a> Judge<'a> {
     fn blame(&self, trace: &Trace<'_>, steps: &[&trace::Step<'_>]) -> Fate {
         let fails = |cause: Cause, detail: String| Fate::Dropped(cause.because(detail));
         let foreign = steps.iter().rfind(|step| self.is_foreign(step));
-        let is_counting = |step: &&trace::Step<'_>| step.bridge == INTEGRATION && step.table == DROPPED;
+        let is_counting =
+            |step: &&trace::Step<'_>| step.bridge == INTEGRATION && step.table == DROPPED;
         if let Some(at) = steps.iter().position(is_counting)
             && let Some((_, reason)) = drops::labelled(|field| steps[at].packet.get(field))
             && let Some(refuser) = at.checked_sub(1)
         {
             let fate = self.refusal(reason, &self.place(steps[refuser]));
-            let is_unexpected = matches!(&fate, Fate::Dropped(it) if it.cause == Cause::MissingFlow);
+            let is_unexpected =
+                matches!(&fate, Fate::Dropped(it) if it.cause == Cause::MissingFlow);
             if !is_unexpected || foreign.is_none() {
                 return fate;
             }
@@ -307,14 +362,19 @@ impl<'a> Judge<'a> {
         let is_entry = self.plan.bridges[last.bridge].id == plan::BridgeId::Tunnel
             && [tunnel::UNICAST.number, tunnel::FLOOD.number].contains(&last.table);
         let port_host = self.receiver.station.endpoint;
-        let port_host = port_host.map_or(String::new(), |it| format!(", and its addressee is at {it}"));
+        let port_host = port_host.map_or(String::new(), |it| {
+            format!(", and its addressee is at {it}")
+        });
         match (wrong_tunnel, foreign) {
             (Some(address), _) if is_entry => {
                 let detail = format!("{} sends it to {address}{port_host}", self.name(last));
                 return fails(Cause::StaleForwardingEntry, detail);
             }
             (_, Some(step)) => {
-                let detail = format!("it goes no further than {}, which is not the agent's", self.name(step));
+                let detail = format!(
+                    "it goes no further than {}, which is not the agent's",
+                    self.name(step)
+                );
                 return fails(Cause::ForeignFlow, detail);
             }
             _ => {}
@@ -327,11 +387,17 @@ impl<'a> Judge<'a> {
             && stopped.bridge != INTEGRATION
         {
             let bridge = &self.plan.bridges[stopped.bridge].name;
-            let detail = format!("no uplink of {bridge} carries {}: see its tag and trunks", self.plan.segment);
+            let detail = format!(
+                "no uplink of {bridge} carries {}: see its tag and trunks",
+                self.plan.segment
+            );
             return fails(Cause::VlanNotCarried, detail);
         }
         if is_crossing && self.plan.uplink().is_none() {
-            return fails(Cause::NoRoute, "a local network reaches no other host".into());
+            return fails(
+                Cause::NoRoute,
+                "a local network reaches no other host".into(),
+            );
         }
         let bridge = self.plan.bridges[last.bridge].id;
         let priority = last.flow.map(|it| it.installed.flow.key.priority);
@@ -358,7 +424,9 @@ impl<'a> Judge<'a> {
         }
         let mut fault = Cause::from(reason).because(format!("{} ({place})", reason.explanation()));
         let group = direction.and_then(|it| self.party(it).local?.groups.as_ref()?.first());
-        if let (Some(direction), Some(group), Some(packet)) = (direction, group, self.frame.for_rules()) {
+        if let (Some(direction), Some(group), Some(packet)) =
+            (direction, group, self.frame.for_rules())
+        {
             fault.advice += &format!(" For example: {}", rule_command(direction, &packet, *group));
         }
         Fate::Dropped(fault)

@@ -6,7 +6,7 @@ use model::Peer;
 use openflow::OfPort;
 use openflow::trace::Vlans;
 use ovsdb::{Interface, Port, Replica};
-use plan::{BridgeId, PortRole, Planner};
+use plan::{BridgeId, Planner, PortRole};
 
 use crate::messages::ConnectionId;
 use crate::support::ovsdb_rows::ofport;
@@ -72,7 +72,9 @@ pub(crate) fn uplink_fault<'a>(
     match uplinks.iter().all(|it| it.is_down) {
         false => None,
         true if uplinks.is_empty() => Some(format!("bridge {bridge} has no uplink")),
-        true => Some(format!("bridge {bridge} has no working uplink: {names} down")),
+        true => Some(format!(
+            "bridge {bridge} has no working uplink: {names} down"
+        )),
     }
 }
 
@@ -97,11 +99,15 @@ pub(crate) fn ports_of(bridge: &str, replica: &Replica, planner: &Planner) -> Ve
 
 fn link(interface: &Interface, planner: &Planner) -> Link {
     let config = planner.config();
-    let ends = config.bridges().filter_map(|(id, _)| plan::link_ends(config, id));
-    let other_end = ends.into_iter().find_map(|[near, far]| match &interface.name {
-        name if *name == *near => Some(far),
-        name => (*name == *far).then_some(near),
-    });
+    let ends = config
+        .bridges()
+        .filter_map(|(id, _)| plan::link_ends(config, id));
+    let other_end = ends
+        .into_iter()
+        .find_map(|[near, far]| match &interface.name {
+            name if *name == *near => Some(far),
+            name => (*name == *far).then_some(near),
+        });
     let role = planner.switch_port(&interface.name).map(|port| &port.role);
     let is_cut = |end: &str| {
         interface.kind == "patch" && interface.options.get("peer").is_none_or(|it| it != end)

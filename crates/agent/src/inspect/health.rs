@@ -28,7 +28,10 @@ impl Agent {
         }
         let bridges = || self.planner.config().bridges();
         let foreign_flows = bridges().filter_map(|(id, name)| {
-            Some((name.to_owned(), self.targets.flows.table(id)?.foreign_count()))
+            Some((
+                name.to_owned(),
+                self.targets.flows.table(id)?.foreign_count(),
+            ))
         });
         let uplinks = bridges().filter_map(|(id, _)| self.uplink(id, underlay, |_| true));
         Health {
@@ -48,11 +51,14 @@ impl Agent {
     ) -> Option<Uplink> {
         let config = self.planner.config();
         let networks = self.planner.segments();
-        let networks = networks.filter(|it| config.uplink(&it.segment_type) == Some(bridge) && counts(it));
+        let networks =
+            networks.filter(|it| config.uplink(&it.segment_type) == Some(bridge) && counts(it));
         let needs = Vec::from_iter(networks.map(|record| {
             let mtu = self.planner.network(record.network)?.mtu?;
             Some(match (&record.segment_type, &config.tunnels) {
-                (SegmentType::Tunnel { kind, .. }, Some(it)) => mtu.saturating_add(kind.overhead(it.local_ip)),
+                (SegmentType::Tunnel { kind, .. }, Some(it)) => {
+                    mtu.saturating_add(kind.overhead(it.local_ip))
+                }
                 _ => mtu,
             })
         }));
@@ -88,7 +94,8 @@ impl Agent {
     }
 
     fn underlay_state(&self, underlay: &Underlay) -> Result<String, String> {
-        let (device, is_running) = (underlay.device.as_ref()).ok_or("no device has [ovs] local_ip")?;
+        let (device, is_running) =
+            (underlay.device.as_ref()).ok_or("no device has [ovs] local_ip")?;
         if !is_running {
             return Err(format!("{device}, which has [ovs] local_ip, is down"));
         }
@@ -97,7 +104,9 @@ impl Agent {
         }
         // An internal port has a carrier whatever its bridge's uplinks have.
         let replica = self.switch.replica();
-        let bridge = replica.port_named(device).and_then(|(port, _)| replica.bridge_of(port));
+        let bridge = replica
+            .port_named(device)
+            .and_then(|(port, _)| replica.bridge_of(port));
         match bridge.and_then(|it| replica.bridge(it)) {
             Some(bridge) => bridge_state(&bridge.name, &self.uplinks_of(&bridge.name)),
             None => Ok(device.clone()),

@@ -1,7 +1,9 @@
 //! The agent's answers to an operator's questions. An error is for the operator to read.
 
+pub(crate) mod attachments;
 mod device;
 mod flows;
+mod health;
 pub(crate) mod matching;
 mod ports;
 mod remote;
@@ -19,6 +21,10 @@ use crate::support::context::StepContext;
 impl Agent {
     pub fn planner(&self) -> &Planner {
         &self.planner
+    }
+
+    pub fn host(&self) -> &str {
+        &self.server.options.host
     }
 
     /// How many of the plugged ports the server wants filtered.
@@ -76,6 +82,7 @@ impl Agent {
             ports,
             networks: self.planner.segments().count(),
             tunnels: self.planner.tunnels().count(),
+            health: Default::default(),
             paused_seconds: cx.pause.remaining(cx.now).map(|left| left.as_secs()),
         }
     }

@@ -1,6 +1,6 @@
 //! Finding a port, and saying how it stands.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use model::PortId;
@@ -56,7 +56,7 @@ impl Agent {
             .collect()
     }
 
-    fn describe(&self, name: &str, status: &PortStatus) -> Port {
+    pub(super) fn describe(&self, name: &str, status: &PortStatus) -> Port {
         let state = self.state_of(name, status);
         let port = status.id.and_then(|id| self.planner.port(id));
         let vif = self.planner.switch_port(name).and_then(|port| port.vif());
@@ -88,7 +88,16 @@ impl Agent {
         naming::fitting(text, ports, |port| port.into())
     }
 
-    pub(super) fn find_port(&self, text: &str) -> Result<Port, String> {
+    /// The ports that are plugged or bound here, and that `text` may mean.
+    pub fn port_ids_fitting(&self, text: &str) -> Vec<PortId> {
+        let ports = self.ports_fitting(text, [self.ports(), self.absent_ports()].concat());
+        let ids = ports.into_iter().filter_map(|port| port.id);
+        Vec::from_iter(BTreeSet::from_iter(
+            ids.filter(|&id| self.planner.port(id).is_some()),
+        ))
+    }
+
+    pub fn find_port(&self, text: &str) -> Result<Port, String> {
         only(
             "port",
             text,
@@ -167,6 +176,7 @@ impl Agent {
         });
         let owner = Owner::Port(port.name.as_str().into());
         Ok(Explanation {
+            iptables: None,
             warnings: self.warnings_for(&port),
             groups: groups.collect(),
             history: port.id.map(|id| history.of(id, now)).unwrap_or_default(),

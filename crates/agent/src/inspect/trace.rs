@@ -56,9 +56,11 @@ impl Agent {
                 false => (Direction::Ingress, frame.source_mac),
             };
             // A stateful port's answers need no rule.
-            let (enforcer, _) = (attachment.filter).filter(|it| !frame.is_reply || it.1.is_none())?;
+            let (enforcer, _) =
+                (attachment.filter).filter(|it| !frame.is_reply || it.1.is_none())?;
             let (groups, packet) = (groups.as_ref()?, frame.for_rules()?);
-            let rules = (self.planner).rules_allowing(groups, enforcer, direction, &packet, remote_mac);
+            let rules =
+                (self.planner).rules_allowing(groups, enforcer, direction, &packet, remote_mac);
             Some(rules.into_iter().take(1).map(|it| rule(it)).collect())
         };
         LocalEnd {

@@ -3,7 +3,7 @@
 use plan::{Owner, Shaping};
 
 use crate::agent::Agent;
-use crate::report::Port;
+use crate::report::{Port, State};
 
 impl Agent {
     pub(super) fn warnings_for(&self, port: &Port) -> Vec<String> {
@@ -23,6 +23,8 @@ impl Agent {
             _ => None,
         });
         let planned = own.into_iter().chain(groups).flat_map(|it| &it.warnings);
-        planned.chain(no_uplink).cloned().collect()
+        let dead = (self.dead_device(&port.name)).filter(|_| port.state == State::Up);
+        let dead = dead.map(|device| format!("its device {device} has no link, so nothing passes"));
+        planned.chain(no_uplink).cloned().chain(dead).collect()
     }
 }

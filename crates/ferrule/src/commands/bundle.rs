@@ -31,7 +31,10 @@ const PROGRAMS: [(&str, &[&str]); 7] = [
     ("addresses", &["ip", "-details", "-statistics", "address"]),
     ("routes", &["ip", "route", "show", "table", "all"]),
     ("neighbours", &["ip", "neighbour"]),
-    ("sysctl", &["sysctl", "--ignore", "net.bridge", "net.netfilter"]),
+    (
+        "sysctl",
+        &["sysctl", "--ignore", "net.bridge", "net.netfilter"],
+    ),
     ("iptables", &["iptables-save", "--counters"]),
     ("ip6tables", &["ip6tables-save", "--counters"]),
 ];
@@ -47,23 +50,39 @@ struct Bundle {
 }
 
 pub fn bundle(query: &QueryArgs, file: Option<PathBuf>, run_dir: PathBuf) -> Result<bool, Error> {
-    let name = format!("ferrule-bundle-{}", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ"));
+    let name = format!(
+        "ferrule-bundle-{}",
+        jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ")
+    );
     let mut bundle = Bundle {
         file: file.unwrap_or_else(|| format!("{name}.tar.gz").into()),
         ..Bundle::default()
     };
-    let unwritable = |cause| Error::Declined(format!("cannot write {}: {cause}", bundle.file.display()));
+    let unwritable =
+        |cause| Error::Declined(format!("cannot write {}: {cause}", bundle.file.display()));
     // It names tenants' ports and addresses, so it is for its maker to pass on.
-    let output = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&bundle.file);
+    let output = OpenOptions::new()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(&bundle.file);
     let output = output.map_err(unwritable)?;
-    bundle.add("version.txt", Ok::<_, String>(format!("ferrule {}\n", env!("CARGO_PKG_VERSION"))));
+    bundle.add(
+        "version.txt",
+        Ok::<_, String>(format!("ferrule {}\n", env!("CARGO_PKG_VERSION"))),
+    );
     bundle.add_configuration(&query.config);
     bundle.add_agent(&query.config);
     bundle.add_host(Vswitchd(run_dir))?;
-    bundle.parts.push(("missing.txt".into(), bundle.missing.join("\n")));
+    bundle
+        .parts
+        .push(("missing.txt".into(), bundle.missing.join("\n")));
     (bundle.write(output, &name)).map_err(Error::Output)?;
     show(query, &bundle, |page, bundle| {
-        page.line(format!("Wrote {}. It names ports, projects and addresses.", bundle.file.display()));
+        page.line(format!(
+            "Wrote {}. It names ports, projects and addresses.",
+            bundle.file.display()
+        ));
         (bundle.missing.iter()).for_each(|why| page.line(format!("  Without {why}")));
     })?;
     Ok(true)
@@ -85,7 +104,8 @@ impl Bundle {
 
     fn add_json(&mut self, name: &str, value: Result<impl Serialize, impl ToString>) {
         let value = value.map_err(|why| why.to_string());
-        let text = value.and_then(|it| serde_json::to_string_pretty(&it).map_err(|why| why.to_string()));
+        let text =
+            value.and_then(|it| serde_json::to_string_pretty(&it).map_err(|why| why.to_string()));
         self.add(&format!("{name}.json"), text);
     }
 
@@ -93,10 +113,21 @@ impl Bundle {
         let files = Effective::load(args, &Environment::of_this_process());
         self.add_json("config", files.map(|it| options(it.options)));
         let log = Settings::load(args).ok().and_then(|it| it.log.file);
-        let log = log.ok_or_else(|| io::Error::other("the configuration names no log file; add the journal's lines yourself"));
-        self.add("agent.log", log.and_then(|it| tail(&it)).map(|it| without_passwords(&it)));
+        let log = log.ok_or_else(|| {
+            io::Error::other(
+                "the configuration names no log file; add the journal's lines yourself",
+            )
+        });
+        self.add(
+            "agent.log",
+            log.and_then(|it| tail(&it))
+                .map(|it| without_passwords(&it)),
+        );
         let state_path = settings::load_state_path(args).map_err(io::Error::other);
-        self.add_json("changes", state_path.and_then(|it| super::changes::read_changes(&it)));
+        self.add_json(
+            "changes",
+            state_path.and_then(|it| crate::journal::read_changes(&it)),
+        );
     }
 
     fn add_agent(&mut self, args: &ConfigArgs) {
@@ -112,7 +143,12 @@ impl Bundle {
             ("networks", Request::Networks),
             ("tunnels", Request::Tunnels),
             ("drops", Request::Drops),
-            ("flows", Request::Flows { filter: FlowFilter::All }),
+            (
+                "flows",
+                Request::Flows {
+                    filter: FlowFilter::All,
+                },
+            ),
         ] {
             self.add_json(name, ask::<Value>(args, &request));
         }
@@ -120,14 +156,19 @@ impl Bundle {
         let ports = ask::<Vec<Port>>(args, &Request::Ports).unwrap_or_default();
         let troubled = ports.into_iter().filter(|port| port.state != State::Up);
         for id in troubled.filter_map(|port| port.id).take(EXPLAINED_PORTS) {
-            let request = Request::Explain { port: id.to_string() };
+            let request = Request::Explain {
+                port: id.to_string(),
+            };
             self.add_json(&format!("explain/{id}"), ask::<Value>(args, &request));
         }
     }
 
     fn add_host(&mut self, vswitchd: Vswitchd) -> io::Result<()> {
         for command in SWITCH_COMMANDS {
-            self.add(&format!("ovs/{}.txt", command.replace('/', "-")), vswitchd.ask(command, &[]));
+            self.add(
+                &format!("ovs/{}.txt", command.replace('/', "-")),
+                vswitchd.ask(command, &[]),
+            );
         }
         for (name, words) in PROGRAMS {
             self.add(&format!("host/{name}.txt"), block_on(output_of(words))?);
@@ -141,7 +182,12 @@ impl Bundle {
             let mut header = tar::Header::new_gnu();
             header.set_size(text.len() as u64);
             header.set_mode(0o600);
-            header.set_mtime(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
+            header.set_mtime(
+                SystemTime::UNIX_EPOCH
+                    .elapsed()
+                    .unwrap_or_default()
+                    .as_secs(),
+            );
             archive.append_data(&mut header, format!("{folder}/{name}"), text.as_bytes())?;
         }
         archive.into_inner()?.finish().map(drop)
@@ -153,7 +199,10 @@ async fn output_of(words: &[&str]) -> io::Result<String> {
     let running = command.args(&words[1..]).kill_on_drop(true).output();
     let output = tokio::time::timeout(PROGRAM_PATIENCE, running).await??;
     match output.stdout.is_empty() && !output.status.success() {
-        true => Err(io::Error::other(format!("{:.200}", String::from_utf8_lossy(&output.stderr).trim()))),
+        true => Err(io::Error::other(format!(
+            "{:.200}",
+            String::from_utf8_lossy(&output.stderr).trim()
+        ))),
         false => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
     }
 }
@@ -166,14 +215,21 @@ fn tail(path: &Path) -> io::Result<String> {
     let mut bytes = Vec::new();
     file.take(LONGEST_LOG).read_to_end(&mut bytes)?;
     let text = String::from_utf8_lossy(&bytes);
-    Ok(text.split_inclusive('\n').skip(usize::from(start > 0)).collect())
+    Ok(text
+        .split_inclusive('\n')
+        .skip(usize::from(start > 0))
+        .collect())
 }
 
 /// Ferrule logs no password, but the stock agent has written to the same file.
 fn without_passwords(log: &str) -> String {
     let words = log.split_inclusive(char::is_whitespace).map(|word| {
-        let login = word.split_once("://").and_then(|(scheme, rest)| Some((scheme, rest.rsplit_once('@')?.1)));
-        login.map_or(word.into(), |(scheme, host)| format!("{scheme}://****@{host}"))
+        let login = word
+            .split_once("://")
+            .and_then(|(scheme, rest)| Some((scheme, rest.rsplit_once('@')?.1)));
+        login.map_or(word.into(), |(scheme, host)| {
+            format!("{scheme}://****@{host}")
+        })
     });
     words.collect()
 }

@@ -48,10 +48,15 @@ pub(super) fn ask<T>(
     let asking = async {
         let hosts = options.url.hosts().len();
         let (bus, mut events) = start_bus(options);
-        let directory = Directory { bus, patience: SERVER_PATIENCE };
+        let directory = Directory {
+            bus,
+            patience: SERVER_PATIENCE,
+        };
         let outcome = match reach_broker(&directory.bus, &mut events, hosts).await {
             Ok(_) => work(&directory).await,
-            Err(why) => Err(format!("cannot reach the broker: {why}. `ferrule trace` works without it")),
+            Err(why) => Err(format!(
+                "cannot reach the broker: {why}. `ferrule trace` works without it"
+            )),
         };
         directory.bus.shutdown().await;
         outcome

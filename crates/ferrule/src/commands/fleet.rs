@@ -40,9 +40,13 @@ pub fn fleet(query: &QueryArgs) -> Result<bool, Error> {
 async fn gather(directory: &Directory) -> Result<Fleet, String> {
     let mut agents = directory.ask(lookup::agents(None)).await?;
     agents.sort_by(|one, other| one.host.cmp(&other.host));
-    let (ours, others): (Vec<_>, Vec<_>) = agents.into_iter().partition(|it| it.ferrule_version().is_some());
+    let (ours, others): (Vec<_>, Vec<_>) = agents
+        .into_iter()
+        .partition(|it| it.ferrule_version().is_some());
     let asking = stream::iter(ours).map(async |agent| {
-        let status = Question::Status {}.put::<Status>(&directory.bus, &agent.host).await;
+        let status = Question::Status {}
+            .put::<Status>(&directory.bus, &agent.host)
+            .await;
         Host {
             version: agent.ferrule_version().unwrap_or_default().to_owned(),
             host: agent.host,
@@ -61,13 +65,23 @@ async fn gather(directory: &Directory) -> Result<Fleet, String> {
 
 fn draw(page: &mut Page, fleet: &Fleet) {
     page.header("HOST VERSION PORTS CLOSED TUNNELS SILENT UPLINKS STATE");
-    for Host { host, version, error, status, .. } in &fleet.hosts {
+    for Host {
+        host,
+        version,
+        error,
+        status,
+        ..
+    } in &fleet.hosts
+    {
         let Some(status @ Status { ports, health, .. }) = status else {
             let state = format!("NO ANSWER: {}", error.as_deref().unwrap_or_default());
             page.row(&[host, version, &"-", &"-", &"-", &"-", &"-", &state]);
             continue;
         };
-        let uplinks = health.uplinks.iter().map(|it| format!("{} {}", it.name, if it.up { "up" } else { "DOWN" }));
+        let uplinks = health
+            .uplinks
+            .iter()
+            .map(|it| format!("{} {}", it.name, if it.up { "up" } else { "DOWN" }));
         let problems = health.problems.iter().map(|it| format!("; {}", it.detail));
         page.row(&[
             host,
@@ -81,6 +95,10 @@ fn draw(page: &mut Page, fleet: &Fleet) {
         ]);
     }
     if !fleet.other_hosts.is_empty() {
-        page.section(format_args!("Other agents, on {} host(s): {}", fleet.other_hosts.len(), listed(&fleet.other_hosts)));
+        page.section(format_args!(
+            "Other agents, on {} host(s): {}",
+            fleet.other_hosts.len(),
+            listed(&fleet.other_hosts)
+        ));
     }
 }

@@ -1,24 +1,38 @@
 //! The commands that an operator runs beside the agent. Those that ask a question return whether
 //! its answer is yes, for the exit status.
 
+mod bundle;
 mod capture;
 mod changes;
 mod check;
+mod cloud;
 mod config;
+mod diagnose;
+mod drops;
+mod fleet;
 mod output;
+mod port_labels;
 mod show;
+mod top;
 mod trace;
 
 use std::io::Write;
 use std::time::Duration;
 
+pub use bundle::bundle;
 pub use capture::{CaptureArgs, capture};
 pub use changes::{ChangesArgs, changes};
 pub use check::check;
 pub use config::{config, reload};
+pub use diagnose::diagnose;
+pub use drops::drops;
+pub use fleet::fleet;
 pub use output::print_json_error;
 pub use show::{explain, flows, networks, ports, status, tunnels};
+pub use top::{Ranking, top};
 pub use trace::trace;
+
+pub use crate::diagnosis::Verdict;
 
 use crate::admin::client::ask;
 use crate::admin::protocol::Request;

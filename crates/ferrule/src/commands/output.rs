@@ -63,14 +63,31 @@ pub(super) fn show<T: Serialize>(
     print(&text.map_err(Error::Output)?)
 }
 
-/// A reader that has seen enough, as `head` does, is no error.
+/// One item of an endless list. Returns whether the reader wants more.
+pub(super) fn write_line(
+    query: &QueryArgs,
+    item: &impl Serialize,
+    text: String,
+) -> Result<bool, Error> {
+    let line = match query.json {
+        true => serde_json::to_string(item).map_err(|error| Error::Output(error.into()))?,
+        false => oslo::log::escape(text),
+    };
+    write(&(line + "\n"))
+}
+
 pub(super) fn print(text: &str) -> Result<(), Error> {
+    write(text).map(drop)
+}
+
+/// A reader that has seen enough, as `head` does, is no error.
+fn write(text: &str) -> Result<bool, Error> {
     HAS_PRINTED.store(true, Ordering::Relaxed);
     let mut stdout = io::stdout();
     let written = stdout.write_all(text.as_bytes());
     match written.and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::Output(error)),
-        _ => Ok(()),
+        written => Ok(written.is_ok()),
     }
 }
 

@@ -1,5 +1,7 @@
 //! The commands that show what the running agent knows.
 
+use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::time::Duration;
 
 use super::output::{Page, clock, listed, or_dash, show};
@@ -7,6 +9,7 @@ use crate::admin::client::ask;
 use crate::admin::protocol::Request;
 use crate::cli::QueryArgs;
 use crate::error::Error;
+use agent::health::Health;
 use agent::report::{Explanation, Flow, FlowFilter, Network, Port, State, Status, Tunnel};
 
 pub fn status(query: &QueryArgs) -> Result<bool, Error> {
@@ -14,22 +17,69 @@ pub fn status(query: &QueryArgs) -> Result<bool, Error> {
     show(query, &status, |page, status| {
         let (version, host, ports) = (&status.version, &status.host, &status.ports);
         let (uptime, summary) = (span(status.uptime_seconds), status.summary());
+        let problems = match status.health.problems.len() {
+            0 => String::new(),
+            count => format!(", with {count} problem(s)"),
+        };
         page.line(format!(
-            "Ferrule {version} on {host}, running for {uptime}: {summary}"
+            "Ferrule {version} on {host}, running for {uptime}: {summary}{problems}"
         ));
         for link in &status.links {
             let state = if link.up { "up" } else { "DOWN" };
             page.row(&[&link.name, &state, &link.detail]);
         }
+        for uplink in &status.health.uplinks {
+            let state = if uplink.up { "up" } else { "DOWN" };
+            let mtu = uplink
+                .mtu
+                .map(|mtu| format!(", MTU {mtu}"))
+                .unwrap_or_default();
+            page.row(&[&uplink.name, &state, &(uplink.detail.clone() + &mtu)]);
+        }
         page.line(format!(
             "Ports: {} up, {} waiting, {} down. Networks: {}. Tunnels: {}. Firewall: {}.",
             ports.up, ports.waiting, ports.down, status.networks, status.tunnels, status.firewall
         ));
+        draw_health(page, &status.health);
         if let Some(seconds) = status.paused_seconds {
             page.line(format!("Repairs are paused for another {}.", span(seconds)));
         }
     })?;
     Ok(status.ready)
+}
+
+fn draw_health(page: &mut Page, health: &Health) {
+    fn counts<K: Display, N: Display + Default + PartialEq>(
+        counts: &BTreeMap<K, N>,
+    ) -> Vec<String> {
+        let counts = counts.iter().filter(|(_, count)| **count != N::default());
+        counts
+            .map(|(name, count)| format!("{count} {name}"))
+            .collect()
+    }
+    let tables = (health.conntrack.iter())
+        .map(|it| format!("{} of {} ({})", it.entries, it.limit, it.table));
+    let silent = health.silent_tunnels.iter().map(ToString::to_string);
+    for (title, items) in [
+        ("Closed ports", counts(&health.closed_ports)),
+        ("Connections", tables.collect()),
+        ("Dropped packets", counts(&health.drops)),
+        (
+            "Flows that someone else added",
+            counts(&health.foreign_flows),
+        ),
+        (
+            "Tunnels that are sent to, and from which nothing comes",
+            silent.collect(),
+        ),
+    ] {
+        if !items.is_empty() {
+            page.line(format!("{title}: {}.", listed(items)));
+        }
+    }
+    for problem in &health.problems {
+        page.line(format!("PROBLEM: {}. {}", problem.detail, problem.advice));
+    }
 }
 
 fn span(seconds: u64) -> String {
@@ -193,6 +243,20 @@ fn draw_explanation(page: &mut Page, explanation: &Explanation) {
         page.section(format_args!("Security group {}{kind}", group.id));
         for rule in &group.rules {
             page.row(&[&format_args!("  {}", rule.id), &rule.text]);
+        }
+    }
+    if let Some(iptables) = &explanation.iptables {
+        let zone = or_dash(iptables.zone);
+        page.section(format_args!(
+            "iptables, with conntrack zone {zone}, and each rule's packets"
+        ));
+        for rule in &iptables.rules {
+            page.row(&[
+                &format_args!("  {}", rule.table),
+                &rule.chain,
+                &rule.packets,
+                &rule.rule,
+            ]);
         }
     }
     page.section(format_args!("Flows: {}", explanation.flows.len()));

@@ -65,7 +65,11 @@ impl Load {
         self.sent_bytes_per_second += other.sent_bytes_per_second;
         self.received_packets_per_second += other.received_packets_per_second;
         self.received_bytes_per_second += other.received_bytes_per_second;
-        self.connections = self.connections.into_iter().chain(other.connections).reduce(u64::saturating_add);
+        self.connections = self
+            .connections
+            .into_iter()
+            .chain(other.connections)
+            .reduce(u64::saturating_add);
     }
 
     fn by(self, ranking: Ranking) -> u64 {
@@ -88,11 +92,17 @@ impl Load {
             or_dash(self.connections),
         ];
         let names = names.iter().map(|it| it as &dyn std::fmt::Display);
-        page.row(&Vec::from_iter(names.chain(figures.iter().map(|it| it as _))));
+        page.row(&Vec::from_iter(
+            names.chain(figures.iter().map(|it| it as _)),
+        ));
     }
 }
 
-fn rank<T>(loads: impl Iterator<Item = (T, Load)>, ranking: Ranking, count: usize) -> Vec<Ranked<T>> {
+fn rank<T>(
+    loads: impl Iterator<Item = (T, Load)>,
+    ranking: Ranking,
+    count: usize,
+) -> Vec<Ranked<T>> {
     let mut ranked = Vec::from_iter(loads.map(|(who, load)| Ranked { who, load }));
     ranked.sort_by_key(|it| Reverse((it.load.by(ranking), it.load.connections)));
     ranked.truncate(count);
@@ -100,7 +110,8 @@ fn rank<T>(loads: impl Iterator<Item = (T, Load)>, ranking: Ranking, count: usiz
 }
 
 pub fn top(query: &QueryArgs, ranking: Ranking, count: usize) -> Result<bool, Error> {
-    let read = |with_connections| ask::<Traffic>(&query.config, &Request::Traffic { with_connections });
+    let read =
+        |with_connections| ask::<Traffic>(&query.config, &Request::Traffic { with_connections });
     let before = read(false)?;
     std::thread::sleep(SAMPLE);
     let (after, labels) = (read(true)?, labels_by_id(&query.config)?);
@@ -120,9 +131,14 @@ pub fn top(query: &QueryArgs, ranking: Ranking, count: usize) -> Result<bool, Er
     }));
     let mut projects = BTreeMap::<_, Load>::new();
     for (port, load) in &ports {
-        projects.entry(port.project_id.clone()).or_default().add(*load);
+        projects
+            .entry(port.project_id.clone())
+            .or_default()
+            .add(*load);
     }
-    let projects = projects.into_iter().map(|(project_id, load)| (Project { project_id }, load));
+    let projects = projects
+        .into_iter()
+        .map(|(project_id, load)| (Project { project_id }, load));
     let top = Top {
         ports: rank(ports.into_iter(), ranking, count),
         projects: rank(projects, ranking, count),
@@ -136,7 +152,14 @@ fn draw(page: &mut Page, top: &Top) {
     const FIGURES: &str = "SENT-MBIT/S PACKETS/S RECEIVED-MBIT/S PACKETS/S CONNECTIONS";
     page.header(&format!("PORT NAME PROJECT {FIGURES}"));
     for Ranked { who, load } in &top.ports {
-        load.draw(page, &[&who.port.to_string(), who.title(), &or_dash(who.project_id.as_ref())]);
+        load.draw(
+            page,
+            &[
+                &who.port.to_string(),
+                who.title(),
+                &or_dash(who.project_id.as_ref()),
+            ],
+        );
     }
     page.line("");
     page.header(&format!("PROJECT {FIGURES}"));

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::output::{Page, or_dash, show};
 use crate::admin::client::ask;
 use crate::admin::protocol::{LocalTrace, Request, TraceRequest};
-use crate::cli::QueryArgs;
+use crate::cli::{PacketArgs, QueryArgs};
 use crate::diagnosis::Verdict;
 use crate::error::Error;
 use crate::vswitchd::Vswitchd;
@@ -29,7 +29,8 @@ struct Report {
     steps: Vec<Step>,
 }
 
-pub fn trace(query: &QueryArgs, request: TraceRequest, run_dir: PathBuf) -> Result<Verdict, Error> {
+pub fn trace(query: &QueryArgs, args: PacketArgs, run_dir: PathBuf) -> Result<Verdict, Error> {
+    let request = TraceRequest::from(args);
     let traffic = request.traffic;
     let mut trace: LocalTrace = ask(&query.config, &Request::Trace(request))?;
     Vswitchd(run_dir).check_learned_macs(&mut trace.frames);
@@ -40,12 +41,16 @@ pub fn trace(query: &QueryArgs, request: TraceRequest, run_dir: PathBuf) -> Resu
 
 fn conclude(trace: LocalTrace, traffic: Traffic) -> Report {
     // The other frames of an IP conversation are worth a note if they fail.
-    let is_asked_for = |frame: &FrameTrace| !matches!(traffic, Traffic::Ip(_)) || frame.kind == FrameKind::First;
+    let is_asked_for =
+        |frame: &FrameTrace| !matches!(traffic, Traffic::Ip(_)) || frame.kind == FrameKind::First;
     let (asked, others): (Vec<_>, Vec<_>) = trace.frames.into_iter().partition(is_asked_for);
     let (mut rules, mut notes, mut steps) = (Vec::new(), Vec::new(), Vec::new());
     let mut fates = Vec::from_iter(trace.fault.map(Fate::Dropped));
     for frame in asked {
-        if fates.last().is_some_and(|it| !matches!(it, Fate::Delivered(_) | Fate::Left(_))) {
+        if fates
+            .last()
+            .is_some_and(|it| !matches!(it, Fate::Delivered(_) | Fate::Left(_)))
+        {
             break;
         }
         rules.extend(frame.rules);
@@ -55,18 +60,31 @@ fn conclude(trace: LocalTrace, traffic: Traffic) -> Report {
             fate if frame.kind.is_forward() => fate,
             Fate::Dropped(fault) => Fate::Dropped(fault.of(&frame.packet)),
             Fate::Unknown(why) => Fate::Unknown(format!("for {}, {why}", frame.packet)),
-            _ => Fate::Delivered(format!("{}, and so would its answer", fates.last().map_or("", Fate::text))),
+            _ => Fate::Delivered(format!(
+                "{}, and so would its answer",
+                fates.last().map_or("", Fate::text)
+            )),
         });
     }
     let (verdict, outcome, fault) = match (fates.pop(), trace.unseen) {
         (Some(Fate::Dropped(fault)), _) => (Verdict::Fails, fault.detail.clone(), Some(fault)),
         (Some(Fate::Unknown(why)), _) => (Verdict::Unknown, why, None),
-        (_, Some(unseen)) => (Verdict::Unknown, format!("the filters here allow it, but {unseen}"), None),
-        (fate, None) => (Verdict::Passes, fate.as_ref().map_or("", Fate::text).to_owned(), None),
+        (_, Some(unseen)) => (
+            Verdict::Unknown,
+            format!("the filters here allow it, but {unseen}"),
+            None,
+        ),
+        (fate, None) => (
+            Verdict::Passes,
+            fate.as_ref().map_or("", Fate::text).to_owned(),
+            None,
+        ),
     };
     if verdict == Verdict::Passes {
         let failed = others.iter().find(|it| matches!(it.fate, Fate::Dropped(_)));
-        notes.extend(failed.map(|it| format!("But {} would be dropped: {}.", it.packet, it.fate.text())));
+        notes.extend(
+            failed.map(|it| format!("But {} would be dropped: {}.", it.packet, it.fate.text())),
+        );
     }
     notes.extend(trace.notes);
     Report {

@@ -13,31 +13,40 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio_util::codec::{Framed, LinesCodec, LinesCodecError};
 
 use super::handle::{AdminHandle, Running};
+use super::inspection::Inspector;
 use super::listener;
 use super::reload::Reloader;
 use crate::admin::protocol::{LONGEST_PAUSE, Request, SOCKET};
 use crate::state_dir::StateDir;
 
 const LONGEST_REQUEST: usize = 4096;
+/// A trace may wait for the server, and then read all flows.
+const TIME_PER_CLIENT: Duration = Duration::from_secs(9);
 
 type Response = Result<Box<RawValue>, String>;
 
-pub(super) fn listen(dir: &StateDir, handle: AdminHandle, reloader: Reloader) -> io::Result<()> {
+pub(super) fn listen(dir: &StateDir, inspector: Inspector, reloader: Reloader) -> io::Result<()> {
     let path = dir.short_path(SOCKET);
     // The folder is held, so a socket in it is a dead agent's.
     fs::remove_file(&path).ok();
     let socket = UnixListener::bind(&path)?;
     fs::set_permissions(&path, Permissions::from_mode(0o600))?;
     tokio::spawn(async move {
-        let attend = |(stream, _)| serve(stream, handle.clone(), reloader.clone());
-        listener::serve("the admin socket", || socket.accept(), attend).await;
+        let attend = |(stream, _)| serve(stream, inspector.clone(), reloader.clone());
+        listener::serve(
+            "the admin socket",
+            TIME_PER_CLIENT,
+            || socket.accept(),
+            attend,
+        )
+        .await;
     });
     Ok(())
 }
 
 async fn serve(
     stream: UnixStream,
-    handle: AdminHandle,
+    inspector: Inspector,
     reloader: Reloader,
 ) -> Result<(), LinesCodecError> {
     let mut lines = Framed::new(stream, LinesCodec::new_with_max_length(LONGEST_REQUEST));
@@ -46,7 +55,7 @@ async fn serve(
         .map_err(|error| error.to_string())
         .and_then(|line| serde_json::from_str(&line).map_err(|error| error.to_string()));
     let response = match request {
-        Ok(request) => answer(request, &handle, &reloader).await,
+        Ok(request) => answer(request, &inspector, &reloader).await,
         Err(error) => Err(format!("the request cannot be read: {error}")),
     };
     lines
@@ -54,28 +63,35 @@ async fn serve(
         .await
 }
 
-async fn answer(request: Request, handle: &AdminHandle, reloader: &Reloader) -> Response {
+async fn answer(request: Request, inspector: &Inspector, reloader: &Reloader) -> Response {
+    let handle = &inspector.handle;
     match request {
         Request::Reload => json(reloader.reload().await?),
         Request::Config => json(reloader.in_force().await),
-        Request::Status => json(handle.status().await?),
+        Request::Status => json(inspector.status().await?),
         Request::Pause { seconds } => json(pause(Duration::from_secs(seconds), handle).await?),
         Request::Ports => handle.run(|it| json(it.agent.ports())).await,
         Request::Networks => handle.run(|it| json(it.agent.networks())).await,
         Request::Tunnels => handle.run(|it| json(it.agent.tunnels())).await,
-        Request::Explain { port } => {
-            handle
-                .run(move |it| json(it.agent.explain(&port, it.cx.now)?))
-                .await
-        }
+        Request::Explain { port } => json(inspector.explain(port).await?),
         Request::Subject { port } => handle.run(move |it| json(it.agent.subject(&port)?)).await,
         Request::Device { port } => handle.run(move |it| json(it.agent.device(&port)?)).await,
         Request::Flows { filter } => handle.run(move |it| json(it.agent.flows(&filter)?)).await,
-        Request::Trace { from, to, probe } => {
+        Request::Find { port } => {
+            let found = handle.run(move |it| it.agent.find_port(&port)).await?;
+            json(found.id.ok_or("its iface-id is not a UUID")?)
+        }
+        Request::Locate { port } => {
             handle
-                .run(move |it| json(it.agent.plan_trace(&from, &to, probe)?))
+                .run(move |it| json(it.agent.port_ids_fitting(&port)))
                 .await
         }
+        Request::Trace(request) => json(inspector.trace_here(request).await?),
+        Request::Drops => json(inspector.drops().await?),
+        Request::FollowDrops { token, port } => json(inspector.follow_drops(token, port).await?),
+        Request::StopFollowing { token } => json(inspector.stop_following(token).await),
+        Request::Traffic { with_connections } => json(inspector.traffic(with_connections).await?),
+        Request::Switch => json(inspector.describe_switch().await?),
     }
 }
 

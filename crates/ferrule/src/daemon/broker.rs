@@ -11,6 +11,8 @@ use serde_json::Value;
 use tokio::sync::{mpsc, watch};
 
 use super::input::{Input, Inputs};
+use super::inspection::peers::Peers;
+use crate::diagnosis::questions;
 use crate::settings::Settings;
 use agent::metrics;
 use agent::{CallError, CallId, Event, ServerEvent};
@@ -25,6 +27,7 @@ pub(super) struct Broker {
     topics: watch::Sender<BTreeSet<String>>,
     subscribed: watch::Receiver<BTreeSet<String>>,
     inputs: Inputs,
+    peers: Peers,
 }
 
 impl Broker {
@@ -33,9 +36,10 @@ impl Broker {
         settings: &Settings,
         topics: BTreeSet<String>,
         inputs: Inputs,
+        peers: Peers,
     ) -> Result<(Self, mpsc::Receiver<messaging::Event>), messaging::Error> {
         let (bus, messages) = Bus::start(settings.messaging.clone());
-        for topic in &topics {
+        for topic in topics.iter().map(String::as_str).chain([questions::TOPIC]) {
             subscribe(&bus, topic).await?;
         }
         let (sender, wanted) = watch::channel(topics.clone());
@@ -48,6 +52,7 @@ impl Broker {
             topics: sender,
             subscribed,
             inputs,
+            peers,
         };
         Ok((broker, messages))
     }
@@ -76,6 +81,10 @@ impl Broker {
         match message {
             messaging::Event::Connected => Some(ServerEvent::Connected),
             messaging::Event::Disconnected => Some(ServerEvent::Disconnected),
+            messaging::Event::Request(request) if request.topic == questions::TOPIC => {
+                self.peers.offer(&self.bus, request);
+                None
+            }
             messaging::Event::Request(request) => {
                 let cast = self.dispatch(&request)?;
                 Some(ServerEvent::Notified(cast, request.request_id))
@@ -136,6 +145,8 @@ pub(crate) async fn exchange(bus: &Bus, host: &str, request: &Request) -> Result
 async fn subscribe(bus: &Bus, topic: &str) -> Result<(), messaging::Error> {
     let listen = if topics::is_for_objects(topic) {
         Listen::FanoutOnly
+    } else if topic == questions::TOPIC {
+        Listen::ProcessOnly
     } else {
         Listen::All
     };

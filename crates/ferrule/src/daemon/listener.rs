@@ -6,10 +6,14 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 
 const CLIENTS_AT_ONCE: usize = 16;
-const TIME_PER_CLIENT: Duration = Duration::from_secs(5);
+const ACCEPT_RETRY: Duration = Duration::from_secs(5);
 
-pub(super) async fn serve<C, A, S>(what: &str, accept: impl Fn() -> A, attend: impl Fn(C) -> S)
-where
+pub(super) async fn serve<C, A, S>(
+    what: &str,
+    time_per_client: Duration,
+    accept: impl Fn() -> A,
+    attend: impl Fn(C) -> S,
+) where
     A: Future<Output = io::Result<C>>,
     S: Future<Output: Send> + Send + 'static,
 {
@@ -20,11 +24,11 @@ where
         }
         match accept().await {
             Ok(client) => {
-                drop(clients.spawn(tokio::time::timeout(TIME_PER_CLIENT, attend(client))))
+                drop(clients.spawn(tokio::time::timeout(time_per_client, attend(client))))
             }
             Err(error) => {
                 tracing::error!("Cannot accept on {what}: {error}");
-                tokio::time::sleep(TIME_PER_CLIENT).await;
+                tokio::time::sleep(ACCEPT_RETRY).await;
             }
         }
     }

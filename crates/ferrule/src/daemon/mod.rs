@@ -7,15 +7,15 @@ mod effects;
 mod handle;
 mod host;
 mod input;
+mod inspection;
 mod iptables;
 mod listener;
 pub(crate) mod monitoring;
 pub(crate) mod netfilter;
 mod openflow;
-mod probes;
+mod packets;
 mod reload;
 mod saved_facts;
-mod snooping;
 mod supervisor;
 
 use std::io;
@@ -32,6 +32,9 @@ use self::broker::Broker;
 use self::effects::Daemon;
 use self::handle::{AdminHandle, Running};
 use self::host::Host;
+use self::inspection::Inspector;
+use self::inspection::peers::Peers;
+use self::iptables::Iptables;
 use self::netfilter::Netfilter;
 use self::openflow::Connections;
 use self::reload::Reloader;
@@ -94,7 +97,8 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
     // The port is ours before any bridge is pointed at it.
     let connections = Connections::listen(&settings, sender.clone()).await?;
     let started = Instant::now();
-    let dir = claim_state_dir(&settings, &handle, &reloader)?;
+    let inspector = Inspector::start(handle.clone(), &connections, Iptables::start(&settings)?);
+    let dir = claim_state_dir(&settings, &inspector, &reloader)?;
     let journal = dir.as_deref().map(start_journal);
     tokio::spawn(async move {
         while hangup.recv().await.is_some() {
@@ -102,7 +106,7 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
         }
     });
     if let Some(address) = settings.metrics_address {
-        tokio::spawn(monitoring::listen(address, dir.clone(), handle.clone()));
+        tokio::spawn(monitoring::listen(address, dir.clone(), inspector.clone()));
     }
     supervisor::keep_informed(handle);
     let (facts_file, found) = open_facts_file(dir.clone(), &settings).await.unzip();
@@ -135,8 +139,13 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
             _ = interrupt.recv() => return Ok(()),
         }
     };
-    let (broker, mut messages) =
-        Broker::connect(&settings, running.agent.first_topics(), sender.clone()).await?;
+    let (broker, mut messages) = Broker::connect(
+        &settings,
+        running.agent.first_topics(),
+        sender.clone(),
+        Peers::start(inspector),
+    )
+    .await?;
     running.broker = Some(broker);
     if let Some(facts) = found {
         running.handle(Event::Disk(DiskEvent::Found(facts.into())));
@@ -199,7 +208,7 @@ fn has_just_booted(saved: Option<&SavedFacts>) -> bool {
 /// Without the folder the agent still runs, as it must on a read-only file system.
 fn claim_state_dir(
     settings: &Settings,
-    handle: &AdminHandle,
+    inspector: &Inspector,
     reloader: &Reloader,
 ) -> Result<Option<Arc<StateDir>>, Refusal> {
     let path = StateDir::path_under(&settings.state_path);
@@ -217,7 +226,7 @@ fn claim_state_dir(
             return Ok(None);
         }
     };
-    if let Err(error) = admin::listen(&dir, handle.clone(), reloader.clone()) {
+    if let Err(error) = admin::listen(&dir, inspector.clone(), reloader.clone()) {
         tracing::warn!(
             "`ferrule status` and the like do not work: cannot listen in {}: {error}",
             path.display()

@@ -25,6 +25,7 @@ const BIND_INTERVAL: Duration = Duration::from_secs(1);
 /// A file in the agent's folder, with the address that it listens on.
 const RECORD: &str = "metrics-address";
 const LONGEST_REQUEST: usize = 16 << 10;
+const TIME_PER_CLIENT: Duration = Duration::from_secs(5);
 const TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Guests' networks do not depend on metrics, so the agent runs on while it waits for the port.
@@ -40,7 +41,13 @@ pub(super) async fn listen(address: SocketAddr, dir: Option<Arc<StateDir>>, insp
         })
     });
     let attend = |(stream, _)| serve(stream, inspector.clone());
-    listener::serve("the metrics address", || socket.accept(), attend).await;
+    listener::serve(
+        "the metrics address",
+        TIME_PER_CLIENT,
+        || socket.accept(),
+        attend,
+    )
+    .await;
 }
 
 async fn bind_patiently(address: SocketAddr) -> TcpListener {

@@ -37,16 +37,21 @@ impl Directory {
         address: IpAddr,
         network: Option<NetworkId>,
     ) -> Result<Vec<Arc<Port>>, String> {
-        let ids = self.ask(lookup::ports_with_address(address, network)).await?;
+        let ids = self
+            .ask(lookup::ports_with_address(address, network))
+            .await?;
         match ids.len() {
             0 => Ok(Vec::new()),
             ..=MOST_NAMESAKES => self.ask(lookup::ports(PortFilter::Id(&ids))).await,
-            count => Err(format!("{count} ports have the address {address}: name a port by its id")),
+            count => Err(format!(
+                "{count} ports have the address {address}: name a port by its id"
+            )),
         }
     }
 
     pub async fn ports_on(&self, network: NetworkId) -> Result<Vec<Arc<Port>>, String> {
-        self.ask(lookup::ports(PortFilter::NetworkId([network]))).await
+        self.ask(lookup::ports(PortFilter::NetworkId([network])))
+            .await
     }
 
     pub async fn agent_of(&self, host: &str) -> Result<Option<lookup::Agent>, String> {

@@ -37,7 +37,10 @@ impl Name {
 
     fn add(&mut self, found: Vec<Arc<Port>>) {
         // A floating address is a router's business, and its port is on no host.
-        for port in found.into_iter().filter(|it| it.device_owner.as_str() != "network:floatingip") {
+        for port in found
+            .into_iter()
+            .filter(|it| it.device_owner.as_str() != "network:floatingip")
+        {
             if self.ports.iter().all(|known| known.id != port.id) {
                 self.ports.push(port);
             }
@@ -69,7 +72,11 @@ impl Name {
     }
 
     /// Tenants reuse addresses, so the other end's networks are tried first.
-    async fn look_up_address(&mut self, other: &[Arc<Port>], directory: &Directory) -> Result<(), String> {
+    async fn look_up_address(
+        &mut self,
+        other: &[Arc<Port>],
+        directory: &Directory,
+    ) -> Result<(), String> {
         let Some(address) = self.address() else {
             return Ok(());
         };
@@ -89,7 +96,8 @@ impl Name {
     /// The one port that it stands for, or for an address perhaps none.
     fn only(&self, ports: Vec<&Arc<Port>>) -> Result<Option<Arc<Port>>, String> {
         if ports.len() > 1 {
-            let ids = Vec::from_iter(ports.iter().take(LISTED).map(|it| it.id.to_string())).join(", ");
+            let ids =
+                Vec::from_iter(ports.iter().take(LISTED).map(|it| it.id.to_string())).join(", ");
             return Err(format!("{:?} fits {} ports: {ids}", self.text, ports.len()));
         }
         Ok(ports.first().map(|&port| port.clone()))
@@ -99,7 +107,10 @@ impl Name {
     fn best_with(&self, others: &[Arc<Port>]) -> Vec<&Arc<Port>> {
         let rank = |port: &Port| {
             let ranks = others.iter().map(|other| {
-                (other.network == port.network, other.labels.project == port.labels.project)
+                (
+                    other.network == port.network,
+                    other.labels.project == port.labels.project,
+                )
             });
             ranks.max()
         };

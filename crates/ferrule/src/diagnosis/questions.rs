@@ -26,18 +26,42 @@ pub enum Question {
     /// Answered with a `Status`.
     Status {},
     /// With a `Result<Condition, Fault>`. `peer` is the other host's tunnel address.
-    Examine { station: Station, peer: Option<IpAddr> },
+    Examine {
+        station: Station,
+        peer: Option<IpAddr>,
+    },
     /// With a [`Traced`].
-    Trace { conversation: Box<Conversation> },
+    Trace {
+        conversation: Box<Conversation>,
+    },
     /// With a [`Spoofing`].
-    Spoofing { port: PortId, family: Family },
-    Listen { token: u64, port: PortId, sender: MacAddr },
-    Send { token: u64, port: PortId, to: Station },
+    Spoofing {
+        port: PortId,
+        family: Family,
+    },
+    Listen {
+        token: u64,
+        port: PortId,
+        sender: MacAddr,
+    },
+    Send {
+        token: u64,
+        port: PortId,
+        to: Station,
+    },
     /// With the size of the largest probe that has come, or 0.
-    Heard { token: u64, wanted: usize },
-    StopListening { token: u64 },
+    Heard {
+        token: u64,
+        wanted: usize,
+    },
+    StopListening {
+        token: u64,
+    },
     /// With whether an offer came.
-    AskDhcp { server: PortId, client: MacAddr },
+    AskDhcp {
+        server: PortId,
+        client: MacAddr,
+    },
 }
 
 /// The fault is a port that is down.
@@ -70,7 +94,8 @@ impl Question {
             return Err(format!("a question has at most {LONGEST_QUESTION} bytes"));
         }
         let question = json!({"method": method, "args": args});
-        serde_json::from_value(question).map_err(|error| format!("it does not know the question: {error:.200}"))
+        serde_json::from_value(question)
+            .map_err(|error| format!("it does not know the question: {error:.200}"))
     }
 
     fn patience(&self) -> Duration {
@@ -93,7 +118,9 @@ impl Question {
             timeout: Some(self.patience()),
         };
         match bus.call(call).await {
-            Ok(answer) if answer.get().len() > LONGEST_ANSWER => Err("answers at too great a length".into()),
+            Ok(answer) if answer.get().len() > LONGEST_ANSWER => {
+                Err("answers at too great a length".into())
+            }
             Ok(answer) => (serde_json::from_str(answer.get()))
                 .map_err(|error| format!("gives an answer that cannot be read: {error}")),
             Err(messaging::Error::NoServer(_)) => Err("is not listening on the broker".into()),

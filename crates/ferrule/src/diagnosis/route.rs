@@ -47,7 +47,12 @@ pub fn host_of(port: &Port) -> Option<&str> {
 
 pub fn is_on_provider(port: &Port) -> bool {
     let segment = port.segment(host_of(port).unwrap_or_default());
-    segment.is_none_or(|it| !matches!(it.segment_type, Ok(SegmentType::Local | SegmentType::Tunnel { .. })))
+    segment.is_none_or(|it| {
+        !matches!(
+            it.segment_type,
+            Ok(SegmentType::Local | SegmentType::Tunnel { .. })
+        )
+    })
 }
 
 /// Whether the port's guest may do as it likes: use any address, or be a router or a DHCP server.
@@ -101,10 +106,21 @@ pub async fn find(ends: &Ends, directory: &Directory) -> Route {
 }
 
 /// Gives the stations their hosts' tunnel addresses, but for those of `known_host`.
-pub async fn locate(legs: &mut [Leg], known_host: Option<&str>, directory: &Directory) -> Result<(), String> {
+pub async fn locate(
+    legs: &mut [Leg],
+    known_host: Option<&str>,
+    directory: &Directory,
+) -> Result<(), String> {
     for station in legs.iter_mut().flatten() {
-        if let Some(host) = station.host.as_deref().filter(|&host| Some(host) != known_host) {
-            station.endpoint = directory.agent_of(host).await?.and_then(|it| it.tunnel_address());
+        if let Some(host) = station
+            .host
+            .as_deref()
+            .filter(|&host| Some(host) != known_host)
+        {
+            station.endpoint = directory
+                .agent_of(host)
+                .await?
+                .and_then(|it| it.tunnel_address());
         }
     }
     Ok(())
@@ -133,7 +149,9 @@ async fn between(from: &End, to: &End, directory: &Directory) -> Result<Route, S
     }
     let [first, last] = &hops;
     let router = |hop: &Option<Hop>| match hop {
-        Some(Hop::Port(port, _)) if port.device_owner.is_router() => Some(port.labels.device_id.clone()),
+        Some(Hop::Port(port, _)) if port.device_owner.is_router() => {
+            Some(port.labels.device_id.clone())
+        }
         _ => None,
     };
     let is_one_router = router(first).is_some() && router(first) == router(last);
@@ -141,14 +159,28 @@ async fn between(from: &End, to: &End, directory: &Directory) -> Result<Route, S
     route.legs.extend(leaving.map(|hop| [from.station(), hop]));
     // Between two routers the source may be translated, and the receiver's rules would see another.
     let arriving = last.as_ref().filter(|_| is_one_router || first.is_none());
-    route.legs.extend(arriving.and_then(|hop| hop.station(from.address)).map(|hop| [hop, to.station()]));
-    route.gap = Some(Gap::Unseen(match (first.as_ref().or(last.as_ref()), router(first).or(router(last))) {
-        (Some(Hop::Stranger(_, what)), _) => what.clone(),
-        (_, Some(router)) if is_one_router => format!("the inside of router {router} is not traced"),
-        (_, Some(router)) => format!("router {router}, and what lies beyond it, is not traced"),
-        (Some(Hop::Port(port, _)), _) => format!("what the guest of port {} does with it is not traced", port.id),
-        _ => "the other end is not traced".into(),
-    }));
+    route.legs.extend(
+        arriving
+            .and_then(|hop| hop.station(from.address))
+            .map(|hop| [hop, to.station()]),
+    );
+    route.gap = Some(Gap::Unseen(
+        match (
+            first.as_ref().or(last.as_ref()),
+            router(first).or(router(last)),
+        ) {
+            (Some(Hop::Stranger(_, what)), _) => what.clone(),
+            (_, Some(router)) if is_one_router => {
+                format!("the inside of router {router} is not traced")
+            }
+            (_, Some(router)) => format!("router {router}, and what lies beyond it, is not traced"),
+            (Some(Hop::Port(port, _)), _) => format!(
+                "what the guest of port {} does with it is not traced",
+                port.id
+            ),
+            _ => "the other end is not traced".into(),
+        },
+    ));
     Ok(route)
 }
 
@@ -157,64 +189,100 @@ async fn next_hop(port: &Port, other: &End, directory: &Directory) -> Result<Hop
     let (network, address) = (port.network, other.address);
     let subnets = directory.ask(lookup::subnets(network)).await?;
     if let Some(subnet) = subnets.iter().find(|it| it.cidr.contains(&address)) {
-        return Ok(match (holder(port, address, directory).await?, &other.port) {
-            (Hop::Nobody(_), Some(elsewhere)) => Hop::Nobody(format!(
-                "{address} is within {}, a subnet of network {network}, so it is looked for there; but port {} is on network {}",
-                subnet.cidr, elsewhere.id, elsewhere.network
-            )),
-            (Hop::Stranger(_, what), Some(elsewhere)) => Hop::Stranger(
-                address,
-                format!("{what}. Port {} has that address too, on another network that cannot be reached by it", elsewhere.id),
-            ),
-            (hop, _) => hop,
-        });
+        return Ok(
+            match (holder(port, address, directory).await?, &other.port) {
+                (Hop::Nobody(_), Some(elsewhere)) => Hop::Nobody(format!(
+                    "{address} is within {}, a subnet of network {network}, so it is looked for there; but port {} is on network {}",
+                    subnet.cidr, elsewhere.id, elsewhere.network
+                )),
+                (Hop::Stranger(_, what), Some(elsewhere)) => Hop::Stranger(
+                    address,
+                    format!(
+                        "{what}. Port {} has that address too, on another network that cannot be reached by it",
+                        elsewhere.id
+                    ),
+                ),
+                (hop, _) => hop,
+            },
+        );
     }
     let own = subnets.iter().filter(|subnet| {
-        subnet.cidr.addr().is_ipv4() == address.is_ipv4() && port.fixed_ips.iter().any(|it| subnet.cidr.contains(it))
+        subnet.cidr.addr().is_ipv4() == address.is_ipv4()
+            && port.fixed_ips.iter().any(|it| subnet.cidr.contains(it))
     });
     let own = Vec::from_iter(own);
     let Some(gateway) = own.iter().find_map(|subnet| subnet.next_hop(address)) else {
         return Ok(match own.first() {
             // IPv6 guests take their routers from advertisements.
-            Some(subnet) if address.is_ipv4() || !is_on_provider(port) => {
-                Hop::Nobody(format!("subnet {} of port {} has no gateway and no route to {address}", subnet.cidr, port.id))
-            }
-            _ => Hop::Stranger(address, format!("Neutron does not know how port {} routes to {address}", port.id)),
+            Some(subnet) if address.is_ipv4() || !is_on_provider(port) => Hop::Nobody(format!(
+                "subnet {} of port {} has no gateway and no route to {address}",
+                subnet.cidr, port.id
+            )),
+            _ => Hop::Stranger(
+                address,
+                format!(
+                    "Neutron does not know how port {} routes to {address}",
+                    port.id
+                ),
+            ),
         });
     };
     match holder(port, gateway, directory).await? {
-        Hop::Nobody(_) => Ok(Hop::Nobody(format!("no router has the gateway address {gateway} on network {network}"))),
-        Hop::Port(router, _) if leads_nowhere(&router, network, directory).await? => Ok(Hop::Nobody(format!(
-            "router {} has no interface on any other network, and no external gateway",
-            router.labels.device_id
+        Hop::Nobody(_) => Ok(Hop::Nobody(format!(
+            "no router has the gateway address {gateway} on network {network}"
         ))),
+        Hop::Port(router, _) if leads_nowhere(&router, network, directory).await? => {
+            Ok(Hop::Nobody(format!(
+                "router {} has no interface on any other network, and no external gateway",
+                router.labels.device_id
+            )))
+        }
         hop => Ok(hop),
     }
 }
 
-async fn leads_nowhere(port: &Port, network: NetworkId, directory: &Directory) -> Result<bool, String> {
+async fn leads_nowhere(
+    port: &Port,
+    network: NetworkId,
+    directory: &Directory,
+) -> Result<bool, String> {
     let router = port.labels.device_id.as_str();
     if !port.device_owner.is_router_interface() || router.is_empty() {
         return Ok(false);
     }
-    let interfaces = directory.ask(lookup::ports(PortFilter::DeviceId([router]))).await?;
+    let interfaces = directory
+        .ask(lookup::ports(PortFilter::DeviceId([router])))
+        .await?;
     Ok(interfaces.iter().all(|it| it.network == network))
 }
 
 /// Who has `address` on the network of `port`.
 async fn holder(port: &Port, address: IpAddr, directory: &Directory) -> Result<Hop, String> {
     let network = port.network;
-    if let Some(found) = directory.ports_with_address(address, Some(network)).await?.pop() {
+    if let Some(found) = directory
+        .ports_with_address(address, Some(network))
+        .await?
+        .pop()
+    {
         return Ok(Hop::Port(found, address));
     }
-    let stranger = |what: String| Ok(Hop::Stranger(address, format!("no port of network {network} has {address}, though {what} may")));
+    let stranger = |what: String| {
+        Ok(Hop::Stranger(
+            address,
+            format!("no port of network {network} has {address}, though {what} may"),
+        ))
+    };
     if is_on_provider(port) {
         return stranger("a machine outside Neutron".into());
     }
     let is_link_local = matches!(address, IpAddr::V6(it) if it.is_unicast_link_local());
-    let may_have = |it: &&Arc<Port>| is_link_local || is_unchecked(it) || it.pairs().any(|pair| pair.prefix.contains(&address));
+    let may_have = |it: &&Arc<Port>| {
+        is_link_local || is_unchecked(it) || it.pairs().any(|pair| pair.prefix.contains(&address))
+    };
     match directory.ports_on(network).await?.iter().find(may_have) {
         Some(other) => stranger(format!("the guest of port {}", other.id)),
-        None => Ok(Hop::Nobody(format!("no port of network {network} has the address {address}"))),
+        None => Ok(Hop::Nobody(format!(
+            "no port of network {network} has the address {address}"
+        ))),
     }
 }

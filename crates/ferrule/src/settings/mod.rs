@@ -222,6 +222,16 @@ pub fn load_state_path(args: &ConfigArgs) -> Result<PathBuf, SettingsError> {
     Ok(state_path.into())
 }
 
+/// For a command that needs only the broker, perhaps on a machine that is no hypervisor.
+pub fn load_messaging(args: &ConfigArgs) -> Result<oslo::messaging::Options, SettingsError> {
+    let config = read_files(args, &Environment::of_this_process())?;
+    let mut reader = Reader::new(&config, options::ALL);
+    let host = reader.text(&options::HOST);
+    let messaging = bus::read(&mut reader, &host);
+    reader.finish()?;
+    Ok(messaging)
+}
+
 fn read_files(args: &ConfigArgs, environment: &Environment) -> Result<Config, SettingsError> {
     let specs: Vec<_> = options::ALL.iter().map(|option| option.spec).collect();
     Ok(Config::load(PROGRAM, &specs, &args.arguments, environment)?)

@@ -4,11 +4,12 @@ use tokio::sync::oneshot;
 
 use super::session::{Command, Exchange, Session};
 use super::watch;
-use crate::{CountedFlow, FlowMod};
+use crate::trace::{Bridge, Conntrack, Packet, Port, Tracer};
 use crate::wire::flow::put_change;
+use crate::{CountedFlow, FlowMod, OfPort};
 
-/// Takes `input` for all that a switch sends, with requests 1 to 9 under way, and then prints
-/// and encodes the flows that it dumped. True if the exchange came to its end.
+/// Takes `input` for all that a switch sends, with requests 1 to 9 under way, and then follows,
+/// prints and encodes the flows that it dumped. True if the exchange came to its end.
 pub fn fuzz(input: &[u8]) -> bool {
     let mut session = Session::new();
     let (done, mut replies) = oneshot::channel();
@@ -33,6 +34,16 @@ pub fn fuzz(input: &[u8]) -> bool {
         assert!(!refusal.to_string().is_empty());
     }
     replies.meters.finish();
+    let tracer = Tracer {
+        bridges: &[Bridge::new(
+            replies.flows.clone(),
+            [(OfPort(1), Port::default())].into(),
+        )],
+        conntrack: &mut Conntrack::default(),
+        is_reply: false,
+        toward: &[(0, OfPort(1))].into(),
+    };
+    tracer.trace((0, OfPort(2)), Packet::default());
     for CountedFlow { installed, .. } in replies.flows {
         assert!(!installed.to_string().contains(char::is_control));
         let (flow, cookie) = (installed.flow, installed.cookie);

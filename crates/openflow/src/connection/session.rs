@@ -5,8 +5,8 @@ use tokio::sync::oneshot;
 use super::watch::Feed;
 use crate::wire::flow::read_dump;
 use crate::wire::message::{self, Frame, Message, Xid, kind};
-use crate::wire::{meter, port};
 use crate::wire::refusal::Refusal;
+use crate::wire::{meter, port};
 use crate::{CountedFlow, Error, PacketIn, PortCounters};
 
 const MAX_DUMPED_FLOWS: usize = 2_000_000;

@@ -13,7 +13,8 @@ use crate::wire::flow::{dump_request, monitor_request, put_change, put_temporary
 use crate::wire::message::{self, BundleStep, Xid, kind, multipart};
 use crate::wire::{meter, port};
 use crate::{
-    Action, CommitError, CountedFlow, Error, Flow, PortCounters, FlowMod, InstalledFlow, InstalledMeter, MeterMod, OfPort, PacketIn,
+    Action, CommitError, CountedFlow, Error, Flow, FlowMod, InstalledFlow, InstalledMeter,
+    MeterMod, OfPort, PacketIn, PortCounters,
 };
 
 /// A bundle is encoded in pieces of about this size, so it is never in memory whole.

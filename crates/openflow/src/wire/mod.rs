@@ -4,10 +4,10 @@ mod decode_actions;
 mod decode_match;
 mod encode_actions;
 pub mod flow;
-pub mod port;
 pub mod membership;
 pub mod message;
 pub mod meter;
+pub mod port;
 pub mod refusal;
 #[cfg(test)]
 mod tests;

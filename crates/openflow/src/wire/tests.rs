@@ -36,7 +36,8 @@ fn dump_entry(flow: &Flow) -> Vec<u8> {
 
 fn decode(bytes: &[u8]) -> Option<Vec<InstalledFlow>> {
     let mut flows = Vec::new();
-    read_dump(bytes, &mut flows).map(|()| flows)
+    read_dump(bytes, &mut flows)?;
+    Some(flows.into_iter().map(|it| it.installed).collect())
 }
 
 #[test]

@@ -90,14 +90,23 @@ fn integration_defaults() -> [Flow; 12] {
     let ipv6 = Match::any().eth_type(eth_type::IPV6);
     let spoofed = |table: Table, priority, matches, reason| {
         let label = Action::copy(Field::InPort, PORT_REGISTER.field());
-        table.flow(priority, matches, [label].into_iter().chain(drops::count(reason)))
+        table.flow(
+            priority,
+            matches,
+            [label].into_iter().chain(drops::count(reason)),
+        )
     };
     [
         ENTRY.drop(priority::DEAD_VLAN, Match::any().vlan(DEAD_VLAN)),
         ENTRY.drop(priority::STRAY_PATH_PROBE, watch::path_probes()),
         ENTRY.default_goto(PACKET_RATE),
         CANARY.default_drop(),
-        spoofed(NEIGHBOUR_CHECK, priority::DEFAULT, Match::any(), SpoofedSource),
+        spoofed(
+            NEIGHBOUR_CHECK,
+            priority::DEFAULT,
+            Match::any(),
+            SpoofedSource,
+        ),
         spoofed(NEIGHBOUR_CHECK, priority::PLAIN, ipv6, SpoofedIpv6Source),
         spoofed(MAC_CHECK, priority::DEFAULT, Match::any(), SpoofedSource),
         DROPPED.default_drop(),

@@ -77,6 +77,7 @@ pub fn is_managed(bridge: BridgeId, found: &InstalledFlow) -> bool {
         (tunnel::FROM_GENEVE, priority::MIGRATED),
     ];
     let key = &found.flow.key;
-    !watch::has_cookie(found.cookie) && Table::of(bridge, key.table)
-        .is_some_and(|table| !LEARNED.contains(&(table, Priority(key.priority))))
+    !watch::has_cookie(found.cookie)
+        && Table::of(bridge, key.table)
+            .is_some_and(|table| !LEARNED.contains(&(table, Priority(key.priority))))
 }

@@ -4,7 +4,10 @@
 use openflow::{Action, Field, Flow, MacAddr, Match, MeterId, OfPort, eth_type, ip_proto};
 
 use super::integration::{DROPPED, ENTRY, PACKET_RATE};
-use super::{CONTROLLER, DROP_REGISTER, MatchRegister, PORT_REGISTER, Priority, dhcp_ports, from_port, priority};
+use super::{
+    CONTROLLER, DROP_REGISTER, MatchRegister, PORT_REGISTER, Priority, dhcp_ports, from_port,
+    priority,
+};
 use crate::shaping::FIRST_WATCH_METER;
 
 /// The ethertype of the probes that agents send each other. No bridge hands it to a guest.

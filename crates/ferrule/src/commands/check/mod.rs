@@ -9,12 +9,12 @@ use std::io;
 use std::path::Path;
 
 use nix::unistd::{AccessFlags, Uid, User, access};
-use oslo::messaging::Bus;
 use plan::FirewallDriver;
 use tokio::sync::mpsc;
 
 use self::findings::Findings;
-use self::server::{reach_broker, reach_server};
+use self::server::reach_server;
+use super::cloud::{reach_broker, start_bus};
 use super::output::show;
 use crate::cli::{QueryArgs, TrafficArgs};
 use crate::daemon::netfilter::Netfilter;
@@ -94,10 +94,7 @@ async fn check_host(settings: &Settings, args: &TrafficArgs, findings: &mut Find
     let switch = read_switch(settings, findings).await;
     let switch = switch.map_err(|error| findings.add("switch", Problem, error));
 
-    // A random name keeps our reply queue apart from a running agent's.
-    let mut options = settings.messaging.clone();
-    options.queues.stable_name = None;
-    let (bus, mut events) = Bus::start(options);
+    let (bus, mut events) = start_bus(settings.messaging.clone());
     let hosts = settings.messaging.url.hosts().len();
     let mut answers = false;
     if findings.judge("broker", reach_broker(&bus, &mut events, hosts).await) {

@@ -1,36 +1,15 @@
 //! Asking the broker and the server, with a limit on each wait.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use agent::CallError;
 use neutron::api::{Reply, Request};
-use oslo::messaging::{Bus, Call, Event};
-use tokio::sync::mpsc;
+use oslo::messaging::{Bus, Call};
 use tokio::time::timeout;
 
 use crate::daemon::broker;
 
-const BROKER_POLL: Duration = Duration::from_millis(50);
 const SERVER_PATIENCE: Duration = Duration::from_secs(30);
-
-/// Gives up once each of the `hosts` has refused, or has had its time.
-pub(super) async fn reach_broker(
-    bus: &Bus,
-    events: &mut mpsc::Receiver<Event>,
-    hosts: usize,
-) -> Result<String, String> {
-    let mut failures = BTreeSet::new();
-    while bus.failed_attempts() < hosts {
-        if timeout(BROKER_POLL, events.recv()).await.is_ok() {
-            let broker = bus.condition().unwrap_or_default();
-            return Ok(format!("logged in at {broker}"));
-        }
-        failures.extend(bus.condition());
-    }
-    failures.extend(bus.condition());
-    Err(Vec::from_iter(failures).join("; "))
-}
 
 pub(super) async fn reach_server(bus: &Bus) -> Result<String, String> {
     let call = Call {

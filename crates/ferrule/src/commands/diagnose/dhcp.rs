@@ -18,16 +18,24 @@ const SERVERS_TRIED: usize = 3;
 
 fn ipv4_end(port: Arc<Port>) -> Option<End> {
     let address = *port.fixed_ips.iter().find(|it| it.is_ipv4())?;
-    Some(End { port: Some(port), address })
+    Some(End {
+        port: Some(port),
+        address,
+    })
 }
 
 /// One server that answers is enough.
 pub(super) async fn of_network(port: Arc<Port>, directory: &Directory) -> Result<Report, String> {
-    let from = ipv4_end(port.clone()).ok_or("dhcp is for IPv4, and the port has no such address")?;
+    let from =
+        ipv4_end(port.clone()).ok_or("dhcp is for IPv4, and the port has no such address")?;
     let servers = directory.ask(lookup::dhcp_ports(port.network)).await?;
     let mut reports = Vec::new();
     for to in servers.into_iter().filter_map(ipv4_end).take(SERVERS_TRIED) {
-        let ends = Ends { from: from.clone(), to, doubt: None };
+        let ends = Ends {
+            from: from.clone(),
+            to,
+            doubt: None,
+        };
         let mut diagnosis = Diagnosis::of(&ends, Traffic::Dhcp, directory);
         diagnosis.follow(&ends, Traffic::Dhcp, None).await?.ok();
         if diagnosis.report.verdict == Verdict::Passes {
@@ -35,17 +43,40 @@ pub(super) async fn of_network(port: Arc<Port>, directory: &Directory) -> Result
         }
         reports.push(diagnosis.report);
     }
-    if let Some(report) = reports.into_iter().min_by_key(|it| it.verdict == Verdict::Fails) {
+    if let Some(report) = reports
+        .into_iter()
+        .min_by_key(|it| it.verdict == Verdict::Fails)
+    {
         return Ok(report);
     }
     let mut report = Report::new(format!("dhcp from {}", from.address), &from, None);
     let missing = format!("no DHCP agent has a port on network {}", port.network);
     if route::is_on_provider(&port) {
-        report.unseen(None, "dhcp", format!("{missing}, and a server outside Neutron is not asked"));
-    } else if let Some(other) = directory.ports_on(port.network).await?.iter().find(|it| route::is_unchecked(it) && it.id != port.id) {
-        report.unseen(None, "dhcp", format!("{missing}, and the guest of port {}, which may be a server, is not asked", other.id));
+        report.unseen(
+            None,
+            "dhcp",
+            format!("{missing}, and a server outside Neutron is not asked"),
+        );
+    } else if let Some(other) = directory
+        .ports_on(port.network)
+        .await?
+        .iter()
+        .find(|it| route::is_unchecked(it) && it.id != port.id)
+    {
+        report.unseen(
+            None,
+            "dhcp",
+            format!(
+                "{missing}, and the guest of port {}, which may be a server, is not asked",
+                other.id
+            ),
+        );
     } else {
-        report.fail(route::host_of(&port), "dhcp", Cause::NoDhcpReply.because(missing));
+        report.fail(
+            route::host_of(&port),
+            "dhcp",
+            Cause::NoDhcpReply.because(missing),
+        );
     }
     Ok(report)
 }
@@ -56,15 +87,30 @@ impl Diagnosis<'_> {
         let (Some(client), Some(server)) = (&ends.from.port, &ends.to.port) else {
             return Ok(());
         };
-        let (Some(host), DeviceOwner::DHCP) = (route::host_of(server), server.device_owner.as_str()) else {
+        let (Some(host), DeviceOwner::DHCP) =
+            (route::host_of(server), server.device_owner.as_str())
+        else {
             return Ok(());
         };
-        let question = Question::AskDhcp { server: server.id, client: client.mac };
+        let question = Question::AskDhcp {
+            server: server.id,
+            client: client.mac,
+        };
         match self.ask(host, question).await {
-            Ok(true) => self.report.pass(Some(host), "dhcp", "the server makes an offer to the port's MAC"),
+            Ok(true) => self.report.pass(
+                Some(host),
+                "dhcp",
+                "the server makes an offer to the port's MAC",
+            ),
             Ok(false) => {
-                let mut fault = Cause::NoDhcpReply.because(format!("the server behind port {} makes no offer to the port's MAC", server.id));
-                fault.advice = format!("See the DHCP agent's log on {host}, and whether dnsmasq runs in qdhcp-{}.", server.network);
+                let mut fault = Cause::NoDhcpReply.because(format!(
+                    "the server behind port {} makes no offer to the port's MAC",
+                    server.id
+                ));
+                fault.advice = format!(
+                    "See the DHCP agent's log on {host}, and whether dnsmasq runs in qdhcp-{}.",
+                    server.network
+                );
                 return Err(self.report.fail(Some(host), "dhcp", fault));
             }
             Err(why) => self.report.unseen(Some(host), "dhcp", why),

@@ -38,7 +38,11 @@ impl Diagnosis<'_> {
         Ok(())
     }
 
-    async fn examine_one<'a>(&self, station: &'a Station, other: &Station) -> Option<(&'a str, Result<Result<Condition, Fault>, String>)> {
+    async fn examine_one<'a>(
+        &self,
+        station: &'a Station,
+        other: &Station,
+    ) -> Option<(&'a str, Result<Result<Condition, Fault>, String>)> {
         let host = station.host.as_deref()?;
         let question = Question::Examine {
             station: station.clone(),
@@ -49,20 +53,34 @@ impl Diagnosis<'_> {
 
     async fn examine<'a>(&mut self, leg: &'a Conversation) -> Result<Vec<Seen<'a>>, Failed> {
         let pairs = [(&leg.from, &leg.to), (&leg.to, &leg.from)];
-        let answers = join_all(pairs.map(|(station, other)| self.examine_one(station, other))).await;
+        let answers =
+            join_all(pairs.map(|(station, other)| self.examine_one(station, other))).await;
         let mut seen = Vec::new();
         for ((station, _), answer) in pairs.into_iter().zip(answers) {
             match answer {
                 None => {
-                    let shared = station.port.map(|id| format!("router port {id} is on several hosts, and the way to it is not probed"));
-                    shared.into_iter().for_each(|why| self.report.unseen(None, "port", why));
+                    let shared = station.port.map(|id| {
+                        format!(
+                            "router port {id} is on several hosts, and the way to it is not probed"
+                        )
+                    });
+                    shared
+                        .into_iter()
+                        .for_each(|why| self.report.unseen(None, "port", why));
                 }
                 Some((host, Err(why))) => self.report.unseen(Some(host), "port", why),
-                Some((host, Ok(Err(fault)))) => return Err(self.report.fail(Some(host), "port", fault)),
+                Some((host, Ok(Err(fault)))) => {
+                    return Err(self.report.fail(Some(host), "port", fault));
+                }
                 Some((host, Ok(Ok(condition)))) => {
                     let Condition { label, segment, .. } = &condition;
-                    self.report.pass(Some(host), "port", format!("{label} is up, on {segment}"));
-                    seen.push(Seen { station, host, condition });
+                    self.report
+                        .pass(Some(host), "port", format!("{label} is up, on {segment}"));
+                    seen.push(Seen {
+                        station,
+                        host,
+                        condition,
+                    });
                 }
             }
         }
@@ -85,9 +103,12 @@ impl Diagnosis<'_> {
             }
         }
         // Each frame is on its sender's host first.
-        let is_opener = |host| leg.from.host.as_deref() == Some(host);
+        let is_opener = |host: &str| leg.from.host.as_deref() == Some(host);
         frames.sort_by_key(|(host, it)| (it.kind, is_opener(host) != it.kind.is_forward()));
-        if frames.iter().any(|(_, it)| matches!(it.fate, Fate::Answered(_))) {
+        if frames
+            .iter()
+            .any(|(_, it)| matches!(it.fate, Fate::Answered(_)))
+        {
             let is_sent = |(host, it): &(&str, FrameTrace)| match it.kind {
                 FrameKind::Solicitation => is_opener(host),
                 FrameKind::Advertisement => false,
@@ -114,18 +135,40 @@ impl Diagnosis<'_> {
             (_, true) => "packet",
             (_, false) => "answer",
         };
-        frame.notes.into_iter().for_each(|note| self.report.note(note));
+        frame
+            .notes
+            .into_iter()
+            .for_each(|note| self.report.note(note));
         match frame.fate {
             Fate::Dropped(fault) if !traffic.needs(frame.kind) => {
-                self.report.note(format!("On {host}, {} would be dropped: {}.", frame.packet, fault.detail));
+                self.report.note(format!(
+                    "On {host}, {} would be dropped: {}.",
+                    frame.packet, fault.detail
+                ));
             }
-            Fate::Dropped(fault) if subject == "packet" => return Err(self.report.fail(Some(host), subject, fault)),
-            Fate::Dropped(fault) => return Err(self.report.fail(Some(host), subject, fault.of(&frame.packet))),
-            Fate::Unknown(why) => self.report.unseen(Some(host), subject, format!("on {host}, {why}")),
+            Fate::Dropped(fault) if subject == "packet" => {
+                return Err(self.report.fail(Some(host), subject, fault));
+            }
+            Fate::Dropped(fault) => {
+                return Err(self
+                    .report
+                    .fail(Some(host), subject, fault.of(&frame.packet)));
+            }
+            Fate::Unknown(why) => {
+                self.report
+                    .unseen(Some(host), subject, format!("on {host}, {why}"))
+            }
             _ if is_discovery => {}
             fate => {
-                let rules = frame.rules.iter().map(|rule| format!("; by rule {} ({})", rule.id, rule.text));
-                self.report.pass(Some(host), subject, fate.text().to_owned() + &String::from_iter(rules));
+                let rules = frame
+                    .rules
+                    .iter()
+                    .map(|rule| format!("; by rule {} ({})", rule.id, rule.text));
+                self.report.pass(
+                    Some(host),
+                    subject,
+                    fate.text().to_owned() + &String::from_iter(rules),
+                );
             }
         }
         Ok(())
@@ -133,9 +176,20 @@ impl Diagnosis<'_> {
 
     fn check_conntrack(&mut self, end: &Seen<'_>, traffic: Traffic) -> Result<(), Failed> {
         let host = Some(end.host);
-        match end.condition.conntrack.as_ref().filter(|_| matches!(traffic, Traffic::Ip(_))) {
-            Some(Ok(table)) if table.is_full() => return Err(self.report.fail(host, "conntrack", table.fault())),
-            Some(Ok(table)) => self.report.pass(host, "conntrack", format!("{} of {} entries", table.entries, table.limit)),
+        match end
+            .condition
+            .conntrack
+            .as_ref()
+            .filter(|_| matches!(traffic, Traffic::Ip(_)))
+        {
+            Some(Ok(table)) if table.is_full() => {
+                return Err(self.report.fail(host, "conntrack", table.fault()));
+            }
+            Some(Ok(table)) => self.report.pass(
+                host,
+                "conntrack",
+                format!("{} of {} entries", table.entries, table.limit),
+            ),
             Some(Err(why)) => {
                 let detail = format!("conntrack on {} may be full: {why}", end.host);
                 self.report.unseen(host, "conntrack", detail);

@@ -18,7 +18,7 @@ use super::cloud;
 use super::output::show;
 use crate::admin::client::exchange;
 use crate::admin::protocol::{Request, TraceRequest};
-use crate::cli::QueryArgs;
+use crate::cli::{PacketArgs, QueryArgs};
 use crate::diagnosis::Verdict;
 use crate::diagnosis::directory::Directory;
 use crate::diagnosis::ends::{self, Ends, Name};
@@ -35,14 +35,17 @@ struct Diagnosis<'a> {
     report: Report,
 }
 
-pub fn diagnose(query: &QueryArgs, request: TraceRequest) -> Result<Verdict, Error> {
+pub fn diagnose(query: &QueryArgs, args: PacketArgs) -> Result<Verdict, Error> {
+    let request = TraceRequest::from(args);
     let state_path = settings::load_state_path(&query.config)?;
     // Without an agent here, the server finds all.
     let local = [&request.from, &request.to].map(|text| {
         let answer = exchange(&state_path, &Request::Locate { port: text.clone() });
         answer.ok().and_then(Result::ok).unwrap_or_default()
     });
-    let report = cloud::ask(&query.config, async |directory| run(request, local, directory).await)?;
+    let report = cloud::ask(&query.config, async |directory| {
+        run(request, local, directory).await
+    })?;
     show(query, &report, Report::draw)?;
     Ok(report.verdict)
 }
@@ -55,7 +58,11 @@ async fn name(text: String, local: Vec<PortId>, directory: &Directory) -> Result
     Ok(Name { text, ports })
 }
 
-async fn run(request: TraceRequest, [near, far]: [Vec<PortId>; 2], directory: &Directory) -> Result<Report, String> {
+async fn run(
+    request: TraceRequest,
+    [near, far]: [Vec<PortId>; 2],
+    directory: &Directory,
+) -> Result<Report, String> {
     let from = name(request.from, near, directory).await?;
     if request.to == ANY_DHCP_SERVER {
         return dhcp::of_network(from.resolve(directory).await?, directory).await;
@@ -63,7 +70,9 @@ async fn run(request: TraceRequest, [near, far]: [Vec<PortId>; 2], directory: &D
     let names = [from, name(request.to, far, directory).await?];
     let ends = ends::find(names, request.source, directory).await?;
     let mut diagnosis = Diagnosis::of(&ends, request.traffic, directory);
-    let found = diagnosis.follow(&ends, request.traffic, request.source_port).await?;
+    let found = diagnosis
+        .follow(&ends, request.traffic, request.source_port)
+        .await?;
     if let Ok(Some(first)) = found
         && request.traffic != Traffic::Dhcp
         && let Some(port) = &ends.from.port
@@ -121,8 +130,12 @@ impl<'a> Diagnosis<'a> {
                 self.check_leg(leg).await?;
             }
             match route.gap {
-                Some(Gap::NoRoute(port, fault)) => return Err(self.report.fail(route::host_of(&port), "route", fault)),
-                Some(Gap::Unseen(what) | Gap::Unknown(what)) => self.report.unseen(None, "route", what),
+                Some(Gap::NoRoute(port, fault)) => {
+                    return Err(self.report.fail(route::host_of(&port), "route", fault));
+                }
+                Some(Gap::Unseen(what) | Gap::Unknown(what)) => {
+                    self.report.unseen(None, "route", what)
+                }
                 None => {}
             }
             for leg in rest {

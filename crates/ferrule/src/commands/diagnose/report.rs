@@ -50,7 +50,9 @@ pub(super) struct Hop {
 impl From<&End> for Party {
     fn from(End { port, address }: &End) -> Self {
         let label = |of: fn(&model::Labels) -> &str| {
-            port.as_ref().map(|it| of(&it.labels).to_owned()).filter(|it| !it.is_empty())
+            port.as_ref()
+                .map(|it| of(&it.labels).to_owned())
+                .filter(|it| !it.is_empty())
         };
         Self {
             address: *address,
@@ -75,7 +77,8 @@ impl Report {
             cause: None,
             host: None,
             between: None,
-            detail: "nothing on the way stops it. What runs inside the guests is not checked".into(),
+            detail: "nothing on the way stops it. What runs inside the guests is not checked"
+                .into(),
             advice: None,
             from: from.into(),
             to: to.map(Party::from),
@@ -141,8 +144,12 @@ impl Report {
         }
         page.section("Ends");
         let ends = [("from", Some(&report.from)), ("to", report.to.as_ref())];
-        for (role, end) in ends.into_iter().filter_map(|(role, end)| Some((role, end?))) {
-            let labelled = |word, value: &Option<String>| value.as_ref().map(|it| format!("{word} {it}"));
+        for (role, end) in ends
+            .into_iter()
+            .filter_map(|(role, end)| Some((role, end?)))
+        {
+            let labelled =
+                |word, value: &Option<String>| value.as_ref().map(|it| format!("{word} {it}"));
             let labels = [
                 labelled("port", &end.port.map(|id| id.to_string())),
                 labelled("named", &end.port_name),
@@ -150,7 +157,12 @@ impl Report {
                 labelled("project", &end.project_id),
             ];
             let labels = Vec::from_iter(labels.into_iter().flatten()).join(", ");
-            page.row(&[&format_args!("  {role}"), &end.address, &or_dash(end.host.as_ref()), &labels]);
+            page.row(&[
+                &format_args!("  {role}"),
+                &end.address,
+                &or_dash(end.host.as_ref()),
+                &labels,
+            ]);
         }
         page.section("Path");
         for hop in &report.hops {
@@ -159,7 +171,12 @@ impl Report {
                 Verdict::Fails => "FAILS",
                 Verdict::Unknown => "unknown",
             };
-            page.row(&[&format_args!("  {}", or_dash(hop.host.as_ref())), &hop.subject, &verdict, &hop.detail]);
+            page.row(&[
+                &format_args!("  {}", or_dash(hop.host.as_ref())),
+                &hop.subject,
+                &verdict,
+                &hop.detail,
+            ]);
         }
     }
 }

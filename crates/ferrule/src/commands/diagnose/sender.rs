@@ -14,12 +14,20 @@ impl Diagnosis<'_> {
     /// How many of the frames that open `leg` have passed the check of their source, if that is counted.
     async fn admitted(&self, host: &str, leg: &Conversation) -> Option<u64> {
         let conversation = Box::new(leg.clone());
-        let traces: Traced = self.ask(host, Question::Trace { conversation }).await.ok()?;
+        let traces: Traced = self
+            .ask(host, Question::Trace { conversation })
+            .await
+            .ok()?;
         let sent = traces.ok()?.into_iter().filter(|it| it.kind.is_forward());
-        sent.filter_map(|it| it.admitted_from_source).reduce(u64::saturating_add)
+        sent.filter_map(|it| it.admitted_from_source)
+            .reduce(u64::saturating_add)
     }
 
-    pub(super) async fn check_sender(&mut self, port: &Arc<Port>, leg: Conversation) -> Result<(), Failed> {
+    pub(super) async fn check_sender(
+        &mut self,
+        port: &Arc<Port>,
+        leg: Conversation,
+    ) -> Result<(), Failed> {
         let (Some(host), true) = (leg.from.host.as_deref(), port.is_filtered()) else {
             return Ok(());
         };
@@ -28,43 +36,81 @@ impl Diagnosis<'_> {
             return Ok(());
         };
         let (own, family) = (leg.from.address, Family::of(leg.from.address.into()));
-        let question = Question::Spoofing { port: port.id, family };
+        let question = Question::Spoofing {
+            port: port.id,
+            family,
+        };
         match self.ask::<Spoofing>(host, question).await {
             Ok(spoofing) if spoofing.packets > 0 => {
                 let after = self.admitted(host, &leg).await.unwrap_or(before);
                 self.judge_spoofing(host, &leg, spoofing, [before, after])
             }
-            Ok(_) if before == 0 && family == Family::V4 => self.check_lease(host, port, &leg).await,
-            Ok(_) => Ok(self.report.pass(Some(host), "guest", format!("{before} packets from {own}, and none from a false source"))),
+            Ok(_) if before == 0 && family == Family::V4 => {
+                self.check_lease(host, port, &leg).await
+            }
+            Ok(_) => Ok(self.report.pass(
+                Some(host),
+                "guest",
+                format!("{before} packets from {own}, and none from a false source"),
+            )),
             Err(why) => Ok(self.report.unseen(Some(host), "guest", why)),
         }
     }
 
     /// `admitted` is the count for its own address, before and after the listening.
-    fn judge_spoofing(&mut self, host: &str, leg: &Conversation, spoofing: Spoofing, admitted: [u64; 2]) -> Result<(), Failed> {
-        let Spoofing { packets, is_recent, seen } = spoofing;
+    fn judge_spoofing(
+        &mut self,
+        host: &str,
+        leg: &Conversation,
+        spoofing: Spoofing,
+        admitted: [u64; 2],
+    ) -> Result<(), Failed> {
+        let Spoofing {
+            packets,
+            is_recent,
+            seen,
+        } = spoofing;
         let (own, uses_own) = (leg.from.address, admitted[1] > admitted[0]);
-        let for_peer = seen.iter().find(|it| [leg.to.address, leg.to.on_link].contains(&it.1));
+        let for_peer = seen
+            .iter()
+            .find(|it| [leg.to.address, leg.to.on_link].contains(&it.1));
         let detail = match for_peer.or(seen.first().filter(|_| !uses_own)) {
-            Some((source, _)) => format!("the guest sends from {source}, which its port does not have, and port security drops that"),
+            Some((source, _)) => format!(
+                "the guest sends from {source}, which its port does not have, and port security drops that"
+            ),
             // A guest that has only tried a link-local address of its own may simply be silent.
             None if admitted[1] == 0 && own.is_ipv4() => {
-                format!("the guest has sent nothing from {own}, and port security has dropped {packets} packets from other sources")
+                format!(
+                    "the guest has sent nothing from {own}, and port security has dropped {packets} packets from other sources"
+                )
             }
             None => {
-                let dropped = format!("port security has dropped {packets} packets that the guest sent from other sources than {own}");
+                let dropped = format!(
+                    "port security has dropped {packets} packets that the guest sent from other sources than {own}"
+                );
                 match is_recent && !uses_own && own.is_ipv4() {
-                    true => self.report.unseen(Some(host), "guest", format!("{dropped}, some of them lately. Diagnose again while it sends")),
+                    true => self.report.unseen(
+                        Some(host),
+                        "guest",
+                        format!("{dropped}, some of them lately. Diagnose again while it sends"),
+                    ),
                     false => self.report.note(format!("On {host}, {dropped}.")),
                 }
                 return Ok(());
             }
         };
-        Err(self.report.fail(Some(host), "guest", Cause::SpoofedSource.because(detail)))
+        Err(self
+            .report
+            .fail(Some(host), "guest", Cause::SpoofedSource.because(detail)))
     }
 
     /// For a guest that has never used its address.
-    async fn check_lease(&mut self, host: &str, port: &Arc<Port>, leg: &Conversation) -> Result<(), Failed> {
+    async fn check_lease(
+        &mut self,
+        host: &str,
+        port: &Arc<Port>,
+        leg: &Conversation,
+    ) -> Result<(), Failed> {
         let own = leg.from.address;
         let asking = Conversation {
             traffic: Traffic::Dhcp,
@@ -72,17 +118,27 @@ impl Diagnosis<'_> {
         };
         let requests = self.admitted(host, &asking).await.unwrap_or_default();
         if requests == 0 {
-            return Ok(self.report.note(format!("The guest has sent nothing from {own} since its port was wired.")));
+            return Ok(self.report.note(format!(
+                "The guest has sent nothing from {own} since its port was wired."
+            )));
         }
-        let asked = format!("the guest has asked for an address {requests} times, and has never used {own}");
+        let asked = format!(
+            "the guest has asked for an address {requests} times, and has never used {own}"
+        );
         match dhcp::of_network(port.clone(), self.directory).await {
-            Ok(found) if found.verdict == Verdict::Passes => self.report.note(format!("DHCP works now, though {asked}.")),
+            Ok(found) if found.verdict == Verdict::Passes => {
+                self.report.note(format!("DHCP works now, though {asked}."))
+            }
             Ok(found) if found.verdict == Verdict::Fails => {
                 let mut fault = Cause::NoDhcpReply.because(format!("{asked}: {}", found.detail));
                 fault.advice = found.advice.unwrap_or(fault.advice);
                 return Err(self.report.fail(found.host.as_deref(), "guest", fault));
             }
-            _ => self.report.unseen(Some(host), "guest", format!("{asked}. Try `ferrule diagnose {} dhcp`", port.id)),
+            _ => self.report.unseen(
+                Some(host),
+                "guest",
+                format!("{asked}. Try `ferrule diagnose {} dhcp`", port.id),
+            ),
         }
         Ok(())
     }

@@ -91,14 +91,19 @@ impl Counters {
     /// How many in all, and whether any lately.
     pub fn drops_of(&self, port: PortId, reason: DropReason, now: Instant) -> (u64, bool) {
         self.drops.get(&(port, reason)).map_or((0, false), |drops| {
-            (drops.total, drops.grew_after.is_some_and(|it| now - it < RECENT))
+            (
+                drops.total,
+                drops.grew_after.is_some_and(|it| now - it < RECENT),
+            )
         })
     }
 
     pub fn note_tunnels(&mut self, readings: impl Iterator<Item = TunnelReading>, now: Instant) {
         let mut before = std::mem::take(&mut self.tunnels);
         for (name, peer, [sent, received]) in readings {
-            let same = before.remove(&name).filter(|it| it.received == received && it.answered <= sent);
+            let same = before
+                .remove(&name)
+                .filter(|it| it.received == received && it.answered <= sent);
             let mut tunnel = same.unwrap_or(Tunnel {
                 peer,
                 received,
@@ -113,8 +118,15 @@ impl Counters {
     }
 
     pub fn silent_tunnels(&self, now: Instant) -> Vec<IpAddr> {
-        let is_silent = |it: &&Tunnel| it.unanswered_since.is_some_and(|since| now - since >= SILENCE);
-        self.tunnels.values().filter(is_silent).map(|it| it.peer).collect()
+        let is_silent = |it: &&Tunnel| {
+            it.unanswered_since
+                .is_some_and(|since| now - since >= SILENCE)
+        };
+        self.tunnels
+            .values()
+            .filter(is_silent)
+            .map(|it| it.peer)
+            .collect()
     }
 }
 
@@ -135,7 +147,10 @@ mod tests {
         assert_eq!(counters.drops_of(port, reason, at(6)), (10, true));
         assert_eq!(counters.drops_of(port, reason, at(200)), (10, false));
         counters.keep_ports(|_| false);
-        assert_eq!((counters.drops().count(), counters.totals[&reason]), (0, 10));
+        assert_eq!(
+            (counters.drops().count(), counters.totals[&reason]),
+            (0, 10)
+        );
     }
 
     #[test]
@@ -151,7 +166,11 @@ mod tests {
         ] {
             let now = start + Duration::from_secs(seconds);
             counters.note_tunnels([("vxlan".into(), peer, frames)].into_iter(), now);
-            assert_eq!(!counters.silent_tunnels(now).is_empty(), is_silent, "{seconds}");
+            assert_eq!(
+                !counters.silent_tunnels(now).is_empty(),
+                is_silent,
+                "{seconds}"
+            );
         }
     }
 }

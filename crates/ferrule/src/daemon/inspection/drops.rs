@@ -35,7 +35,8 @@ pub(super) struct Follower {
 fn catch(packet: &PacketIn<'_>) -> Option<Caught> {
     let register = |field| packet.fields.get(field).map_or(0, |(value, _)| value);
     let (port, reason) = drops::labelled(register).filter(|_| packet.table == DROPPED)?;
-    let is_own_flood = reason == DropReason::IngressRule && packet.fields.get_in_port() == Some(port);
+    let is_own_flood =
+        reason == DropReason::IngressRule && packet.fields.get_in_port() == Some(port);
     (!is_own_flood).then(|| Caught {
         port,
         reason: Some(reason),
@@ -67,7 +68,11 @@ impl Inspector {
     }
 
     /// Those since the last call with this token.
-    pub async fn follow_drops(&self, token: u64, port: Option<PortId>) -> Result<Vec<DroppedPacket>, String> {
+    pub async fn follow_drops(
+        &self,
+        token: u64,
+        port: Option<PortId>,
+    ) -> Result<Vec<DroppedPacket>, String> {
         let follower = match self.followers.renew(token) {
             Some(follower) => follower,
             None => self.followers.begin(token, self.follower(port).await?),
@@ -82,7 +87,8 @@ impl Inspector {
     }
 
     async fn poll(&self, follower: &Follower) -> Result<Vec<DroppedPacket>, String> {
-        let (mut listed, mut iptables) = (follower.ports.lock().await, follower.iptables.lock().await);
+        let (mut listed, mut iptables) =
+            (follower.ports.lock().await, follower.iptables.lock().await);
         let ports = match &mut *listed {
             Some((at, ports)) if at.elapsed() < Watch::RENEWAL => ports,
             stale => {
@@ -110,10 +116,16 @@ impl Inspector {
         });
         let mut packets = Vec::from_iter(in_flows);
         if let Some(following) = &mut *iptables {
-            packets.extend(following.dropped_packets().await?.into_iter().filter_map(|it| {
-                let port = ports.iter().find(|port| port.tap == Some(it.guest));
-                dropped(port, it.reason, &it.frame)
-            }));
+            packets.extend(
+                following
+                    .dropped_packets()
+                    .await?
+                    .into_iter()
+                    .filter_map(|it| {
+                        let port = ports.iter().find(|port| port.tap == Some(it.guest));
+                        dropped(port, it.reason, &it.frame)
+                    }),
+            );
         }
         Ok(packets)
     }
@@ -126,13 +138,21 @@ impl Inspector {
             Family::V6 => DropReason::SpoofedIpv6Source,
         };
         self.count_drops().await?;
-        let (packets, is_recent) = self.counters.lock().await.drops_of(port, reason, Instant::now());
+        let (packets, is_recent) =
+            self.counters
+                .lock()
+                .await
+                .drops_of(port, reason, Instant::now());
         let mut seen = BTreeSet::new();
         if packets > 0 {
             let (follower, start) = (self.follower(Some(port)).await?, Instant::now());
             while start.elapsed() < SPOOFING_WATCH {
                 tokio::time::sleep(POLL.min(start.elapsed())).await;
-                let spoofed = self.poll(&follower).await?.into_iter().filter(|it| it.reason == reason);
+                let spoofed = self
+                    .poll(&follower)
+                    .await?
+                    .into_iter()
+                    .filter(|it| it.reason == reason);
                 let pairs = spoofed.filter_map(|it| it.headers.source.zip(it.headers.destination));
                 // A guest that has no address yet asks whether one is free.
                 let pairs = pairs.filter(|(source, _)| !source.is_unspecified());

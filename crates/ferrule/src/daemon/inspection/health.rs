@@ -62,7 +62,10 @@ impl Inspector {
         Ok(status)
     }
 
-    pub(super) async fn underlay(&self, peer: Option<std::net::IpAddr>) -> Result<Underlay, String> {
+    pub(super) async fn underlay(
+        &self,
+        peer: Option<std::net::IpAddr>,
+    ) -> Result<Underlay, String> {
         match self.read(|it| it.tunnel_addresses()).await? {
             Some((own, any)) => aside(move || host::underlay((own, peer.or(any)))).await,
             None => Ok(Underlay::default()),
@@ -71,12 +74,16 @@ impl Inspector {
 
     async fn health(&self) -> Result<Health, String> {
         let underlay = self.underlay(None).await?;
-        let (mut health, tables) = self.read(move |it| {
-            let tables = it.attachments().into_iter().filter_map(|it| it.filter?.1);
-            (it.health(&underlay), BTreeSet::from_iter(tables))
-        }).await?;
+        let (mut health, tables) = self
+            .read(move |it| {
+                let tables = it.attachments().into_iter().filter_map(|it| it.filter?.1);
+                (it.health(&underlay), BTreeSet::from_iter(tables))
+            })
+            .await?;
         let vswitchd = self.vswitchd.clone();
-        let uses = tables.into_iter().filter_map(move |it| host::conntrack_use(it, &vswitchd).ok());
+        let uses = tables
+            .into_iter()
+            .filter_map(move |it| host::conntrack_use(it, &vswitchd).ok());
         if let Ok(uses) = tokio::time::timeout(PATIENCE, aside(|| uses.collect())).await {
             health.conntrack = uses?;
         }
@@ -86,7 +93,10 @@ impl Inspector {
 
     /// Reads the drop counters of both kinds, as they are now.
     pub(super) async fn count_drops(&self) -> Result<(), String> {
-        let (flows, iptables) = (self.count_in_flows(Duration::ZERO), self.count_in_iptables(Duration::ZERO));
+        let (flows, iptables) = (
+            self.count_in_flows(Duration::ZERO),
+            self.count_in_iptables(Duration::ZERO),
+        );
         tokio::try_join!(flows, iptables).map(drop)
     }
 
@@ -110,8 +120,17 @@ impl Inspector {
         }
         let mut frames = BTreeMap::new();
         if !tunnels.is_empty() {
-            let counted = self.switch(BridgeId::Tunnel).await?.count_ports().await.map_err(text)?;
-            frames.extend(counted.iter().map(|it| (it.port.0, [it.sent_packets, it.received_packets])));
+            let counted = self
+                .switch(BridgeId::Tunnel)
+                .await?
+                .count_ports()
+                .await
+                .map_err(text)?;
+            frames.extend(
+                counted
+                    .iter()
+                    .map(|it| (it.port.0, [it.sent_packets, it.received_packets])),
+            );
         }
         let ids = BTreeMap::from_iter(ports.iter().filter_map(|it| Some((it.ofport?, it.id))));
         let readings = flows.iter().filter_map(|flow| {
@@ -131,15 +150,18 @@ impl Inspector {
     async fn count_in_iptables(&self, oldest: Duration) -> Result<(), String> {
         let _turn = self.reading[Origin::Iptables as usize].lock().await;
         let ports = self.read(|it| it.attachments()).await?;
-        if self.is_fresh(Origin::Iptables, oldest).await || ports.iter().all(|it| it.tap.is_none()) {
+        if self.is_fresh(Origin::Iptables, oldest).await || ports.iter().all(|it| it.tap.is_none())
+        {
             return Ok(());
         }
         let guests = self.iptables.guests().await?;
-        let readings = ports.iter().filter_map(|it| Some((it.id, guests.get(&it.tap?)?)));
+        let mut counters = self.counters.lock().await;
+        let readings = ports
+            .iter()
+            .filter_map(|it| Some((it.id, guests.get(&it.tap?)?)));
         let readings = readings.flat_map(|(id, rules)| {
             (rules.drops.iter()).map(move |(&reason, &count)| (id, reason, count))
         });
-        let mut counters = self.counters.lock().await;
         counters.note_drops(Origin::Iptables, readings, [self.started, Instant::now()]);
         Ok(())
     }

@@ -13,16 +13,20 @@ use crate::vswitchd::Vswitchd;
 /// Nothing is sent to it.
 const DISCARD_PORT: u16 = 9;
 
-/// Whether a device has a carrier, if there is one of this name.
-pub(super) fn is_running(device: &str) -> Option<bool> {
-    let found = getifaddrs().ok()?.find(|it| it.interface_name == device)?;
-    Some(found.flags.contains(InterfaceFlags::IFF_RUNNING))
+/// Whether there is such a device, and it has a carrier.
+pub(super) fn is_running(device: &str) -> bool {
+    let mut devices = getifaddrs().into_iter().flatten();
+    devices.any(|it| it.interface_name == device && it.flags.contains(InterfaceFlags::IFF_RUNNING))
 }
 
 pub(super) fn underlay((local_ip, peer): (IpAddr, Option<IpAddr>)) -> Underlay {
     let device = getifaddrs().into_iter().flatten().find(|it| {
-        let v4 = it.address.and_then(|it| Some(it.as_sockaddr_in()?.ip().into()));
-        let v6 = it.address.and_then(|it| Some(it.as_sockaddr_in6()?.ip().into()));
+        let v4 = it
+            .address
+            .and_then(|it| Some(it.as_sockaddr_in()?.ip().into()));
+        let v6 = it
+            .address
+            .and_then(|it| Some(it.as_sockaddr_in6()?.ip().into()));
         v4.or(v6) == Some(local_ip)
     });
     // The route's, not the device's: in a routed fabric the address is on a loopback or a dummy.
@@ -35,12 +39,22 @@ pub(super) fn underlay((local_ip, peer): (IpAddr, Option<IpAddr>)) -> Underlay {
         })
     };
     Underlay {
-        device: device.map(|it| (it.interface_name, it.flags.contains(InterfaceFlags::IFF_RUNNING))),
-        mtu: peer.map(|peer| mtu(peer).map_err(|why| format!("{peer} cannot be reached from {local_ip}: {why}"))),
+        device: device.map(|it| {
+            (
+                it.interface_name,
+                it.flags.contains(InterfaceFlags::IFF_RUNNING),
+            )
+        }),
+        mtu: peer.map(|peer| {
+            mtu(peer).map_err(|why| format!("{peer} cannot be reached from {local_ip}: {why}"))
+        }),
     }
 }
 
-pub(super) fn conntrack_use(table: ConntrackTable, vswitchd: &Vswitchd) -> Result<ConntrackUse, String> {
+pub(super) fn conntrack_use(
+    table: ConntrackTable,
+    vswitchd: &Vswitchd,
+) -> Result<ConntrackUse, String> {
     let sysctl = |name: &str| {
         let text = fs::read_to_string(format!("/proc/sys/net/netfilter/{name}"));
         let number = text.ok().and_then(|it| it.trim().parse().ok());
@@ -54,6 +68,10 @@ pub(super) fn conntrack_use(table: ConntrackTable, vswitchd: &Vswitchd) -> Resul
         table,
         entries,
         // To Linux, zero is no limit.
-        limit: if limit == 0 && table == ConntrackTable::Kernel { u32::MAX.into() } else { limit },
+        limit: if limit == 0 && table == ConntrackTable::Kernel {
+            u32::MAX.into()
+        } else {
+            limit
+        },
     })
 }

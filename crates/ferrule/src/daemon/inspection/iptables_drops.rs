@@ -41,7 +41,9 @@ impl Following {
             self.sender.send(packet).ok();
         }
         let waiting = 0..self.packets.len();
-        Ok(waiting.filter_map(|_| self.packets.try_recv().ok()).collect())
+        Ok(waiting
+            .filter_map(|_| self.packets.try_recv().ok())
+            .collect())
     }
 
     pub async fn stop(self) {

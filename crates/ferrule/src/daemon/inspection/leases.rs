@@ -32,7 +32,8 @@ impl<T: Send + Sync + 'static> Leases<T> {
 
     pub fn begin(&self, token: u64, item: T) -> Arc<T> {
         let (item, leases) = (Arc::new(item), self.clone());
-        self.lock().insert(token, (Instant::now() + TERM, item.clone()));
+        self.lock()
+            .insert(token, (Instant::now() + TERM, item.clone()));
         tokio::spawn(async move {
             let end = || leases.lock().get(&token).map(|lease| lease.0);
             while let Some(end) = end().filter(|end| *end > Instant::now()) {

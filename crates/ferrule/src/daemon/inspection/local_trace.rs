@@ -23,12 +23,16 @@ impl Inspector {
                 ports: ports.map(Arc::new).collect(),
                 text,
             }
-        }).await
+        })
+        .await
     }
 
     pub async fn trace_here(&self, request: TraceRequest) -> Result<LocalTrace, String> {
         let reach = self.handle.run(|it| {
-            let broker = it.broker.as_ref().ok_or("the agent has not reached OVSDB yet")?;
+            let broker = it
+                .broker
+                .as_ref()
+                .ok_or("the agent has not reached OVSDB yet")?;
             Ok((broker.bus.clone(), it.agent.host().to_owned()))
         });
         let ((bus, host), patience) = (reach.await?, SERVER_PATIENCE);
@@ -55,19 +59,29 @@ impl Inspector {
         }
         let ends = [ends.from, ends.to];
         if trace.frames.is_empty() && trace.fault.is_none() && !ends.iter().any(is_here) {
-            return Err("neither end is a port on this host; `ferrule diagnose` works from any host".into());
+            return Err(
+                "neither end is a port on this host; `ferrule diagnose` works from any host".into(),
+            );
         }
-        for (end, role) in ends.iter().zip(["sender", "receiver"]).filter(|it| !is_here(it.0)) {
+        for (end, role) in ends
+            .iter()
+            .zip(["sender", "receiver"])
+            .filter(|it| !is_here(it.0))
+        {
             let place = end.port.as_ref().map(|port| {
                 let host = route::host_of(port).map(|host| format!(" on {host}"));
                 format!(" It is port {}{}.", port.id, host.unwrap_or_default())
             });
             let place = place.unwrap_or_default();
-            (trace.notes).push(format!("The {role} is not on this host, so its filters are not traced.{place}"));
+            (trace.notes).push(format!(
+                "The {role} is not on this host, so its filters are not traced.{place}"
+            ));
         }
         match route.gap {
             Some(Gap::NoRoute(_, fault)) => drop(trace.fault.get_or_insert(fault)),
-            Some(Gap::Unseen(what)) if !ends.iter().all(is_here) => trace.notes.push(format!("Not seen: {what}.")),
+            Some(Gap::Unseen(what)) if !ends.iter().all(is_here) => {
+                trace.notes.push(format!("Not seen: {what}."))
+            }
             Some(Gap::Unseen(what) | Gap::Unknown(what)) => trace.unseen = Some(what),
             None => {}
         }

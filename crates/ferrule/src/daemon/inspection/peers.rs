@@ -30,7 +30,8 @@ impl Peers {
                 }
                 let (inspector, pause) = (inspector.clone(), pause_after(&question));
                 answers.spawn(async move {
-                    let answer = tokio::time::timeout(LONGEST_WORK, answer(&inspector, question)).await;
+                    let answer =
+                        tokio::time::timeout(LONGEST_WORK, answer(&inspector, question)).await;
                     let answer = answer.unwrap_or_else(|_| Err("the answer took too long".into()));
                     bus.reply(&request, answer.map_err(refusal));
                 });
@@ -74,7 +75,11 @@ async fn answer(inspector: &Inspector, question: Question) -> Result<Value, Stri
         Question::Examine { station, peer } => json(inspector.examine(station, peer).await?),
         Question::Trace { conversation } => json(inspector.trace_fully(*conversation).await?),
         Question::Spoofing { port, family } => json(inspector.spoofing(port, family).await?),
-        Question::Listen { token, port, sender } => json(inspector.listen(token, port, sender).await?),
+        Question::Listen {
+            token,
+            port,
+            sender,
+        } => json(inspector.listen(token, port, sender).await?),
         Question::Send { token, port, to } => json(inspector.send_probes(token, port, to).await?),
         Question::Heard { token, wanted } => json(inspector.heard(token, wanted).await?),
         Question::StopListening { token } => json(inspector.stop_listening(token).await),

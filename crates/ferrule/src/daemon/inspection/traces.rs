@@ -1,11 +1,12 @@
 //! Following a conversation through this host, and looking at one of its ports.
 
 use agent::diagnosis::{Cause, Conversation, Fault, Station};
+use agent::report::Explanation;
 use agent::{Agent, OpenPort};
-use model::PortId;
-use netfilter::GuestRules;
+use netfilter::Device;
 
 use super::{Inspector, aside, host, text};
+use crate::daemon::handle::Running;
 use crate::diagnosis::questions::{Condition, Traced};
 
 impl Inspector {
@@ -45,35 +46,50 @@ impl Inspector {
                 traces.iter_mut().for_each(|it| it.steps.clear());
             }
             traced
-        }).await
+        })
+        .await
     }
 
     /// `None` if the station is elsewhere.
-    async fn working_port(&self, station: Station) -> Result<Result<Option<OpenPort>, Fault>, String> {
+    async fn working_port(
+        &self,
+        station: Station,
+    ) -> Result<Result<Option<OpenPort>, Fault>, String> {
         let port = self.read(move |it| it.local_port(&station)).await?;
-        // The switch sees only its own end of a Linux bridge.
         if let Ok(Some(port)) = &port
             && let Some(tap) = port.attachment.tap
-            && aside(move || host::is_running(tap.as_str())).await? != Some(true)
+            && !has_link(tap).await?
         {
-            let detail = format!("port {} is open, but its device {} has no link", port.attachment.id, tap.as_str());
+            let detail = format!(
+                "port {} is open, but its device {} has no link",
+                port.attachment.id,
+                tap.as_str()
+            );
             return Ok(Err(Cause::PortDown.because(detail)));
         }
         Ok(port)
     }
 
     /// How a port stands, and its way to the host at `peer`.
-    pub(super) async fn examine(&self, station: Station, peer: Option<std::net::IpAddr>) -> Result<Result<Condition, Fault>, String> {
+    pub(super) async fn examine(
+        &self,
+        station: Station,
+        peer: Option<std::net::IpAddr>,
+    ) -> Result<Result<Condition, Fault>, String> {
         let port = match self.working_port(station).await? {
             Ok(port) => port.ok_or("the port is not this host's")?,
             Err(fault) => return Ok(Err(fault)),
         };
-        let (underlay, vlan, segment) = (self.underlay(peer).await?, port.vlan, port.segment.clone());
+        let (underlay, vlan, segment) =
+            (self.underlay(peer).await?, port.vlan, port.segment.clone());
         let uplink = move |agent: &Agent| {
             let bridge = agent.planner().config().uplink(&segment)?;
             agent.uplink(bridge, &underlay, |network| network.vlan == vlan)
         };
-        let (table, vswitchd) = (port.attachment.filter.and_then(|it| it.1), self.vswitchd.clone());
+        let (table, vswitchd) = (
+            port.attachment.filter.and_then(|it| it.1),
+            self.vswitchd.clone(),
+        );
         Ok(Ok(Condition {
             label: port.label(),
             segment: port.segment.to_string(),
@@ -84,13 +100,35 @@ impl Inspector {
         }))
     }
 
-    /// `None` unless a Linux bridge is in front of the port.
-    pub async fn iptables_of(&self, id: PortId) -> Result<Option<GuestRules>, String> {
-        let ports = self.read(|it| it.attachments()).await?;
-        match ports.iter().find(|it| it.id == id).and_then(|it| it.tap) {
-            Some(tap) => Ok(self.iptables.guests().await?.remove(&tap)),
-            None => Ok(None),
+    /// What the agent knows of a port, and for one behind a Linux bridge what the host has.
+    pub async fn explain(&self, port: String) -> Result<Explanation, String> {
+        let explain = move |it: &mut Running| {
+            Ok((it.agent.explain(&port, it.cx.now)?, it.agent.attachments()))
+        };
+        let (mut explanation, ports) = self.handle.run(explain).await?;
+        let Explanation {
+            port,
+            warnings,
+            iptables,
+            ..
+        } = &mut explanation;
+        if let Some(tap) = ports
+            .iter()
+            .find(|it| Some(it.id) == port.id)
+            .and_then(|it| it.tap)
+        {
+            if !has_link(tap).await? {
+                warnings.push(format!(
+                    "its device {} has no link, so nothing passes",
+                    tap.as_str()
+                ));
+            }
+            match self.iptables.guests().await {
+                Ok(mut guests) => *iptables = guests.remove(&tap),
+                Err(why) => warnings.push(format!("its iptables rules cannot be read: {why}")),
+            }
         }
+        Ok(explanation)
     }
 
     /// Every bridge's ports and flows with their counters, other programs' flows too.
@@ -102,13 +140,33 @@ impl Inspector {
         let (bridges, _turn) = (bridges.await?, self.dumping.lock().await);
         let mut lines = Vec::new();
         for bridge in bridges {
-            let flows = self.switch_of(bridge.connection)?.count_flows(None).await.map_err(text)?;
-            lines.push(aside(move || {
-                let ports = bridge.ports.iter().map(|port| format!("{} {port:?}\n", bridge.name));
-                let flows = flows.iter().map(|it| format!("{} n_packets={},{}\n", bridge.name, it.packets, it.installed));
-                String::from_iter(ports.chain(flows))
-            }).await?);
+            let flows = self
+                .switch_of(bridge.connection)?
+                .count_flows(None)
+                .await
+                .map_err(text)?;
+            lines.push(
+                aside(move || {
+                    let ports = bridge
+                        .ports
+                        .iter()
+                        .map(|port| format!("{} {port:?}\n", bridge.name));
+                    let flows = flows.iter().map(|it| {
+                        format!(
+                            "{} n_packets={},{}\n",
+                            bridge.name, it.packets, it.installed
+                        )
+                    });
+                    String::from_iter(ports.chain(flows))
+                })
+                .await?,
+            );
         }
         Ok(lines.concat())
     }
+}
+
+/// The switch sees only its own end of a Linux bridge.
+async fn has_link(tap: Device) -> Result<bool, String> {
+    aside(move || host::is_running(tap.as_str())).await
 }

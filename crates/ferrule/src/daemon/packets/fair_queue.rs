@@ -45,7 +45,10 @@ impl<T> FairQueue<T> {
         lanes.by_port.entry(port).or_default().push_back(item);
         lanes.length += 1;
         if lanes.length > self.capacity {
-            let longest = lanes.by_port.iter().max_by_key(|(it, lane)| (lane.len(), **it == port));
+            let longest = lanes
+                .by_port
+                .iter()
+                .max_by_key(|(it, lane)| (lane.len(), **it == port));
             let longest = longest.map_or(port, |(port, _)| *port);
             lanes.take(longest, VecDeque::pop_back);
         }
@@ -54,7 +57,9 @@ impl<T> FairQueue<T> {
 
     pub fn try_pop(&self) -> Option<T> {
         let mut lanes = self.lanes();
-        let mut later = lanes.by_port.range((Excluded(lanes.last_served), Unbounded));
+        let mut later = lanes
+            .by_port
+            .range((Excluded(lanes.last_served), Unbounded));
         let port = *later.next().or(lanes.by_port.first_key_value())?.0;
         lanes.last_served = port;
         lanes.take(port, VecDeque::pop_front)

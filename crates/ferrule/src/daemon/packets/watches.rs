@@ -108,7 +108,10 @@ impl Watch {
         let flows = Vec::from_iter(flows.into_iter().map(|(_, flow)| flow));
         let installing = async {
             self.switch.change_meters(&changes).await?;
-            (self.switch.add_temporary_flows(&flows, self.slot.cookie(), FLOW_SECONDS)).await
+            (self
+                .switch
+                .add_temporary_flows(&flows, self.slot.cookie(), FLOW_SECONDS))
+            .await
         };
         (installing.await).map_err(|error| format!("cannot have the switch copy packets: {error}"))
     }

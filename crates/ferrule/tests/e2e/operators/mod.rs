@@ -3,7 +3,10 @@
 mod capture;
 mod changes;
 mod check;
+mod daily;
+mod dashboard;
 mod deployments;
+mod diagnose;
 mod inspect;
 mod monitoring;
 pub mod stopped_traffic;
@@ -15,6 +18,13 @@ use serde_json::Value;
 
 pub fn tests() -> Vec<Test> {
     vec![
+        Test::shared(diagnose::paths::each_cause_on_a_tunnels_path_is_found),
+        Test::shared(diagnose::paths::each_cause_on_a_vlans_path_is_found),
+        Test::shared(diagnose::hosts::each_cause_on_a_host_is_found),
+        Test::shared(diagnose::services::missing_leases_and_routes_are_found),
+        Test::shared(diagnose::services::what_cannot_be_seen_is_unknown_and_the_fleet_names_it),
+        Test::shared(daily::drops_and_loads_are_counted_by_port_under_openvswitch),
+        Test::shared(daily::drops_and_loads_are_counted_by_port_under_iptables_hybrid),
         Test::shared(inspect::the_commands_show_what_the_switch_has),
         Test::shared(inspect::status_says_what_start_up_awaits),
         Test::shared(changes::the_journal_tells_what_changed_across_a_restart),
@@ -22,6 +32,7 @@ pub fn tests() -> Vec<Test> {
         Test::shared(trace::verdicts_are_those_of_real_packets_under_openvswitch),
         Test::shared(trace::verdicts_are_those_of_real_packets_under_iptables_hybrid),
         Test::shared(monitoring::metrics_and_health_follow_the_host),
+        Test::shared(dashboard::prometheus_answers_every_panel_and_raises_alerts),
         Test::shared(deployments::the_stock_name_and_health_probes_work),
         Test::shared(check::a_check_names_each_problem),
         Test::exclusive(check::a_check_beside_the_stock_agent_changes_nothing),

@@ -1,20 +1,20 @@
-//! Metrics, health endpoints and alert rules.
+//! Metrics and health endpoints.
 
 use std::fs;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
 use anyhow::{Context, Result, ensure};
-use lab::{Agent, Cloud, Hypervisor, NetworkType, wait_until, workspace};
+use lab::{Agent, Cloud, Hypervisor, NetworkType, wait_until};
 
 use super::says;
 use crate::network::support::wait_for_value;
 use crate::support::same;
 
-const ADDRESS: &str = "127.0.0.1:9469";
+pub(super) const ADDRESS: &str = "127.0.0.1:9469";
 
-fn exchange(host: &Hypervisor, request: &str) -> Result<String> {
-    let mut stream = host.enter(|| Ok(TcpStream::connect(ADDRESS)?))?;
+pub(super) fn exchange(host: &Hypervisor, address: &str, request: &str) -> Result<String> {
+    let mut stream = host.enter(|| Ok(TcpStream::connect(address)?))?;
     stream.set_read_timeout(Some(lab::PATIENCE))?;
     stream.write_all(request.as_bytes())?;
     let mut response = String::new();
@@ -23,7 +23,11 @@ fn exchange(host: &Hypervisor, request: &str) -> Result<String> {
 }
 
 fn get(host: &Hypervisor, path: &str) -> Result<(u16, String)> {
-    let response = exchange(host, &format!("GET {path} HTTP/1.1\r\nHost: h\r\n\r\n"))?;
+    let response = exchange(
+        host,
+        ADDRESS,
+        &format!("GET {path} HTTP/1.1\r\nHost: h\r\n\r\n"),
+    )?;
     let (head, body) = response.split_once("\r\n\r\n").context("no body")?;
     Ok((
         head.split(' ').nth(1).context("no status")?.parse()?,
@@ -93,18 +97,11 @@ pub fn metrics_and_health_follow_the_host(cloud: &Cloud) -> Result<()> {
         "promtool check metrics <\"$0\"",
         &file.to_string_lossy(),
     ])?;
-    let alerts = workspace().join("etc/prometheus/alerts.yml");
-    host.run(&["promtool", "check", "rules", &alerts.to_string_lossy()])?;
-    let alerts = fs::read_to_string(alerts)?;
-    let words = alerts.split(|c: char| c != '_' && !c.is_alphanumeric());
-    for name in words.filter(|word| word.starts_with("ferrule_")) {
-        ensure!(page.contains(&format!("\n{name}")), "an alert reads {name}");
-    }
 
     let codes = || Ok([get(&host, "/healthz")?.0, get(&host, "/readyz")?.0]);
     wait_for_value("health", [200, 200], codes)?;
     same("another page", get(&host, "/")?.0, 404)?;
-    ensure!(exchange(&host, "\0garbage\r\n\r\n")?.contains(" 400 "));
+    ensure!(exchange(&host, ADDRESS, "\0garbage\r\n\r\n")?.contains(" 400 "));
     host.switch().stop_vswitchd()?;
     wait_for_value("health without the switch", [200, 503], codes)?;
     wait_for_metric(&host, "ferrule_link_up{link=\"br-int\"}", |up| up == 0.0)?;

@@ -4,7 +4,7 @@ use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use lab::{Agent, Cloud, Guest, NetworkType, json, start_all};
+use lab::{Agent, Cloud, Guest, Network, NetworkType, json, start_all};
 
 use super::{comes_to_say, json_of, says};
 use crate::network::support::{Source, wait_for_unicast_flow};
@@ -94,7 +94,69 @@ fn compare(cloud: &Cloud, driver: &str) -> Result<()> {
         &["it reaches port"],
     )?;
     let outwards = format!("trace {} {} udp/53", client.port().id, remote.ip()?);
-    says(&host, &outwards, 0, &["leaves this host by a tunnel"])?;
+    let tunnel = format!("to {} at {}", peer.name(), peer.local_ip());
+    let mac = remote.mac().to_string().to_lowercase();
+    says(
+        &host,
+        &outwards,
+        0,
+        &["leaves this host by a tunnel", &tunnel, &mac],
+    )?;
+    says(
+        &host,
+        &format!("trace {} {mac} arp", client.port().id),
+        0,
+        &[&tunnel, "its answer"],
+    )?;
+    let foreign = format!("table=20,priority=50,dl_dst={mac}");
+    (host.switch()).ofctl(&[
+        "-OOpenFlow13",
+        "add-flow",
+        "br-tun",
+        &format!("{foreign},actions=drop"),
+    ])?;
+    same(
+        "the cause",
+        &json_of(&host, &outwards, 3)?["cause"],
+        &json!("foreign_flow"),
+    )?;
+    (host.switch()).ofctl(&["-OOpenFlow13", "--strict", "del-flows", "br-tun", &foreign])?;
+    let [a, b, c, _] = client.port().ipv4()?.octets();
+    let nobody = format!("{a}.{b}.{c}.254");
+    says(
+        &host,
+        &format!("trace {} {nobody}", client.port().id),
+        3,
+        &["no port of network"],
+    )?;
+    says(
+        &host,
+        &format!("{outwards} --source {nobody}"),
+        3,
+        &["not one of the sender's addresses"],
+    )?;
+
+    // DHCP's answers need no rule, but only from a server's port.
+    let answer = format!("trace {} {} udp/68", remote.ip()?, mute.port().id);
+    says(&host, &answer, 0, &["it reaches port"])?;
+    says(
+        &host,
+        &format!("{answer} --source-port 1"),
+        3,
+        &["no ingress rule"],
+    )?;
+    says(
+        &host,
+        &format!("trace {} {} dhcp", mute.port().id, remote.ip()?),
+        0,
+        &[&tunnel, "its answer"],
+    )?;
+    says(
+        &host,
+        &format!("trace {} {} dhcp", mute.port().id, client.port().id),
+        3,
+        &["no ingress rule"],
+    )?;
     says(
         &host,
         "trace 192.0.2.7 192.0.2.8 icmp",
@@ -113,28 +175,34 @@ fn compare(cloud: &Cloud, driver: &str) -> Result<()> {
     )?;
     says(
         &host,
-        &format!("trace {id} {} icmp", server.ip()?),
-        0,
-        &[&server.port().id, "name that"],
+        &format!("trace {id} {} icmp", client.ip()?),
+        3,
+        &["no router has the gateway address"],
     )?;
     let routed = neutron.network(NetworkType::Local)?;
     let behind = host.boot_with(&routed, member_of(&servers))?;
-    let fields =
-        json!({"device_owner": "network:router_interface", "port_security_enabled": false});
-    let interface = host.plug(&host.create_port_with(&routed, fields)?)?;
-    let inwards = format!("trace {} {} tcp/23", client.port().id, behind.port().id);
-    comes_to_say(
+    let router = model::Uuid::new_v4();
+    let interface = |network: &Network| {
+        let gateway = neutron.show("subnet", &network.subnet_ids[0])?["gateway_ip"].take();
+        let fields = json!({"device_owner": "network:router_interface", "device_id": router,
+            "port_security_enabled": false, "fixed_ips": [{"ip_address": gateway}]});
+        host.plug(&host.create_port_with(network, fields)?)
+    };
+    let (interface, _other) = (interface(&routed)?, interface(&network)?);
+    let inwards = |port| format!("trace {} {} tcp/{port}", client.port().id, behind.port().id);
+    says(&host, &inwards(23), 3, &["no ingress rule"])?;
+    says(
         &host,
-        &inwards,
-        3,
-        &["no ingress rule", "different networks"],
+        &inwards(22),
+        4,
+        &["the filters here allow it", "the inside of router"],
     )?;
     let outwards = format!("trace {} 192.0.2.7 icmp", behind.port().id);
-    comes_to_say(
+    says(
         &host,
         &outwards,
         0,
-        &["router's interface", &interface.port().ovs_name()],
+        &[&interface.port().ovs_name(), "what lies beyond it"],
     )?;
 
     // The verdict is the switch's, not the plan's.
@@ -145,8 +213,14 @@ fn compare(cloud: &Cloud, driver: &str) -> Result<()> {
         &host,
         &line,
         3,
-        &["no further than the flow", "priority 999"],
+        &["no further than the flow", "priority=999"],
     )?;
     neutron.update_port(server.port(), json!({"admin_state_up": false}))?;
-    comes_to_say(&host, &line, 3, &["is down", "administratively"])
+    comes_to_say(&host, &line, 3, &["is down", "administratively"])?;
+    let from_afar = format!("trace {} {}", remote.ip()?, server.port().id);
+    same(
+        "the cause",
+        &json_of(&host, &from_afar, 3)?["cause"],
+        &json!("port_down"),
+    )
 }

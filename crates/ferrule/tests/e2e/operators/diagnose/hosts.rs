@@ -14,7 +14,10 @@ pub fn each_cause_on_a_host_is_found(cloud: &Cloud) -> Result<()> {
     let [native, hybrid] = start_all([host(cloud, NATIVE), host(cloud, HYBRID)])?;
     let network = cloud.neutron().dual_stack_network(NetworkType::Vxlan)?;
     let group = open_group(cloud)?;
-    let (one, other) = (End::boot(&native, &network, &group)?, End::boot(&hybrid, &network, &group)?);
+    let (one, other) = (
+        End::boot(&native, &network, &group)?,
+        End::boot(&hybrid, &network, &group)?,
+    );
     for (from, to) in [(&one, &other), (&other, &one)] {
         let tunnel = format!("to {} at {}", to.host.name(), to.host.local_ip());
         mentions(&passes(from, to)?, &tunnel)?;
@@ -33,51 +36,93 @@ pub fn each_cause_on_a_host_is_found(cloud: &Cloud) -> Result<()> {
 
 fn rules(cloud: &Cloud, from: &End, to: &End, network: &Network, group: &str) -> Result<()> {
     let words = format!("{} tcp/23", to.id());
-    mentions(&fails(from, &words, "ingress_rule", to.host)?, &format!("--dst-port 23 --remote-ip {} {group}", from.guest.ip()?))?;
+    mentions(
+        &fails(from, &words, "ingress_rule", to.host)?,
+        &format!("--dst-port 23 --remote-ip {} {group}", from.guest.ip()?),
+    )?;
     keep_page(cloud, from, &words)?;
-    let guest = from.host.boot_with(network, json!({"security_groups": []}))?;
+    let guest = from
+        .host
+        .boot_with(network, json!({"security_groups": []}))?;
     let mute = End { guest, ..*from };
     is_cut(&mute, to, "egress_rule", from.host)?;
     // Both ends are on one host.
-    fails(from, &format!("{} icmp", mute.id()), "ingress_rule", from.host).map(drop)
+    fails(
+        from,
+        &format!("{} icmp", mute.id()),
+        "ingress_rule",
+        from.host,
+    )
+    .map(drop)
 }
 
 fn port_down(cloud: &Cloud, from: &End, to: &End) -> Result<()> {
-    let set_up = |up: bool| cloud.neutron().update_port(to.guest.port(), json!({"admin_state_up": up}));
+    let set_up = |up: bool| {
+        cloud
+            .neutron()
+            .update_port(to.guest.port(), json!({"admin_state_up": up}))
+    };
     set_up(false)?;
     mentions(&is_cut(from, to, "port_down", to.host)?, "administratively")?;
     fails(to, from.id(), "port_down", to.host)?;
     set_up(true)?;
     cloud.neutron().wait_for_status(to.guest.port(), "ACTIVE")?;
-    to.guest.run(&["sysctl", "-q", "net.ipv6.conf.eth0.keep_addr_on_down=1"])?;
+    to.guest
+        .run(&["sysctl", "-q", "net.ipv6.conf.eth0.keep_addr_on_down=1"])?;
     to.guest.run(&["ip", "link", "set", "eth0", "down"])?;
     mentions(&is_cut(from, to, "port_down", to.host)?, "has no link")?;
-    says(to.host, &format!("explain {}", to.id()), 0, &["has no link"])?;
+    says(
+        to.host,
+        &format!("explain {}", to.id()),
+        0,
+        &["has no link"],
+    )?;
     to.guest.run(&["ip", "link", "set", "eth0", "up"])?;
-    wait_until("the link", || Ok(!says(to.host, &format!("explain {}", to.id()), 0, &[])?.contains("has no link")))?;
+    wait_until("the link", || {
+        Ok(!says(to.host, &format!("explain {}", to.id()), 0, &[])?.contains("has no link"))
+    })?;
     passes(from, to).map(drop)
 }
 
-fn with_flow(host: &Hypervisor, bridge: &str, flow: &str, check: impl FnOnce() -> Result<()>) -> Result<()> {
+fn with_flow(
+    host: &Hypervisor,
+    bridge: &str,
+    flow: &str,
+    check: impl FnOnce() -> Result<()>,
+) -> Result<()> {
     let (matches, _) = flow.split_once(",actions").context("no actions")?;
-    host.switch().ofctl(&["-OOpenFlow13", "add-flow", bridge, flow])?;
+    host.switch()
+        .ofctl(&["-OOpenFlow13", "add-flow", bridge, flow])?;
     check()?;
-    host.switch().ofctl(&["-OOpenFlow13", "--strict", "del-flows", bridge, matches])?;
+    host.switch()
+        .ofctl(&["-OOpenFlow13", "--strict", "del-flows", bridge, matches])?;
     settle(host)
 }
 
 fn foreign_flow(from: &End, to: &End) -> Result<()> {
     let mac = to.guest.mac();
     for (host, bridge, table) in [(from.host, "br-tun", 20), (to.host, "br-int", 0)] {
-        with_flow(host, bridge, &format!("table={table},priority=50,dl_dst={mac},actions=drop"), || {
-            mentions(&is_cut(from, to, "foreign_flow", host)?, "priority=50")?;
-            same("foreign flows", &json_of(host, "status", 0)?["health"]["foreign_flows"][bridge], &json!(1))
-        })?;
+        with_flow(
+            host,
+            bridge,
+            &format!("table={table},priority=50,dl_dst={mac},actions=drop"),
+            || {
+                mentions(&is_cut(from, to, "foreign_flow", host)?, "priority=50")?;
+                same(
+                    "foreign flows",
+                    &json_of(host, "status", 0)?["health"]["foreign_flows"][bridge],
+                    &json!(1),
+                )
+            },
+        )?;
     }
     // What cannot be followed is not guessed at.
-    with_flow(from.host, "br-tun", &format!("table=20,priority=50,ip,dl_dst={mac},actions=dec_ttl"), || {
-        mentions(&diagnose(from, to.id(), "unknown")?, "cannot be followed")
-    })
+    with_flow(
+        from.host,
+        "br-tun",
+        &format!("table=20,priority=50,ip,dl_dst={mac},actions=dec_ttl"),
+        || mentions(&diagnose(from, to.id(), "unknown")?, "cannot be followed"),
+    )
 }
 
 /// The entry leads to a host that the guest has left.
@@ -90,9 +135,17 @@ fn stale_forwarding_entry(from: &End, to: &End) -> Result<()> {
                     options:remote_ip=198.51.100.250 options:in_key=flow options:out_key=flow";
         switch.vsctl(&Vec::from_iter(port.split_whitespace().chain([&*local_ip])))?;
         let mac = guest.guest.mac();
-        with_flow(holder.host, "br-tun", &format!("table=20,priority=3,dl_dst={mac},actions=output:99"), || {
-            mentions(&is_cut(from, to, "stale_forwarding_entry", holder.host)?, "198.51.100.250")
-        })?;
+        with_flow(
+            holder.host,
+            "br-tun",
+            &format!("table=20,priority=3,dl_dst={mac},actions=output:99"),
+            || {
+                mentions(
+                    &is_cut(from, to, "stale_forwarding_entry", holder.host)?,
+                    "198.51.100.250",
+                )
+            },
+        )?;
         switch.vsctl(&["--if-exists", "del-port", "vxlan-c63364fa"])?;
         says(holder.host, "pause 0", 0, &[])?;
     }
@@ -102,7 +155,8 @@ fn stale_forwarding_entry(from: &End, to: &End) -> Result<()> {
 /// `to` is behind iptables.
 fn foreign_rule(from: &End, to: &End) -> Result<()> {
     says(to.host, "pause 5m", 0, &[])?;
-    to.host.run(&["iptables", "-I", "FORWARD", "1", "-j", "DROP"])?;
+    to.host
+        .run(&["iptables", "-I", "FORWARD", "1", "-j", "DROP"])?;
     mentions(&is_cut(from, to, "foreign_rule", to.host)?, "chain FORWARD")?;
     to.host.run(&["iptables", "-D", "FORWARD", "1"])?;
     says(to.host, "pause 0", 0, &[]).map(drop)
@@ -110,9 +164,16 @@ fn foreign_rule(from: &End, to: &End) -> Result<()> {
 
 /// `full` is on the userspace datapath's conntrack.
 fn conntrack_full(full: &End, other: &End) -> Result<()> {
-    let limit = |entries| full.host.switch().appctl(&["dpctl/ct-set-maxconns", entries]);
+    let limit = |entries| {
+        full.host
+            .switch()
+            .appctl(&["dpctl/ct-set-maxconns", entries])
+    };
     limit("20")?;
-    let (socket, target) = (full.guest.enter(|| Ok(UdpSocket::bind("0.0.0.0:0")?))?, other.guest.ip()?);
+    let (socket, target) = (
+        full.guest.enter(|| Ok(UdpSocket::bind("0.0.0.0:0")?))?,
+        other.guest.ip()?,
+    );
     let fill = || (5000..5060).try_for_each(|port| socket.send_to(b"x", (target, port)).map(drop));
     for (from, to) in [(full, other), (other, full)] {
         fill()?;
@@ -127,11 +188,28 @@ fn spoofed_source(from: &End, to: &End) -> Result<()> {
     let [a, b, c, _] = from.guest.port().ipv4()?.octets();
     let (false_address, target) = (format!("{a}.{b}.{c}.254"), to.guest.ip()?.to_string());
     from.guest.ping(&to.guest)?;
-    fails(from, &format!("{} icmp --source {false_address}", to.id()), "spoofed_source", from.host)?;
-    from.guest.run(&["ip", "address", "add", &format!("{false_address}/24"), "dev", "eth0"])?;
+    fails(
+        from,
+        &format!("{} icmp --source {false_address}", to.id()),
+        "spoofed_source",
+        from.host,
+    )?;
+    from.guest.run(&[
+        "ip",
+        "address",
+        "add",
+        &format!("{false_address}/24"),
+        "dev",
+        "eth0",
+    ])?;
     let pinging = Background::ping(&from.guest, &["-I", &false_address, &target])?;
-    wait_until("a drop", || Ok(says(from.host, "drops", 0, &[])?.contains("spoofed_source")))?;
-    mentions(&fails(from, to.id(), "spoofed_source", from.host)?, &format!("sends from {false_address}"))?;
+    wait_until("a drop", || {
+        Ok(says(from.host, "drops", 0, &[])?.contains("spoofed_source"))
+    })?;
+    mentions(
+        &fails(from, to.id(), "spoofed_source", from.host)?,
+        &format!("sends from {false_address}"),
+    )?;
     drop(pinging);
     // It uses its own address now, so the old drops are worth only a note.
     let _pinging = Background::ping(&from.guest, &[&target])?;

@@ -51,7 +51,9 @@ fn diagnose(from: &End, words: &str, verdict: &str) -> Result<Value> {
     let line = format!("diagnose {} {words} --json", from.id());
     let outcome = ferrule(from.host, &line)?;
     let report: Value = serde_json::from_str(&outcome.text).context(outcome.text)?;
-    let code = [("passes", 0), ("fails", 3), ("unknown", 4)].into_iter().find(|it| it.0 == verdict);
+    let code = [("passes", 0), ("fails", 3), ("unknown", 4)]
+        .into_iter()
+        .find(|it| it.0 == verdict);
     ensure!(
         report["verdict"] == verdict && outcome.code == code.map(|it| it.1),
         "`ferrule {line}` gave {:?}, and not {verdict}: {report:#}",
@@ -78,12 +80,17 @@ fn fails(from: &End, words: &str, cause: &str, host: &Hypervisor) -> Result<Valu
 
 /// Once pings are lost, the very first diagnosis must say why.
 fn is_cut(from: &End, to: &End, cause: &str, host: &Hypervisor) -> Result<Value> {
-    wait_until("pings to be lost", || Ok(!from.guest.gets_answer(to.guest.ip()?)?))?;
+    wait_until("pings to be lost", || {
+        Ok(!from.guest.gets_answer(to.guest.ip()?)?)
+    })?;
     fails(from, &format!("{} icmp", to.id()), cause, host)
 }
 
 fn mentions(report: &Value, phrase: &str) -> Result<()> {
-    ensure!(report.to_string().contains(phrase), "{phrase:?} is not in {report:#}");
+    ensure!(
+        report.to_string().contains(phrase),
+        "{phrase:?} is not in {report:#}"
+    );
     Ok(())
 }
 
@@ -100,7 +107,10 @@ fn wait_for_problem(host: &Hypervisor, cause: Option<&str>) -> Result<()> {
 fn keep_page(cloud: &Cloud, from: &End, words: &str) -> Result<String> {
     let text = ferrule(from.host, &format!("diagnose {} {words}", from.id()))?.text;
     let file = cloud.logs().join("pages.txt");
-    fs::write(&file, fs::read_to_string(&file).unwrap_or_default() + &text + "\n")?;
+    fs::write(
+        &file,
+        fs::read_to_string(&file).unwrap_or_default() + &text + "\n",
+    )?;
     Ok(text)
 }
 
@@ -115,7 +125,11 @@ impl Background {
     /// Five pings a second, for a minute at most.
     pub fn ping(guest: &Guest, words: &[&str]) -> Result<Self> {
         let mut ping = guest.command("ping");
-        Self::start(ping.args(["-nq", "-i0.2", "-w60"]).args(words).stdout(Stdio::null()))
+        Self::start(
+            ping.args(["-nq", "-i0.2", "-w60"])
+                .args(words)
+                .stdout(Stdio::null()),
+        )
     }
 }
 

@@ -51,7 +51,11 @@ impl ProbeRoute {
         };
         let from = OfPort::CONTROLLER;
         let port = OfPort(port);
-        Some(Self { port, from, actions })
+        Some(Self {
+            port,
+            from,
+            actions,
+        })
     }
 }
 
@@ -74,10 +78,7 @@ pub(super) fn plan_port(ofport: OfPort, plan: &mut OwnerPlan) {
         }
     }
     plan.br_int([ARRIVING, LEAVING].map(|side| {
-        let ask = [
-            Action::Meter(meter),
-            Action::Controller(CONTROLLER),
-        ];
+        let ask = [Action::Meter(meter), Action::Controller(CONTROLLER)];
         (side.table).flow(priority::PROBE, side.may_be_reply(of_port(ofport)), ask)
     }));
     // A local peer shares the zone, where an entry would make the guest the connection's opener.

@@ -80,7 +80,7 @@ impl Agent {
             Event::Netfilter(event) => targets.iptables.handle(event, cx),
             Event::Host(event) => targets.host.handle(event, cx),
             Event::Server(event) => server.handle(event, planner, cx),
-            Event::Disk(DiskEvent::Found(facts)) => server.saved_facts.found(*facts, cx),
+            Event::Disk(DiskEvent::Found(facts)) => server.found(*facts, cx),
             Event::Disk(DiskEvent::Stuck) => {
                 server.saved_facts.give_up();
                 targets.ovsdb.withdraw_mark();

@@ -22,6 +22,12 @@ impl Mark {
         probe_ms % 1000 != 0
     }
 
+    /// Whether this `inactivity_probe` is `probe` with some Ferrule's mark.
+    pub fn is_added_to(found_ms: i64, probe: Duration) -> bool {
+        let mark = u16::try_from(found_ms % 1000).ok().map(Self);
+        Self::is_any_on(found_ms) && probe_ms(probe, mark) == Some(found_ms)
+    }
+
     pub(crate) fn is_on(self, probe_ms: i64) -> bool {
         probe_ms % 1000 == i64::from(self.0)
     }

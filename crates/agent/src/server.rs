@@ -1,12 +1,13 @@
 //! The server's side of the agent: it hands each cast and answer to the sources and reports.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use neutron::api::Capabilities;
 use neutron::{Change, Notification};
 use plan::{Fact, Generation, Owner, Planner};
 
-use crate::messages::{Effect, ServerEvent};
+use crate::messages::{Effect, SavedFacts, ServerEvent};
 use crate::metrics;
 use crate::options::Options;
 use crate::report::{Link, LinkKind};
@@ -19,8 +20,11 @@ use crate::sources::saved_facts::SavedFactsState;
 use crate::sources::source::{Shared, Source};
 use crate::sources::switch::notice::SwitchNotice;
 use crate::support::answer::Answer;
-use crate::support::context::StepContext;
+use crate::support::context::{StepContext, Timer};
 use crate::targets::target::PlanChange;
+
+/// How long after the first answer an earlier run's facts are kept to be compared with the server's.
+const COMPARISON: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Broker {
@@ -39,6 +43,8 @@ pub(crate) struct Server {
     sources: Vec<Box<dyn Source>>,
     broker: Broker,
     resync: ResyncTimers,
+    /// Present while the cache holds an earlier run's facts, for the journal.
+    comparison: Option<Timer>,
     /// The server had given this agent up, and must be told everything again.
     forgotten: bool,
     installed: Generation,
@@ -57,6 +63,7 @@ impl Server {
             sources: crate::sources::all(),
             broker: Broker::NeverReached,
             resync: ResyncTimers::default(),
+            comparison: None,
             forgotten: false,
             installed: Generation::default(),
             switch_is_alive: false,
@@ -137,6 +144,14 @@ impl Server {
         }
     }
 
+    pub fn found(&mut self, facts: SavedFacts, cx: &mut StepContext) {
+        if facts.host == self.options.host {
+            self.objects.cache.compare_with(&facts.snapshot);
+            self.comparison = Some(Timer::default());
+        }
+        self.saved_facts.found(facts, cx);
+    }
+
     fn record_news(&mut self, origin: Origin<'_>, planner: &Planner, cx: &mut StepContext) {
         let news = self.objects.cache.take_news();
         self.journal.heard(news, origin, planner, cx);
@@ -162,6 +177,9 @@ impl Server {
         if let Some((query, ids)) = self.objects.answered(answer, self.is_answering(), cx) {
             self.saved_facts.confirmed(query, &ids, cx);
             self.record_news(Origin::Pull, planner, cx);
+            if let Some(timer) = &mut self.comparison {
+                timer.expire_by(cx.now + COMPARISON, cx);
+            }
         }
         if std::mem::take(&mut self.objects.has_new_topics) {
             cx.effects.push(Effect::Subscribe(self.topics()));
@@ -268,6 +286,15 @@ impl Server {
         planner: &Planner,
         cx: &mut StepContext,
     ) {
+        if self
+            .comparison
+            .take_if(|timer| timer.has_expired(cx))
+            .is_some()
+        {
+            self.objects
+                .cache
+                .compare_with(&neutron::Snapshot::default());
+        }
         self.installed = installed;
         self.switch_is_alive = capabilities.is_some();
         self.statuses.flows_installed(installed, cx.now);

@@ -135,7 +135,9 @@ impl Heartbeat {
                 }
             };
         self.backoff.reset();
-        self.last_failure = None;
+        if self.last_failure.take().is_some() {
+            tracing::info!("The Neutron server takes the state reports again");
+        }
         let is_first = self.registered.is_none();
         if report.starting {
             tracing::info!("Registered with the Neutron server");

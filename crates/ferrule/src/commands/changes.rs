@@ -92,6 +92,8 @@ fn keep_those_of(mut port: Subject, entries: &mut Vec<Entry>) {
         .filter_map(|it| it.port.as_ref())
         .filter(|it| is_it(it))
     {
+        // The server's changes do not name the device.
+        port.names.name = port.names.name.take().or(earlier.names.name.clone());
         port.security_groups.extend(&earlier.security_groups);
         port.remote_sets.extend(&earlier.remote_sets);
     }

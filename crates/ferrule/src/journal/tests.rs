@@ -44,3 +44,28 @@ fn the_oldest_changes_make_room() {
     assert!((2000..4500).contains(&kept.len()), "{}", kept.len());
     assert!(kept.iter().cloned().eq((6000 - kept.len()..6000).map(text)));
 }
+
+#[test]
+fn a_disk_that_hangs_delays_nothing_and_the_gap_is_told() {
+    let state = tempfile::tempdir().unwrap();
+    let dir = StateDir::claim(state.path()).unwrap();
+    // A pipe that nobody reads takes a little, and then hangs its writer.
+    let path = dir.path().join(FILE);
+    nix::unistd::mkfifo(&path, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    let mut pipe = File::options().read(true).write(true).open(&path).unwrap();
+    let work = async {
+        let mut journal = Journal::start(dir.path());
+        for _ in 0..3 * writer::QUEUED_ENTRIES {
+            journal.record(Change::new(Kind::Drift, "many"));
+        }
+        fs::remove_file(&path).unwrap();
+        std::thread::spawn(move || io::copy(&mut pipe, &mut io::sink()));
+        lab::wait_until("the gap to be told", || {
+            journal.record(Change::new(Kind::Drift, "last"));
+            Ok(texts(state.path())
+                .iter()
+                .any(|text| text.contains("are missing here")))
+        })
+    };
+    crate::daemon::block_on(work).unwrap().unwrap();
+}

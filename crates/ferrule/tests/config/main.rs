@@ -245,3 +245,53 @@ fn other_programs_options_get_no_suggestion() {
     let (code, _, error) = of_text(include_str!("../fixtures/other-options.ini"), &[]);
     assert_eq!((code, error.as_str()), (Some(0), NO_NOTES));
 }
+
+#[test]
+fn with_json_an_error_is_also_the_one_document_on_standard_output() {
+    let dir = TempDir::new().unwrap();
+    fs::write(dir.path().join("bad.ini"), "[ovs]\nlocal_ip = junk").unwrap();
+    for (line, code, phrase) in [
+        (
+            "status --state-path absent",
+            1,
+            Some("cannot reach the agent"),
+        ),
+        (
+            "changes --state-path absent",
+            1,
+            Some("cannot read the changes"),
+        ),
+        ("changes --since soon", 2, Some("give a duration")),
+        // It prints what it could read, and that stays the only document.
+        ("config --config-file bad.ini", 1, None),
+    ] {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_ferrule"));
+        command.current_dir(&dir).env_clear().args(line.split(' '));
+        let plain = command.output().unwrap();
+        let output = command.arg("--json").output().unwrap();
+        assert_eq!(
+            (output.status.code(), &output.stderr),
+            (Some(code), &plain.stderr),
+            "{line}"
+        );
+        let document: Value = serde_json::from_slice(&output.stdout).expect(line);
+        match (phrase, document["error"].as_str()) {
+            (Some(phrase), Some(error)) => {
+                assert!(error.contains(phrase) && plain.stdout.is_empty(), "{error}")
+            }
+            (phrase, error) => assert_eq!(error, phrase, "{line}"),
+        }
+    }
+}
+
+#[test]
+fn it_says_so_if_it_read_no_file() {
+    let output = config(TempDir::new().unwrap().path(), &[]);
+    let notes = String::from_utf8(output.stderr).unwrap();
+    // This machine may have Neutron's own files.
+    assert_ne!(
+        notes.contains("no configuration file was named or found"),
+        notes.contains("read: "),
+        "{notes}"
+    );
+}

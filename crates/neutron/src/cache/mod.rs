@@ -91,6 +91,8 @@ pub struct Cache {
     sections: Sections,
     changes: Vec<Change>,
     news: Vec<News>,
+    /// As an earlier run knew them, until they are first heard of.
+    earlier_ports: BTreeMap<PortId, Arc<Port>>,
 }
 
 impl Cache {
@@ -108,6 +110,7 @@ impl Cache {
             },
             changes: Vec::new(),
             news: Vec::new(),
+            earlier_ports: BTreeMap::new(),
         };
         cache.set_kinds(kinds);
         cache
@@ -162,6 +165,14 @@ impl Cache {
         let mut news = std::mem::take(&mut self.news);
         news.extend(self.sections.iter_mut().flat_map(Section::take_news));
         news
+    }
+
+    /// Makes news of how the server's first word on an object differs from `earlier`.
+    pub fn compare_with(&mut self, earlier: &Snapshot) {
+        self.earlier_ports = earlier.ports.clone();
+        self.sections
+            .iter_mut()
+            .for_each(|it| it.compare_with(earlier));
     }
 
     /// Has every known fact told again, for a planner that starts afresh. They follow the changes
@@ -386,9 +397,15 @@ impl Cache {
     /// Runs `edit`, which says whether it stored a value, then drops the port if it is not needed.
     fn edit_port(&mut self, id: PortId, edit: impl FnOnce(&mut Store<Port>) -> bool) {
         let known = |ports: &Store<Port>| ports.get(id.0).cloned().unwrap_or(Known::Unknown);
-        let before = known(&self.ports);
+        let mut before = known(&self.ports);
         let mut changed = edit(&mut self.ports);
         let after = known(&self.ports);
+        if changed
+            && before == Known::Unknown
+            && let Some(port) = self.earlier_ports.remove(&id)
+        {
+            before = Known::Is(port);
+        }
         if changed && before != after {
             self.news.push(News::Port { id, before, after });
         }

@@ -58,6 +58,9 @@ pub(super) trait Section: Send {
         changes: &mut Vec<Change>,
     ) -> bool;
 
+    /// See [`super::Cache::compare_with`].
+    fn compare_with(&mut self, _earlier: &Snapshot) {}
+
     fn take_news(&mut self) -> Vec<News> {
         Vec::new()
     }

@@ -4,17 +4,22 @@ use std::io;
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::AsFd;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use lapin::tcp::{AMQPUriTcpExt, RustlsConnector, TLSConfig};
 use lapin::uri::{
     AMQPAuthority, AMQPQueryString, AMQPScheme, AMQPUri, AMQPUserInfo, SASLMechanism,
 };
 use lapin::{AsyncTcpStream, Connection, ConnectionProperties};
+use nix::sys::socket::{setsockopt, sockopt};
 
 use super::fault::Fault;
 use super::{Host, LoginMethod, Options};
 
 const REPLY_SUCCESS: u16 = 200;
+/// The least for which a broker's machine may be silent, so that a few lost packets cost no connection.
+const SHORTEST_SILENCE: Duration = Duration::from_secs(10);
+const PROBE_SECONDS: u32 = 3;
 const CHECK_TLS: &str = "check that the port takes TLS, and that the broker accepts \
                          [oslo_messaging_rabbit] ssl_cert_file and the versions of TLS allowed here";
 
@@ -25,6 +30,20 @@ const LABELS: tls::Labels = tls::Labels {
 
 /// Left to itself, lapin keeps its thread and socket until a frozen broker says goodbye.
 pub(super) struct ShutdownOnDrop(TcpStream);
+
+impl ShutdownOnDrop {
+    /// Has the kernel end the connection soon after the path is cut. The broker's kernel answers
+    /// however slow the broker is, so this can be much less patient than heartbeats. It is not for a
+    /// connection that an alarm blocks: Linux counts a window that stays shut as silence too.
+    pub fn notice_cuts(&self, options: &Options) -> io::Result<()> {
+        let silence = (options.heartbeat_timeout / 6).max(SHORTEST_SILENCE);
+        let silence = silence.as_millis().try_into().unwrap_or(i32::MAX as u32);
+        setsockopt(&self.0, sockopt::TcpUserTimeout, &silence)?;
+        setsockopt(&self.0, sockopt::TcpKeepIdle, &PROBE_SECONDS)?;
+        setsockopt(&self.0, sockopt::TcpKeepInterval, &1)?;
+        Ok(setsockopt(&self.0, sockopt::KeepAlive, &true)?)
+    }
+}
 
 impl Drop for ShutdownOnDrop {
     fn drop(&mut self) {

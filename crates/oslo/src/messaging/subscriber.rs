@@ -32,6 +32,7 @@ pub(super) struct Consumer {
 impl Subscriber {
     pub async fn open(host: &Host, options: &Options) -> Result<Self, Fault> {
         let (connection, socket) = socket::dial(host, options, "consuming").await?;
+        socket.notice_cuts(options)?;
         let channel = connection.create_channel().await?;
         let prefetch = match options.prefetch_count {
             0 => DEFAULT_PREFETCH,

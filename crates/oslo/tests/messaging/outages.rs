@@ -110,7 +110,9 @@ pub async fn queues_drain_during_an_alarm(broker: &Broker) {
     let alarm = Alarm::raise(broker);
     let late = tokio::spawn({
         let bus = bus.clone();
-        async move { bus.cast(request("alarmed", "late", json!({}))).await }
+        // More than the broker's socket takes, so that its window shuts.
+        let args = json!({"padding": " ".repeat(8 << 20)});
+        async move { bus.cast(request("alarmed", "late", args)).await }
     });
     let hasty = Call {
         timeout: Some(Duration::from_secs(1)),
@@ -126,7 +128,11 @@ pub async fn queues_drain_during_an_alarm(broker: &Broker) {
     let listing = queues(broker, &[]);
     assert!(!listing.iter().any(|name| name.starts_with("left_")));
 
-    drop(alarm);
+    // For longer than it takes to notice a cut, which neither an alarm nor a slow broker is.
+    let frozen = Frozen::new(broker);
+    let event = timeout(Duration::from_secs(12), events.next()).await;
+    assert!(event.is_err(), "{event:?}");
+    drop((frozen, alarm));
     assert_eq!(late.await.unwrap(), Ok(()));
     assert_eq!(events.request().await.method, "late");
     assert_eq!(bus.condition(), Some(broker.address().to_string()));

@@ -113,3 +113,38 @@ impl Tally {
         (self.count > 0).then(|| format!("{} {verb}", some_of(first, self.count)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::{IpAddr, Ipv4Addr};
+    use std::time::Instant;
+
+    use super::*;
+    use crate::Effect;
+
+    #[test]
+    fn a_thousand_pushes_make_two_changes() {
+        let (mut members, mut cx) = (Members::default(), StepContext::new(Instant::now(), 0));
+        let set = SetId::Group(model::Uuid::nil().into());
+        for number in 0..1000 {
+            let prefix = IpAddr::from(Ipv4Addr::from(number)).into();
+            let joined = vec![(set, Member { prefix, mac: None }, true)];
+            members.changed(
+                joined,
+                Origin::Push(Some(&format!("req-{number}"))),
+                &mut cx,
+            );
+            members.step(&mut cx);
+        }
+        while let Some(time) = cx.next_wake_time() {
+            cx.now = time;
+            members.step(&mut cx);
+        }
+        let [Effect::Record(first), Effect::Record(rest)] = &cx.effects[..] else {
+            panic!("{:?}", cx.effects);
+        };
+        assert!(first.text.ends_with(": 0.0.0.0/32 joined") && first.request_ids == ["req-0"]);
+        assert!(rest.text.ends_with(" and 991 more joined") && rest.request_ids.len() == SHOWN);
+        assert!(members.0.is_empty());
+    }
+}

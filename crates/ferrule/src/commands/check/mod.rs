@@ -3,6 +3,7 @@
 mod findings;
 mod rehearsal;
 mod server;
+mod takeover;
 mod traffic;
 
 use std::io;
@@ -110,7 +111,7 @@ async fn check_host(settings: &Settings, args: &TrafficArgs, findings: &mut Find
     match (switch, filters) {
         (Ok((snapshot, replica)), Some(filters)) => {
             let bus = answers.then_some(&bus);
-            let agent = rehearsal::run(settings, snapshot, filters, bus, findings).await;
+            let agent = rehearsal::run(settings, snapshot, &replica, filters, bus, findings).await;
             if let Some((agent, bus)) = agent.zip(bus) {
                 traffic::run(settings, args, &agent, &replica, bus, findings).await;
             }
@@ -185,5 +186,6 @@ async fn read_switch(
     let version = version.unwrap_or("of an unknown version");
     let detail = format!("Open vSwitch {version} at {}", settings.ovsdb);
     findings.add("switch", Outcome::Ok, detail);
+    takeover::judge_uplinks(settings, &replica, findings);
     Ok((snapshot, replica))
 }

@@ -9,6 +9,7 @@ use oslo::messaging::Bus;
 
 use super::findings::Findings;
 use super::server::pull;
+use super::takeover;
 use crate::settings::Settings;
 use agent::report::Outcome::{self, Change, NotChecked, Notice, Problem};
 use agent::report::State;
@@ -20,6 +21,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(300);
 pub(super) async fn run(
     settings: &Settings,
     snapshot: ovsdb::Update,
+    replica: &ovsdb::Replica,
     filters: Vec<NetfilterEvent>,
     bus: Option<&Bus>,
     findings: &mut Findings,
@@ -55,7 +57,11 @@ pub(super) async fn run(
                     events.push(Event::Server(ServerEvent::Answered(id, result)));
                 }
                 (Effect::Transact(transaction), _) => {
-                    edits.extend(transaction.into_operations().filter_map(|it| describe(&it)));
+                    edits.extend(
+                        transaction
+                            .into_operations()
+                            .filter_map(|it| takeover::describe(&it, replica, settings)),
+                    );
                 }
                 _ => {}
             }
@@ -72,13 +78,7 @@ pub(super) async fn run(
         findings.add("ports", Problem, detail);
     }
     findings.add_each("takeover", Change, &Vec::from_iter(edits));
-    let flows = if settings.agent.drop_flows_on_start {
-        "drop_flows_on_start is set, so all flows go at start and traffic stops until the server has answered"
-    } else {
-        "another agent's flows are replaced, as each port's facts come"
-    };
-    findings.add("takeover", Change, flows);
-    findings.add("takeover", NotChecked, "the flows on the bridges; any that other programs put in the agent's tables would be deleted");
+    takeover::judge_flows_and_options(settings, replica, findings);
     Some(agent)
 }
 
@@ -88,18 +88,6 @@ fn only_reads(request: &Request) -> bool {
         request,
         Request::Pull { .. } | Request::Trunk(trunk::Request::Pull(_))
     )
-}
-
-/// An edit of the switch's own rows. What becomes of each port is told apart.
-fn describe(operation: &serde_json::Value) -> Option<String> {
-    let (table, row) = (operation["table"].as_str()?, &operation["row"]);
-    match (operation["op"].as_str()?, table) {
-        ("insert", "Bridge" | "Port") => Some(format!("OVSDB gains {table} {}", row["name"])),
-        ("insert" | "update", "Bridge" | "Controller") => {
-            Some(format!("a {table} row in OVSDB gets {row}"))
-        }
-        _ => None,
-    }
 }
 
 fn judge_ports(agent: &Agent, findings: &mut Findings) {

@@ -1,7 +1,7 @@
 //! `ferrule check`.
 
 use anyhow::{Result, ensure};
-use lab::{Agent, Cloud, NetworkType, json};
+use lab::{Agent, Cloud, Hypervisor, NetworkType, json};
 
 use super::{comes_to_say, json_of, says};
 use crate::network::support::{boot_on, wait_for_value};
@@ -74,9 +74,52 @@ pub fn a_check_beside_the_stock_agent_changes_nothing(cloud: &Cloud) -> Result<(
     super::stopped_traffic::under_openvswitch(cloud, &host, [&one, &other])
 }
 
+/// On a host that runs Ferrule with l2population, and is at rest.
+pub(super) fn only_real_changes_are_listed(host: &Hypervisor) -> Result<()> {
+    let listed = |outcome: &str| {
+        let verdict = json_of(host, "check --listen 0", 0)?;
+        let findings = verdict["findings"].as_array().into_iter().flatten();
+        let findings = findings.filter(|it| it["outcome"] == outcome);
+        anyhow::Ok(String::from_iter(
+            findings.map(|it| format!("{}\n", it["detail"])),
+        ))
+    };
+    same("the changes", listed("change")?, "")?;
+    ensure!(!listed("notice")?.contains("uplink"));
+
+    let config = std::fs::read_to_string(host.config_file())?;
+    vsctl(
+        host,
+        "add-br br-spare -- set Bridge br-spare datapath_type=netdev",
+    )?;
+    let edits = "[agent]\nvxlan_udp_port = 8472\nl2_population = false\narp_responder = false\n\
+                 [ovs]\nbridge_mappings = physnet1:br-phys1,spare:br-spare\n";
+    std::fs::write(host.config_file(), format!("{config}{edits}"))?;
+    let wanted = [
+        "bridge br-spare gets the agent as its only controller",
+        "bridge br-spare has no uplink port",
+        "agent.vxlan_udp_port becomes 8472, and the running agent has 4789: VXLAN",
+        "agent.l2_population becomes false, and the running agent has true: this host",
+    ];
+    let page = says(host, "check --listen 0", 0, &wanted)?;
+    ensure!(
+        !page.contains(['{', '}']) && !page.contains("another agent"),
+        "{page}"
+    );
+    Ok(std::fs::write(host.config_file(), config)?)
+}
+
 pub fn a_check_names_each_problem(cloud: &Cloud) -> Result<()> {
     let host = cloud.host(Agent::Ferrule).build()?;
-    says(&host, "check", 0, &["OVSDB gains Bridge \"br-int\""])?;
+    says(
+        &host,
+        "check",
+        0,
+        &[
+            "bridge br-int is created",
+            "bridge br-phys1 gets the agent as its only controller",
+        ],
+    )?;
     ensure!(host.switch().vsctl(&["br-exists", "br-int"]).is_err());
 
     let config = std::fs::read_to_string(host.config_file())?;

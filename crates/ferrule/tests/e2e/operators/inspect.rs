@@ -200,5 +200,17 @@ pub fn status_says_what_start_up_awaits(cloud: &Cloud) -> Result<()> {
         &["awaiting the message broker, the Neutron server"],
     )?;
     host.set_management_link(true)?;
+    comes_to_say(&host, "status", 0, &["ready"])?;
+
+    // Heartbeats alone would take a minute.
+    let log = crate::support::Log::from_now(&host);
+    host.set_management_link(false)?;
+    lab::wait_until_within(
+        "the cut to be noticed",
+        std::time::Duration::from_secs(25),
+        || says(&host, "status", 3, &["awaiting the message broker"]).map(|_| true),
+    )?;
+    host.set_management_link(true)?;
+    log.wait_for(&["connected to the message broker"])?;
     comes_to_say(&host, "status", 0, &["ready"])
 }

@@ -20,6 +20,8 @@ pub(super) struct Groups {
     rules_of: BTreeMap<GroupId, BTreeSet<Uuid>>,
     changed: BTreeSet<GroupId>,
     pub news: Vec<News>,
+    /// As an earlier run knew them, until they are first heard of.
+    pub earlier: BTreeMap<GroupId, Arc<Group>>,
 }
 
 impl Groups {
@@ -78,7 +80,10 @@ impl Groups {
         let (before, told) = (stateful(self), self.news.len());
         edit(self);
         match (before, stateful(self)) {
-            (None, _) => self.news.truncate(told),
+            (None, _) => {
+                self.news.truncate(told);
+                self.compare_with_earlier(id);
+            }
             (Some(before), Some(after)) if before != after => {
                 self.news.push(News::Stateful(id, after))
             }
@@ -86,8 +91,32 @@ impl Groups {
         }
     }
 
+    fn compare_with_earlier(&mut self, id: GroupId) {
+        if !self.earlier.contains_key(&id) {
+            return;
+        }
+        let Known::Is(now) = self.get(id) else { return };
+        let Some(earlier) = self.earlier.remove(&id) else {
+            return;
+        };
+        if now.stateful != earlier.stateful {
+            self.news.push(News::Stateful(id, now.stateful));
+        }
+        for (one, other, is_added) in [(&earlier, &now, false), (&now, &earlier, true)] {
+            let others = BTreeSet::from_iter(other.rules.iter().map(|rule| rule.id));
+            // A rule that makes no sense was not saved.
+            let rules = one
+                .rules
+                .iter()
+                .filter(|rule| rule.allows.is_ok() && !others.contains(&rule.id));
+            self.news
+                .extend(rules.map(|rule| News::Rule(rule.clone(), is_added)));
+        }
+    }
+
     /// Takes a saved group, as older than any word from the server.
     pub fn restore(&mut self, id: GroupId, group: &Group) {
+        self.earlier.remove(&id);
         let (long_ago, told) = (Stamp::default(), self.news.len());
         self.stateful
             .pulled(id.0, 0, Known::Is(group.stateful.into()), long_ago);

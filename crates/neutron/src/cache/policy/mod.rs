@@ -189,6 +189,11 @@ impl Section for Policies {
         self.publish_groups(changes);
     }
 
+    fn compare_with(&mut self, earlier: &Snapshot) {
+        self.groups.earlier = earlier.groups.clone();
+        self.sets.earlier = earlier.sets.clone();
+    }
+
     fn take_news(&mut self) -> Vec<News> {
         let mut news = std::mem::take(&mut self.groups.news);
         news.append(&mut self.sets.news);

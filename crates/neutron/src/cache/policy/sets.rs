@@ -36,6 +36,8 @@ pub(super) struct Sets {
     ports: Store<Membership>,
     address_groups: Store<()>,
     pub news: Vec<News>,
+    /// As an earlier run knew them, until they are first heard of.
+    pub earlier: BTreeMap<SetId, Sources>,
 }
 
 impl Sets {
@@ -190,8 +192,19 @@ impl Sets {
     }
 
     fn set_known(&mut self, id: SetId, known: bool) {
-        if let Some(set) = self.sets.get_mut(&id) {
-            set.known = known;
+        let Some(set) = self.sets.get_mut(&id) else {
+            return;
+        };
+        set.known = known;
+        if let Some(earlier) = self.earlier.remove(&id).filter(|_| known) {
+            let earlier = BTreeSet::from_iter(earlier.values().flatten());
+            let now = BTreeSet::from_iter(set.members.keys());
+            for (one, other, has_joined) in [(&now, &earlier, true), (&earlier, &now, false)] {
+                self.news.extend(
+                    one.difference(other)
+                        .map(|&&it| News::Member(id, it, has_joined)),
+                );
+            }
         }
     }
 

@@ -258,3 +258,64 @@ fn nothing_is_kept_after_the_last_local_port() {
         (0, 0, 0, None)
     );
 }
+
+impl Host {
+    fn news(&mut self) -> Vec<String> {
+        let words = |news| match news {
+            crate::News::Port { id, before, .. } => {
+                format!("port {} {}", id.0.as_u128(), before.value().is_some())
+            }
+            crate::News::Rule(rule, is_added) => format!("rule {} {is_added}", rule.id.0.as_u128()),
+            crate::News::Stateful(_, stateful) => format!("stateful {stateful}"),
+            crate::News::Member(_, member, has_joined) => format!("{} {has_joined}", member.prefix),
+        };
+        self.cache.take_news().into_iter().map(words).collect()
+    }
+}
+
+#[test]
+fn what_is_only_learned_replayed_or_forgotten_is_no_news() {
+    let mut host = Host::new();
+    let admins = || vec![port(2, 1, &[ADMINS])];
+    host.pull(Query::Members, ADMINS, |_| {}, admins());
+    assert_eq!(host.news(), ["port 1 false"]);
+    host.members.clear();
+    host.cache.replay();
+    host.pull(Query::Members, ADMINS, |_| {}, admins());
+    assert_eq!(host.news(), [""; 0]);
+
+    host.push(port(3, 1, &[ADMINS]));
+    host.push(rule(21, WEB, ADMINS));
+    host.pull(
+        GROUPS,
+        WEB,
+        |_| {},
+        vec![group(WEB, vec![rule(21, WEB, ADMINS)])],
+    );
+    assert_eq!(
+        host.news(),
+        ["rule 21 true", "rule 20 false", "0.0.0.3/32 true"]
+    );
+    host.push(port(LOCAL, 2, &[]));
+    assert_eq!(host.news(), ["port 1 true"]);
+}
+
+#[test]
+fn what_changed_while_no_agent_ran_is_news() {
+    let mut host = Host::new();
+    host.pull(
+        Query::Members,
+        ADMINS,
+        |_| {},
+        vec![port(2, 1, &[ADMINS]), port(3, 1, &[ADMINS])],
+    );
+    let earlier = host.cache.snapshot();
+    host.cache = Cache::new("here".into(), &Kinds::of(true, &[]));
+    host.members.clear();
+    host.cache.compare_with(&earlier);
+    host.push(port(LOCAL, 1, &[WEB]));
+    let rules = vec![rule(20, WEB, ADMINS), rule(21, WEB, ADMINS)];
+    host.pull(GROUPS, WEB, |_| {}, vec![group(WEB, rules)]);
+    host.pull(Query::Members, ADMINS, |_| {}, vec![port(3, 1, &[ADMINS])]);
+    assert_eq!(host.news(), ["rule 21 true", "0.0.0.2/32 false"]);
+}

@@ -8,8 +8,8 @@ use plan::{Enforcer, FirewallDriver};
 
 use crate::admin::client;
 use crate::admin::protocol::Request;
+use crate::commands::check::takeover::was_ferrules;
 use crate::settings::Settings;
-use agent::Mark;
 use agent::report::{FirewallOptions, Flow, FlowFilter, Status};
 
 pub(super) struct Predecessor<'a> {
@@ -96,13 +96,4 @@ impl<'a> Predecessor<'a> {
             Kind::Stock | Kind::Lenient => self.driver == FirewallDriver::Hybrid,
         }
     }
-}
-
-fn was_ferrules(settings: &Settings, replica: &ovsdb::Replica) -> bool {
-    let bridge = replica.bridge_named(&settings.agent.plan.integration_bridge);
-    let mut controllers = bridge.iter().flat_map(|(_, bridge)| &bridge.controller);
-    controllers.any(|&uuid| {
-        let probe = replica.controller(uuid).and_then(|it| it.inactivity_probe);
-        probe.is_some_and(Mark::is_any_on)
-    })
 }

@@ -78,7 +78,7 @@ pub enum Command {
     ///
     /// It runs on any machine that has the broker's settings. The exit status is 0 if the traffic passes, 3 if it fails, and 4 if that cannot be seen.
     #[command(
-        after_help = "Examples: ferrule diagnose web1 db1 tcp/5432\n          ferrule diagnose web1 dhcp"
+        after_help = "Example: ferrule diagnose web1 db1 tcp/5432\n         ferrule diagnose web1 dhcp"
     )]
     Diagnose {
         #[command(flatten)]

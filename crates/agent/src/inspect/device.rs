@@ -19,7 +19,7 @@ impl Agent {
             .behind_trunk(&port.name)
             .map_or(port.name.as_str(), |it| it);
         let outer = plan::trunk::outer_of(&port.name).and_then(|name| replica.port_named(&name));
-        let tag = outer.and_then(|(_, row)| u16::try_from(row.tag?).ok());
+        let tag = outer.and_then(|(_, row)| row.tag);
         let row = replica.interface_named(interface);
         Ok(Device {
             interface: interface.to_owned(),

@@ -89,7 +89,10 @@ async fn answer(request: Request, inspector: &Inspector, reloader: &Reloader) ->
         Request::Trace(request) => json(inspector.trace_here(request).await?),
         Request::Drops => json(inspector.drops().await?),
         Request::FollowDrops { token, port } => json(inspector.follow_drops(token, port).await?),
-        Request::StopFollowing { token } => json(inspector.stop_following(token).await),
+        Request::StopFollowing { token } => {
+            inspector.stop_following(token).await;
+            json(())
+        }
         Request::Traffic { with_connections } => json(inspector.traffic(with_connections).await?),
         Request::Switch => json(inspector.describe_switch().await?),
     }

@@ -42,7 +42,7 @@ impl Directory {
             .await?;
         match ids.len() {
             0 => Ok(Vec::new()),
-            ..=MOST_NAMESAKES => self.ask(lookup::ports(PortFilter::Id(&ids))).await,
+            1..=MOST_NAMESAKES => self.ask(lookup::ports(PortFilter::Id(&ids))).await,
             count => Err(format!(
                 "{count} ports have the address {address}: name a port by its id"
             )),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use model::{Known, MacAddr, NetworkId, Port, PortId};
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
@@ -49,7 +49,14 @@ pub struct HostRoute {
 #[derive(Clone, Debug, Deserialize)]
 pub struct Agent {
     pub host: String,
+    #[serde(deserialize_with = "json_in_string")]
     configurations: Value,
+}
+
+/// One agent's bad report must not hide the others.
+fn json_in_string<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Value, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    Ok(serde_json::from_str(&text).unwrap_or_default())
 }
 
 impl PortFilter<'_> {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use netfilter::{Edit, ForeignRule, Snapshot};
 
-use crate::support::drift::{self, LOGGER};
+use crate::support::drift;
 
 #[derive(Default)]
 pub(super) struct Notices {
@@ -64,13 +64,13 @@ pub(super) fn drift(repairs: &[Edit], paused: bool) {
 fn log_foreign_rules(chain: netfilter::Chain, rules: &[impl std::fmt::Display], stay: bool) {
     let (count, rules) = (rules.len(), drift::samples(rules));
     if stay {
-        tracing::warn!(target: LOGGER,
+        drift::log_foreign(format!(
             "Someone else added {count} rule(s) in front of {chain}, which are left alone: {rules}"
-        );
+        ));
     } else {
-        tracing::warn!(target: LOGGER,
+        drift::log_foreign(format!(
             "The jump to {chain} goes ahead of {count} rule(s), which then do not apply to guests, \
              since one could let guests' packets past their security groups: {rules}"
-        );
+        ));
     }
 }

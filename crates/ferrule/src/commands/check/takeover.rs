@@ -130,7 +130,7 @@ pub(super) fn judge_uplinks(settings: &Settings, replica: &Replica, findings: &m
             .is_some_and(|(_, bridge)| !has_uplink(bridge, replica))
         {
             let detail = format!(
-                "bridge {name} has no uplink port, so {physnet} reaches no other host until one is added"
+                "bridge {name} has no uplink port with a link, so {physnet} reaches no other host"
             );
             findings.add("switch", Notice, detail);
         }
@@ -145,6 +145,6 @@ fn has_uplink(bridge: &Bridge, replica: &Replica) -> bool {
     interfaces.any(|&uuid| {
         replica
             .interface(uuid)
-            .is_some_and(|it| it.kind != "internal")
+            .is_some_and(|it| it.kind != "internal" && it.link_state.as_deref() != Some("down"))
     })
 }

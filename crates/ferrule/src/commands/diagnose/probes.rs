@@ -99,7 +99,8 @@ impl Diagnosis<'_> {
                 "what joins {segment} to {} is not seen",
                 far.condition.segment
             );
-            return Ok(self.report.unseen(None, "path", detail));
+            self.report.unseen(None, "path", detail);
+            return Ok(());
         }
         let wanted = mtu.map_or(1, |mtu| mtu as usize);
         let sizes = match self
@@ -108,11 +109,9 @@ impl Diagnosis<'_> {
         {
             Ok(sizes) => sizes,
             Err(why) => {
-                return Ok(self.report.unseen(
-                    None,
-                    "path",
-                    format!("no probe could be sent: {why}"),
-                ));
+                self.report
+                    .unseen(None, "path", format!("no probe could be sent: {why}"));
+                return Ok(());
             }
         };
         let (one, other) = (near.host, far.host);
@@ -122,7 +121,8 @@ impl Diagnosis<'_> {
             });
             let detail =
                 format!("probes of {size} cross {segment} both ways between {one} and {other}");
-            return Ok(self.report.pass(None, "path", detail));
+            self.report.pass(None, "path", detail);
+            return Ok(());
         }
         let is_cut = sizes.contains(&0);
         let (cause, what, enough) = match (is_cut, near.condition.is_tunnelled) {

@@ -48,12 +48,18 @@ impl Diagnosis<'_> {
             Ok(_) if before == 0 && family == Family::V4 => {
                 self.check_lease(host, port, &leg).await
             }
-            Ok(_) => Ok(self.report.pass(
-                Some(host),
-                "guest",
-                format!("{before} packets from {own}, and none from a false source"),
-            )),
-            Err(why) => Ok(self.report.unseen(Some(host), "guest", why)),
+            Ok(_) => {
+                self.report.pass(
+                    Some(host),
+                    "guest",
+                    format!("{before} packets from {own}, and none from a false source"),
+                );
+                Ok(())
+            }
+            Err(why) => {
+                self.report.unseen(Some(host), "guest", why);
+                Ok(())
+            }
         }
     }
 
@@ -118,9 +124,10 @@ impl Diagnosis<'_> {
         };
         let requests = self.admitted(host, &asking).await.unwrap_or_default();
         if requests == 0 {
-            return Ok(self.report.note(format!(
+            self.report.note(format!(
                 "The guest has sent nothing from {own} since its port was wired."
-            )));
+            ));
+            return Ok(());
         }
         let asked = format!(
             "the guest has asked for an address {requests} times, and has never used {own}"

@@ -82,7 +82,10 @@ async fn answer(inspector: &Inspector, question: Question) -> Result<Value, Stri
         } => json(inspector.listen(token, port, sender).await?),
         Question::Send { token, port, to } => json(inspector.send_probes(token, port, to).await?),
         Question::Heard { token, wanted } => json(inspector.heard(token, wanted).await?),
-        Question::StopListening { token } => json(inspector.stop_listening(token).await),
+        Question::StopListening { token } => {
+            inspector.stop_listening(token).await;
+            json(())
+        }
         Question::AskDhcp { server, client } => json(inspector.ask_dhcp(server, client).await?),
     }
 }

@@ -18,6 +18,7 @@ impl Inspector {
             .count_ports()
             .await
             .map_err(text)?;
+        let devices = aside(procfs::net::dev_status).await?.map_err(text)?;
         let seconds = self.started.elapsed().as_secs_f64();
         let counted = BTreeMap::from_iter(counted.into_iter().map(|it| (it.port, it)));
         let (mut connections, mut notes) = (BTreeMap::new(), Vec::new());
@@ -32,12 +33,26 @@ impl Inspector {
             }
         }
         let ports = ports.iter().filter_map(|port| {
-            let counters = counted.get(&port.ofport?)?;
-            // What the switch receives, the guest has sent.
+            // Behind a Linux bridge, the switch sees only what iptables lets through.
+            let of_tap = port.tap.and_then(|tap| devices.get(tap.as_str()));
+            let of_tap = of_tap.map(|it| {
+                [
+                    [it.recv_packets, it.recv_bytes],
+                    [it.sent_packets, it.sent_bytes],
+                ]
+            });
+            let of_switch = counted.get(&port.ofport?).map(|it| {
+                [
+                    [it.received_packets, it.received_bytes],
+                    [it.sent_packets, it.sent_bytes],
+                ]
+            });
+            // What the host receives, the guest has sent.
+            let [sent, received] = of_tap.or(of_switch)?;
             Some(PortTraffic {
                 port: port.id,
-                sent: [counters.received_packets, counters.received_bytes],
-                received: [counters.sent_packets, counters.sent_bytes],
+                sent,
+                received,
                 connections: connections.get(&port.id).copied(),
             })
         });

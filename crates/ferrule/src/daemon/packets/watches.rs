@@ -31,10 +31,11 @@ pub(crate) struct Caught {
 }
 
 type Filter = Box<dyn Fn(&PacketIn<'_>) -> Option<Caught> + Send>;
+type Open = BTreeMap<Slot, (Filter, Arc<FairQueue<Caught>>)>;
 
 /// The watches that are open, or still being closed.
 #[derive(Clone, Default)]
-pub(crate) struct Watches(Arc<Mutex<BTreeMap<Slot, (Filter, Arc<FairQueue<Caught>>)>>>);
+pub(crate) struct Watches(Arc<Mutex<Open>>);
 
 /// Its flows and meters go when it is closed or dropped.
 pub(crate) struct Watch {
@@ -47,7 +48,7 @@ pub(crate) struct Watch {
 }
 
 impl Watches {
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<Slot, (Filter, Arc<FairQueue<Caught>>)>> {
+    fn lock(&self) -> MutexGuard<'_, Open> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

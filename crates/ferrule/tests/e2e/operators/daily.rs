@@ -210,8 +210,7 @@ fn top(loud: &End, busy: &End, receiver: &End) -> Result<()> {
     ])?;
     let socket = busy.guest.enter(|| Ok(UdpSocket::bind("0.0.0.0:0")?))?;
     (5000..5040).try_for_each(|port| socket.send_to(b"x", (nobody, port)).map(drop))?;
-    let first =
-        |by: &str| Ok::<_, anyhow::Error>(json_of(loud.host, &format!("top --by {by}"), 0)?);
+    let first = |by: &str| json_of(loud.host, &format!("top --by {by}"), 0);
     let top = first("connections")?;
     let connections = top["ports"][0]["connections"].as_u64();
     ensure!(
@@ -224,7 +223,6 @@ fn top(loud: &End, busy: &End, receiver: &End) -> Result<()> {
         &top["projects"][0]["project_id"],
         &busy.guest.port().json["project_id"],
     )?;
-    // Under iptables, the switch sees only what the filter lets through.
     let _pinging = Background::ping(&busy.guest, &["-s1400", &receiver.guest.ip()?.to_string()])?;
     let top = first("received")?;
     let rate = top["ports"][0]["received_bytes_per_second"].as_u64();

@@ -63,7 +63,7 @@ fn compare(cloud: &Cloud, driver: &str) -> Result<()> {
             rule.is_some(),
         )?;
         let code = if rule.is_some() { 0 } else { 3 };
-        let page = says(&host, &line, code, &[phrase, "br-int"])?;
+        let page = says(&host, &line, code, &[phrase, "Flows and rules"])?;
         std::fs::write(cloud.logs().join(format!("{port}-{code}.txt")), page)?;
         let verdict = json_of(&host, &line, code)?;
         let last_rule = verdict["rules"].as_array().and_then(|rules| rules.last());

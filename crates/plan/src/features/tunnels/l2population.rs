@@ -1,7 +1,7 @@
 //! Forwarding entries that the server supplies: straight to a MAC's host, and ARP answered locally.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::Ipv4Addr;
 
 use model::{FdbEntries, MacAddr, NetworkId, Peer, SegmentType};
 
@@ -216,13 +216,5 @@ impl Planner {
     pub fn fdb_floods(&self, vlan: LocalVlan) -> Option<(bool, Vec<Peer>)> {
         let floods = self.fdb_table(vlan)?.floods().collect();
         Some((!self.fdb()?.incomplete.contains(&vlan), floods))
-    }
-
-    /// Known only with the ARP responder.
-    pub fn remote_mac(&self, vlan: LocalVlan, address: IpAddr) -> Option<MacAddr> {
-        match address {
-            IpAddr::V4(address) => self.fdb_table(vlan)?.mac_of(address),
-            IpAddr::V6(_) => None,
-        }
     }
 }

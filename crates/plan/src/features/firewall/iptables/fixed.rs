@@ -3,12 +3,11 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
-use model::{Direction, Family, Packet, Probe};
+use model::Family;
 use netfilter::{CtMatch, End, Initiator, Match, Piece, Rule, Target};
 use openflow::ip_proto::{ICMPV6, IGMP, UDP};
 
 use super::{chain, chain_name};
-use crate::Planner;
 use crate::pipeline::icmpv6::*;
 use crate::pipeline::{IPV4_GROUPS, IPV6_GROUPS, IPV6_LINK_GROUPS, dhcp_ports};
 
@@ -23,35 +22,6 @@ const RECEIVED_IF_MULTICAST: [u8; 4] = [MLD[1], MLD[2], MLD[3], ROUTER_SOLICITAT
 /// The switch checks an advertisement's target.
 fn always_sent() -> impl Iterator<Item = u8> {
     DISCOVERY.into_iter().chain([NEIGHBOUR_ADVERTISEMENT])
-}
-
-impl Planner {
-    /// Whether iptables lets the packet pass whatever the groups say, or drops it.
-    pub fn fixed_iptables_verdict(direction: Direction, packet: &Packet) -> Option<bool> {
-        let family = Family::of(packet.source.into());
-        let is_multicast = packet.destination.is_multicast();
-        if let Probe::Port { protocol, port } = packet.probe {
-            return match (protocol, direction) {
-                (UDP, Direction::Egress) => (port == dhcp_ports(family).0).then_some(false),
-                (IGMP, Direction::Ingress) => {
-                    (family == Family::V4 && is_multicast).then_some(true)
-                }
-                _ => None,
-            };
-        }
-        if family != Family::V6 {
-            return None;
-        }
-        let (kind, _) = packet.message()?;
-        match direction {
-            Direction::Ingress if is_multicast && RECEIVED_IF_MULTICAST.contains(&kind) => {
-                Some(true)
-            }
-            Direction::Ingress => ALWAYS_RECEIVED.contains(&kind).then_some(true),
-            Direction::Egress if kind == ROUTER_ADVERTISEMENT => Some(false),
-            Direction::Egress => always_sent().any(|sent| sent == kind).then_some(true),
-        }
-    }
 }
 
 /// Drops what no guest may send. Each port has these rules, so that it has their counters.

@@ -1,4 +1,4 @@
-# The scrape job must be named "ferrule". See docs/operating.md.
+# The scrape job must be named "ferrule". See docs/monitoring.md.
 groups:
   - name: ferrule
     rules:

@@ -37,7 +37,7 @@ pub use kernel::{
     Client, Inspector, SweepAction, bridges_are_filtered, forget_revoked, missing_capabilities,
     serve,
 };
-pub use names::{BadName, Chain, ChainName, Device, Family, SetName, Table};
+pub use names::{BadName, Chain, ChainName, Device, Family, SetName, Table, UNADDRESSED_CHAIN};
 pub use reconciler::{Diff, Piece, Reconciler};
 pub use rule::{CtMatch, End, Initiator, Match, Reference, Rule, Target};
 pub use snapshot::{BackendChoice, ForeignRule, Snapshot};

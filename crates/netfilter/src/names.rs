@@ -6,6 +6,8 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 pub(crate) const PREFIX: &str = "neutron-openvswi-";
+/// Accepts what a guest may send before it has an address. The switch checks its MAC.
+pub const UNADDRESSED_CHAIN: &str = "unaddressed";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Family {

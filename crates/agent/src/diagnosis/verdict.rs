@@ -3,7 +3,7 @@
 use model::{Direction, DropReason, Peer, SegmentType};
 use netfilter::RuleTrace;
 use openflow::trace::{self, Trace};
-use openflow::{Field, InstalledFlow, OfPort};
+use openflow::{Action, Field, InstalledFlow, OfPort};
 use plan::pipeline::integration::{DROPPED, EGRESS_RULES, EGRESS_SWITCHING, INGRESS_RULES};
 use plan::pipeline::{self, COOKIE, PORT_REGISTER, Table, drops, tunnel};
 
@@ -365,9 +365,22 @@ impl<'a> Judge<'a> {
         let port_host = port_host.map_or(String::new(), |it| {
             format!(", and its addressee is at {it}")
         });
+        let is_output = |action: &Action| matches!(action, Action::Output(it) if !it.is_reserved());
         match (wrong_tunnel, foreign) {
             (Some(address), _) if is_entry => {
                 let detail = format!("{} sends it to {address}{port_host}", self.name(last));
+                return fails(Cause::StaleForwardingEntry, detail);
+            }
+            (None, _)
+                if is_entry
+                    && last
+                        .flow
+                        .is_some_and(|it| it.installed.flow.actions.iter().any(is_output)) =>
+            {
+                let detail = format!(
+                    "{} sends it to no tunnel that exists{port_host}",
+                    self.name(last)
+                );
                 return fails(Cause::StaleForwardingEntry, detail);
             }
             (_, Some(step)) => {

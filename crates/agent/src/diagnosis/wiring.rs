@@ -6,7 +6,7 @@ use model::Peer;
 use openflow::OfPort;
 use openflow::trace::Vlans;
 use ovsdb::{Interface, Port, Replica};
-use plan::{BridgeId, Planner, PortRole};
+use plan::{BridgeId, Planner};
 
 use crate::messages::ConnectionId;
 use crate::support::ovsdb_rows::ofport;
@@ -108,17 +108,24 @@ fn link(interface: &Interface, planner: &Planner) -> Link {
             name if *name == *near => Some(far),
             name => (*name == *far).then_some(near),
         });
-    let role = planner.switch_port(&interface.name).map(|port| &port.role);
     let is_cut = |end: &str| {
         interface.kind == "patch" && interface.options.get("peer").is_none_or(|it| it != end)
     };
-    match (other_end, role) {
+    match (other_end, far_end(interface)) {
         (Some(end), _) if is_cut(&end) => Link::Internal,
         (Some(end), _) => Link::Joins(end.to_string()),
-        (_, Some(PortRole::Tunnel { peer, .. })) => Link::Tunnel(*peer),
+        (_, Some(peer)) => Link::Tunnel(peer),
         _ if interface.kind == "internal" => Link::Internal,
         _ => Link::Device,
     }
+}
+
+/// Of a tunnel, whoever made it.
+fn far_end(interface: &Interface) -> Option<Peer> {
+    Some(Peer {
+        kind: interface.kind.trim_start_matches("ip6").parse().ok()?,
+        address: interface.options.get("remote_ip")?.parse().ok()?,
+    })
 }
 
 /// The switch cannot see the state of an internal port that has gone to another namespace.

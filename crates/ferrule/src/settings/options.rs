@@ -215,7 +215,7 @@ options! {
     RESYNC_WINDOW = "resync_window", Integer(0, 3600), Is("30"), Works, "Seconds over which hosts spread their pulls of members, networks and tunnels after an outage; the stock agent has no such option";
     AUDIT_INTERVAL = "audit_interval", Integer(10, 86400), Is("1200"), Works, "The most seconds between audits, in which everything is pulled again; the stock agent has no such option";
     SAVED_FACTS_MAX_AGE = "saved_facts_max_age", COUNT, Is("3600"), Works, "Seconds for which saved facts may restore ports after a reboot; 0 saves none; the stock agent has no such option";
-    METRICS_ADDRESS = "metrics_address", Text, Unset, Works, "`ADDRESS:PORT` on which to serve [metrics and health](operating.md#metrics-and-health); the stock agent has no such option";
+    METRICS_ADDRESS = "metrics_address", Text, Unset, Works, "`ADDRESS:PORT` on which to serve [metrics and health](monitoring.md#metrics); the stock agent has no such option";
     EXTENSIONS = "extensions", List, Is(""), Works, "`qos` and [`fdb`](fdb.md) are built; any other name is refused";
     ENABLE_DISTRIBUTED_ROUTING = "enable_distributed_routing", Bool, Is("false"), Works, "[Distributed routing](routing.md); with tunnels it needs `l2_population` and turns `arp_responder` on";
     BAREMETAL_SMARTNIC = "baremetal_smartnic", Bool, Is("false"), Refused, "Wiring smart NIC ports";

@@ -5,7 +5,7 @@
 use model::DropReason;
 
 use super::listing::{ListedChain, ListedRule};
-use crate::names::PREFIX;
+use crate::names::{PREFIX, UNADDRESSED_CHAIN};
 use crate::syntax::Protocols;
 use crate::{CtMatch, End, Family, Match, Target};
 
@@ -21,6 +21,19 @@ pub(super) fn port_chain(name: &str) -> Option<(&str, &str)> {
 
 pub(super) fn checks_sources(name: &str) -> bool {
     matches!(port_chain(name), Some(("s", _)))
+}
+
+/// If `jump` leads to the shared chain for guests without an address, how many of its packets that
+/// has accepted: those that did not go on to the check of their source.
+pub(super) fn unaddressed(target: &str, jump: &ListedRule, chain: &ListedChain) -> Option<u64> {
+    target
+        .strip_prefix(PREFIX)
+        .filter(|&name| name == UNADDRESSED_CHAIN)?;
+    let is_check = |it: &&ListedRule| it.text.strip_prefix("-j ").is_some_and(checks_sources);
+    Some(
+        jump.packets
+            .saturating_sub(chain.rules.iter().find(is_check)?.packets),
+    )
 }
 
 /// `None` if the rule of that filter chain is someone else's, or does not drop.

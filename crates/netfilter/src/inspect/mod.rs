@@ -70,7 +70,7 @@ pub struct RuleTrace {
     /// The rules that matched, in order.
     pub steps: Vec<CountedRule>,
     pub fate: Fate,
-    /// The counter of the port's own rule that admits the source address, if the packet met it.
+    /// How many packets the port's rules have admitted from this source address, or from none.
     pub admitted_from_source: Option<u64>,
 }
 

@@ -316,9 +316,23 @@ impl<'a> Walk<'a> {
             _ => {
                 let target = target.unwrap_or_default();
                 if let [name] = target
-                    && let Some((chain, _)) = chains.and_then(|it| it.get_key_value(*name))
+                    && let Some((next, _)) = chains.and_then(|it| it.get_key_value(*name))
                 {
-                    return self.chain(Step { chain, ..step }, taken, depth + 1);
+                    if is_ours && drops::checks_sources(next) {
+                        taken.iter_mut().for_each(|it| it.admitted = None);
+                    } else if let Some(count) =
+                        drops::unaddressed(next, step.rule, chain).filter(|_| is_ours)
+                    {
+                        taken.iter_mut().for_each(|it| it.admitted = Some(count));
+                    }
+                    return self.chain(
+                        Step {
+                            chain: next,
+                            ..step
+                        },
+                        taken,
+                        depth + 1,
+                    );
                 }
                 if taken.iter_mut().all(|it| change(&mut it.state, target)) {
                     return Ok(taken);

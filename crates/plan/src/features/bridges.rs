@@ -1,7 +1,6 @@
 //! The integration bridge's fixed flows, and the patch ports between the bridges.
 
-use model::DropReason::{SpoofedIpv6Source, SpoofedSource};
-use openflow::eth_type;
+use model::DropReason;
 
 use crate::features::prelude::*;
 use crate::names::{self, PatchPair};
@@ -86,29 +85,13 @@ fn is_abandoned_link(config: &Config, name: &PortName, port: &SwitchPort) -> boo
     port.bridge == BridgeId::Integration && made_by_an_agent && !in_use
 }
 
-fn integration_defaults() -> [Flow; 12] {
-    let ipv6 = Match::any().eth_type(eth_type::IPV6);
-    let spoofed = |table: Table, priority, matches, reason| {
-        let label = Action::copy(Field::InPort, PORT_REGISTER.field());
-        table.flow(
-            priority,
-            matches,
-            [label].into_iter().chain(drops::count(reason)),
-        )
-    };
+fn integration_defaults() -> [Flow; 10] {
     [
         ENTRY.drop(priority::DEAD_VLAN, Match::any().vlan(DEAD_VLAN)),
         ENTRY.drop(priority::STRAY_PATH_PROBE, watch::path_probes()),
         ENTRY.default_goto(PACKET_RATE),
         CANARY.default_drop(),
-        spoofed(
-            NEIGHBOUR_CHECK,
-            priority::DEFAULT,
-            Match::any(),
-            SpoofedSource,
-        ),
-        spoofed(NEIGHBOUR_CHECK, priority::PLAIN, ipv6, SpoofedIpv6Source),
-        spoofed(MAC_CHECK, priority::DEFAULT, Match::any(), SpoofedSource),
+        NEIGHBOUR_CHECK.refuse_sender(priority::DEFAULT, Match::any(), DropReason::SpoofedSource),
         DROPPED.default_drop(),
         // The stock agent's MAC check ends here, and its flows stay until a takeover replaces them.
         LOCAL_EGRESS.default_goto(PACKET_RATE),

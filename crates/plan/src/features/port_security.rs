@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use std::net::Ipv6Addr;
 
 use ipnet::IpNet;
-use model::MacAddr;
+use model::{DropReason, MacAddr};
+use openflow::eth_type;
 
 use crate::features::prelude::*;
 use crate::pipeline::icmpv6::NEIGHBOUR_ADVERTISEMENT;
@@ -18,6 +19,16 @@ impl Feature for PortSecurity {
     /// As under the stock agent, the native driver has no anti-spoofing without security groups.
     fn is_on(config: &Config) -> bool {
         config.firewall.driver != FirewallDriver::Native
+    }
+
+    fn plan_bridge(&self, _: &View<'_>, bridge: BridgeId, plan: &mut OwnerPlan) {
+        let ipv6 = Match::any().eth_type(eth_type::IPV6);
+        if bridge == BridgeId::Integration {
+            plan.br_int([
+                NEIGHBOUR_CHECK.refuse_sender(priority::PLAIN, ipv6, DropReason::SpoofedIpv6Source),
+                MAC_CHECK.refuse_sender(priority::DEFAULT, Match::any(), DropReason::SpoofedSource),
+            ]);
+        }
     }
 
     fn plan_port(&self, view: &View<'_>, port: &PluggedPort<'_>, plan: &mut OwnerPlan) {

@@ -2,7 +2,7 @@
 //! flow without actions for each port and reason.
 
 use model::DropReason::{self, *};
-use openflow::{Action, Flow, FlowKey, Match, OfPort, Subfield};
+use openflow::{Action, Field, Flow, FlowKey, Match, OfPort, Subfield};
 
 use super::integration::{DROPPED, ENTRY};
 use super::{DROP_REGISTER, MatchRegister, PORT_REGISTER, Priority, Table, from_port, priority};
@@ -14,7 +14,7 @@ fn reason_bits() -> Subfield {
 }
 
 /// A flood goes on to the next port afterwards, so the reason is taken off again.
-pub(crate) fn count(reason: DropReason) -> [Action; 3] {
+fn count(reason: DropReason) -> [Action; 3] {
     let dst = reason_bits();
     let load = |value| Action::Load { value, dst };
     [load(reason as u64), DROPPED.resubmit(), load(0)]
@@ -24,6 +24,17 @@ impl Table {
     /// Drops what a port's filter refuses, which is counted for the port in reg5.
     pub(crate) fn refuse(self, priority: Priority, matches: Match, reason: DropReason) -> Flow {
         self.flow(priority, matches, count(reason))
+    }
+
+    /// The same in a table that comes before reg5 is set.
+    pub(crate) fn refuse_sender(
+        self,
+        priority: Priority,
+        matches: Match,
+        reason: DropReason,
+    ) -> Flow {
+        let label = Action::copy(Field::InPort, PORT_REGISTER.field());
+        self.flow(priority, matches, [label].into_iter().chain(count(reason)))
     }
 }
 
@@ -69,7 +80,7 @@ pub fn counted_by(key: &FlowKey) -> Option<(OfPort, DropReason)> {
 }
 
 /// The port and the reason of a packet in DROPPED, from its registers.
-pub fn labelled(register: impl Fn(openflow::Field) -> u128) -> Option<(OfPort, DropReason)> {
+pub fn labelled(register: impl Fn(Field) -> u128) -> Option<(OfPort, DropReason)> {
     let ofport = OfPort(register(PORT_REGISTER.field()) as u32);
     let reason = (register(DROP_REGISTER.field()) >> REASON_OFFSET) as u8;
     Some((ofport, DropReason::from_repr(reason)?))

@@ -169,7 +169,7 @@ impl Diagnosis<'_> {
             Some((witness, Place::Between)) => (
                 sender,
                 format!(
-                    "Both fare alike with {witness}, so it lies in the fabric, or concerns only this pair"
+                    "Both reach {witness}, so it lies in the fabric, or concerns only this pair"
                 ),
             ),
             None => (
@@ -225,7 +225,9 @@ impl Diagnosis<'_> {
                 {
                     [false, true] => Place::Near,
                     [true, false] => Place::Far,
-                    _ => Place::Between,
+                    [true, true] => Place::Between,
+                    // The third host may be at fault itself.
+                    [false, false] => continue,
                 };
                 return Some((witness.host.clone()?, place));
             }

@@ -36,6 +36,10 @@ impl Diagnosis<'_> {
             return Ok(());
         };
         let (own, family) = (leg.from.address, Family::of(leg.from.address.into()));
+        // First, since a guest that gets no lease may make an address up.
+        if before == 0 && family == Family::V4 {
+            self.check_lease(host, port, &leg).await?;
+        }
         let question = Question::Spoofing {
             port: port.id,
             family,
@@ -44,9 +48,6 @@ impl Diagnosis<'_> {
             Ok(spoofing) if spoofing.packets > 0 => {
                 let after = self.admitted(host, &leg).await.unwrap_or(before);
                 self.judge_spoofing(host, &leg, spoofing, [before, after])
-            }
-            Ok(_) if before == 0 && family == Family::V4 => {
-                self.check_lease(host, port, &leg).await
             }
             Ok(_) => {
                 self.report.pass(
@@ -98,7 +99,7 @@ impl Diagnosis<'_> {
                     true => self.report.unseen(
                         Some(host),
                         "guest",
-                        format!("{dropped}, some of them lately. Diagnose again while it sends"),
+                        format!("{dropped}, perhaps lately. Diagnose again while it sends"),
                     ),
                     false => self.report.note(format!("On {host}, {dropped}.")),
                 }
@@ -124,9 +125,6 @@ impl Diagnosis<'_> {
         };
         let requests = self.admitted(host, &asking).await.unwrap_or_default();
         if requests == 0 {
-            self.report.note(format!(
-                "The guest has sent nothing from {own} since its port was wired."
-            ));
             return Ok(());
         }
         let asked = format!(

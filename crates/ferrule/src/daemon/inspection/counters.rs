@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use model::{DropReason, PortId};
 
-/// Growth that was seen longer ago than this, or over a longer time, is not recent.
+/// Counters are read only when someone asks, so growth is recent for this long after it is first seen.
 const RECENT: Duration = Duration::from_secs(90);
 /// A tunnel is silent once it has taken this many frames, over this long, with none coming back.
 const UNANSWERED_FRAMES: u64 = 5;
@@ -32,8 +32,7 @@ pub(super) struct Counters {
 struct Drops {
     last_read: BTreeMap<Origin, u64>,
     total: u64,
-    /// A time before its last growth.
-    grew_after: Option<Instant>,
+    grew_by: Option<Instant>,
 }
 
 struct Tunnel {
@@ -53,14 +52,13 @@ impl Counters {
         (self.read_at.get(&origin)).map_or(Duration::MAX, |&then| now - then)
     }
 
-    /// `started` stands for the time of the last reading if there was none.
     pub fn note_drops(
         &mut self,
         origin: Origin,
         readings: impl Iterator<Item = (PortId, DropReason, u64)>,
-        [started, now]: [Instant; 2],
+        now: Instant,
     ) {
-        let before = self.read_at.insert(origin, now).unwrap_or(started);
+        self.read_at.insert(origin, now);
         let mut readings: BTreeMap<_, _> = readings
             .filter(|it| it.2 > 0)
             .map(|(port, reason, count)| ((port, reason), count))
@@ -74,7 +72,7 @@ impl Counters {
             let growth = count.checked_sub(last).unwrap_or(count);
             if growth > 0 {
                 drops.total += growth;
-                drops.grew_after = Some(before);
+                drops.grew_by = Some(now);
                 *self.totals.entry(key.1).or_default() += growth;
             }
         }
@@ -93,7 +91,7 @@ impl Counters {
         self.drops.get(&(port, reason)).map_or((0, false), |drops| {
             (
                 drops.total,
-                drops.grew_after.is_some_and(|it| now - it < RECENT),
+                drops.grew_by.is_some_and(|it| now - it < RECENT),
             )
         })
     }
@@ -141,8 +139,8 @@ mod tests {
         let at = |seconds| start + Duration::from_secs(seconds);
         for (seconds, count) in [(1, 5), (2, 7), (3, 1), (4, 0), (5, 2)] {
             let reading = [(port, reason, count)].into_iter();
-            counters.note_drops(Origin::Flows, reading, [start, at(seconds)]);
-            counters.note_drops(Origin::Iptables, [].into_iter(), [start, at(seconds)]);
+            counters.note_drops(Origin::Flows, reading, at(seconds));
+            counters.note_drops(Origin::Iptables, [].into_iter(), at(seconds));
         }
         assert_eq!(counters.drops_of(port, reason, at(6)), (10, true));
         assert_eq!(counters.drops_of(port, reason, at(200)), (10, false));

@@ -19,7 +19,7 @@ const AGE_IN_IPTABLES: Duration = Duration::from_secs(10);
 const PATIENCE: Duration = Duration::from_millis(1500);
 
 impl Inspector {
-    /// Logs the problems that come and go, and keeps the counters' history.
+    /// Logs the problems that come and go, and looks out for silent tunnels.
     pub(super) async fn keep_watch(self) {
         let (mut logged, mut is_swept) = (BTreeMap::new(), false);
         loop {
@@ -27,7 +27,7 @@ impl Inspector {
             if !is_swept && let Ok(switch) = self.switch(BridgeId::Integration).await {
                 is_swept = self.watches.sweep(&switch).await;
             }
-            self.count_in_flows(Duration::ZERO).await.ok();
+            self.count_tunnels().await.ok();
             let Ok(Health { problems, .. }) = self.health().await else {
                 continue;
             };
@@ -48,7 +48,8 @@ impl Inspector {
     pub async fn status(&self) -> Result<Status, String> {
         let counting = async {
             let flows = self.count_in_flows(AGE_IN_FLOWS);
-            tokio::join!(flows, self.count_in_iptables(AGE_IN_IPTABLES))
+            let iptables = self.count_in_iptables(AGE_IN_IPTABLES);
+            tokio::join!(self.count_tunnels(), flows, iptables)
         };
         // What the counters and the host cannot tell now is left as it was, or out.
         let (_, health) = tokio::join!(tokio::time::timeout(PATIENCE, counting), self.health());
@@ -67,7 +68,7 @@ impl Inspector {
         peer: Option<std::net::IpAddr>,
     ) -> Result<Underlay, String> {
         match self.read(|it| it.tunnel_addresses()).await? {
-            Some((own, any)) => aside(move || host::underlay((own, peer.or(any)))).await,
+            Some((own, any)) => Ok(host::underlay(own, peer.or(any)).await),
             None => Ok(Underlay::default()),
         }
     }
@@ -110,7 +111,7 @@ impl Inspector {
         if self.is_fresh(Origin::Flows, oldest).await {
             return Ok(());
         }
-        let (ports, tunnels) = self.read(|it| (it.attachments(), it.tunnels())).await?;
+        let ports = self.read(|it| it.attachments()).await?;
         let mut flows = Vec::new();
         if !ports.is_empty() {
             let switch = self.switch(BridgeId::Integration).await?;
@@ -118,6 +119,20 @@ impl Inspector {
                 flows.extend(switch.count_flows(Some(table.number)).await.map_err(text)?);
             }
         }
+        let ids = BTreeMap::from_iter(ports.iter().filter_map(|it| Some((it.ofport?, it.id))));
+        let readings = flows.iter().filter_map(|flow| {
+            let (ofport, reason) = drops::counted_by(&flow.installed.flow.key)?;
+            Some((*ids.get(&ofport)?, reason, flow.packets))
+        });
+        let (mut counters, now) = (self.counters.lock().await, Instant::now());
+        let here = BTreeSet::from_iter(ports.iter().map(|it| it.id));
+        counters.keep_ports(|id| here.contains(&id));
+        counters.note_drops(Origin::Flows, readings, now);
+        Ok(())
+    }
+
+    async fn count_tunnels(&self) -> Result<(), String> {
+        let tunnels = self.read(|it| it.tunnels()).await?;
         let mut frames = BTreeMap::new();
         if !tunnels.is_empty() {
             let counted = self
@@ -132,18 +147,10 @@ impl Inspector {
                     .map(|it| (it.port.0, [it.sent_packets, it.received_packets])),
             );
         }
-        let ids = BTreeMap::from_iter(ports.iter().filter_map(|it| Some((it.ofport?, it.id))));
-        let readings = flows.iter().filter_map(|flow| {
-            let (ofport, reason) = drops::counted_by(&flow.installed.flow.key)?;
-            Some((*ids.get(&ofport)?, reason, flow.packets))
-        });
-        let tunnels = (tunnels.into_iter())
+        let mut counters = self.counters.lock().await;
+        let readings = (tunnels.into_iter())
             .filter_map(|it| Some((it.name, it.remote_ip, *frames.get(&it.ofport?)?)));
-        let (mut counters, now) = (self.counters.lock().await, Instant::now());
-        let here = BTreeSet::from_iter(ports.iter().map(|it| it.id));
-        counters.keep_ports(|id| here.contains(&id));
-        counters.note_drops(Origin::Flows, readings, [self.started, now]);
-        counters.note_tunnels(tunnels, now);
+        counters.note_tunnels(readings, Instant::now());
         Ok(())
     }
 
@@ -162,7 +169,7 @@ impl Inspector {
         let readings = readings.flat_map(|(id, rules)| {
             (rules.drops.iter()).map(move |(&reason, &count)| (id, reason, count))
         });
-        counters.note_drops(Origin::Iptables, readings, [self.started, Instant::now()]);
+        counters.note_drops(Origin::Iptables, readings, Instant::now());
         Ok(())
     }
 }

@@ -1,11 +1,12 @@
-//! What the host's kernel tells of devices, routes and conntrack. These calls block.
+//! What the host's kernel tells of devices, routes and conntrack.
 
 use std::fs;
 use std::net::{IpAddr, UdpSocket};
 
 use agent::health::{ConntrackTable, ConntrackUse, Underlay};
-use nix::ifaddrs::getifaddrs;
-use nix::net::if_::InterfaceFlags;
+use futures_util::TryStreamExt;
+use rtnetlink::Handle;
+use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
 use rustix::net::sockopt;
 
 use crate::vswitchd::Vswitchd;
@@ -13,22 +14,42 @@ use crate::vswitchd::Vswitchd;
 /// Nothing is sent to it.
 const DISCARD_PORT: u16 = 9;
 
-/// Whether there is such a device, and it has a carrier.
-pub(super) fn is_running(device: &str) -> bool {
-    let mut devices = getifaddrs().into_iter().flatten();
-    devices.any(|it| it.interface_name == device && it.flags.contains(InterfaceFlags::IFF_RUNNING))
+/// Asks for one device, since listing all of them is slow on a full host.
+async fn device(find: impl AsyncFnOnce(Handle) -> Option<LinkMessage>) -> Option<(String, bool)> {
+    let (connection, netlink, _) = rtnetlink::new_connection().ok()?;
+    let link = tokio::select! {
+        () = connection => None,
+        link = find(netlink) => link,
+    }?;
+    let name = link.attributes.into_iter().find_map(|it| match it {
+        LinkAttribute::IfName(name) => Some(name),
+        _ => None,
+    });
+    Some((name?, link.header.flags.contains(LinkFlags::Running)))
 }
 
-pub(super) fn underlay((local_ip, peer): (IpAddr, Option<IpAddr>)) -> Underlay {
-    let device = getifaddrs().into_iter().flatten().find(|it| {
-        let v4 = it
-            .address
-            .and_then(|it| Some(it.as_sockaddr_in()?.ip().into()));
-        let v6 = it
-            .address
-            .and_then(|it| Some(it.as_sockaddr_in6()?.ip().into()));
-        v4.or(v6) == Some(local_ip)
-    });
+/// Whether there is such a device, and it has a carrier.
+pub(super) async fn is_running(name: String) -> bool {
+    let find = async move |netlink: Handle| {
+        netlink
+            .link()
+            .get()
+            .match_name(name)
+            .execute()
+            .try_next()
+            .await
+            .ok()?
+    };
+    device(find).await.is_some_and(|(_, is_running)| is_running)
+}
+
+pub(super) async fn underlay(local_ip: IpAddr, peer: Option<IpAddr>) -> Underlay {
+    let find = async move |netlink: Handle| {
+        let addresses = netlink.address().get().set_address_filter(local_ip);
+        let address = addresses.execute().try_next().await.ok()??;
+        let links = netlink.link().get().match_index(address.header.index);
+        links.execute().try_next().await.ok()?
+    };
     // The route's, not the device's: in a routed fabric the address is on a loopback or a dummy.
     let mtu = |peer| {
         let socket = UdpSocket::bind((local_ip, 0))?;
@@ -39,18 +60,14 @@ pub(super) fn underlay((local_ip, peer): (IpAddr, Option<IpAddr>)) -> Underlay {
         })
     };
     Underlay {
-        device: device.map(|it| {
-            (
-                it.interface_name,
-                it.flags.contains(InterfaceFlags::IFF_RUNNING),
-            )
-        }),
+        device: device(find).await,
         mtu: peer.map(|peer| {
             mtu(peer).map_err(|why| format!("{peer} cannot be reached from {local_ip}: {why}"))
         }),
     }
 }
 
+/// This blocks.
 pub(super) fn conntrack_use(
     table: ConntrackTable,
     vswitchd: &Vswitchd,

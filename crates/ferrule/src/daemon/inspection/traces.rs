@@ -58,7 +58,7 @@ impl Inspector {
         let port = self.read(move |it| it.local_port(&station)).await?;
         if let Ok(Some(port)) = &port
             && let Some(tap) = port.attachment.tap
-            && !has_link(tap).await?
+            && !has_link(tap).await
         {
             let detail = format!(
                 "port {} is open, but its device {} has no link",
@@ -117,7 +117,7 @@ impl Inspector {
             .find(|it| Some(it.id) == port.id)
             .and_then(|it| it.tap)
         {
-            if !has_link(tap).await? {
+            if !has_link(tap).await {
                 warnings.push(format!(
                     "its device {} has no link, so nothing passes",
                     tap.as_str()
@@ -167,6 +167,6 @@ impl Inspector {
 }
 
 /// The switch sees only its own end of a Linux bridge.
-async fn has_link(tap: Device) -> Result<bool, String> {
-    aside(move || host::is_running(tap.as_str())).await
+async fn has_link(tap: Device) -> bool {
+    host::is_running(tap.as_str().to_owned()).await
 }

@@ -186,7 +186,9 @@ fn compare(cloud: &Cloud, driver: &str) -> Result<()> {
         let gateway = neutron.show("subnet", &network.subnet_ids[0])?["gateway_ip"].take();
         let fields = json!({"device_owner": "network:router_interface", "device_id": router,
             "port_security_enabled": false, "fixed_ips": [{"ip_address": gateway}]});
-        host.plug(&host.create_port_with(network, fields)?)
+        let port = host.create_port_with(network, fields)?;
+        let plugged = host.plug_dummy(&port)?;
+        neutron.wait_for_status(&port, "ACTIVE").map(|()| plugged)
     };
     let (interface, _other) = (interface(&routed)?, interface(&network)?);
     let inwards = |port| format!("trace {} {} tcp/{port}", client.port().id, behind.port().id);

@@ -129,9 +129,8 @@ fn foreign_flow(from: &End, to: &End) -> Result<()> {
 fn stale_forwarding_entry(from: &End, to: &End) -> Result<()> {
     for (holder, guest) in [(from, to), (to, from)] {
         let switch = holder.host.switch();
-        says(holder.host, "pause 5m", 0, &[])?;
         let local_ip = format!("options:local_ip={}", holder.host.local_ip());
-        let port = "add-port br-tun vxlan-c63364fa -- set Interface vxlan-c63364fa type=vxlan ofport_request=99 \
+        let port = "add-port br-tun left-over -- set Interface left-over type=vxlan ofport_request=99 \
                     options:remote_ip=198.51.100.250 options:in_key=flow options:out_key=flow";
         switch.vsctl(&Vec::from_iter(port.split_whitespace().chain([&*local_ip])))?;
         let mac = guest.guest.mac();
@@ -146,8 +145,7 @@ fn stale_forwarding_entry(from: &End, to: &End) -> Result<()> {
                 )
             },
         )?;
-        switch.vsctl(&["--if-exists", "del-port", "vxlan-c63364fa"])?;
-        says(holder.host, "pause 0", 0, &[])?;
+        switch.vsctl(&["del-port", "left-over"])?;
     }
     passes(from, to).map(drop)
 }

@@ -11,8 +11,6 @@ use super::{chain, chain_name};
 use crate::pipeline::icmpv6::*;
 use crate::pipeline::{IPV4_GROUPS, IPV6_GROUPS, IPV6_LINK_GROUPS, dhcp_ports};
 
-/// What a guest may send before it has an address. The switch checks its MAC.
-pub(super) const UNADDRESSED: &str = "unaddressed";
 /// For packets whose source has been checked.
 pub(super) const EGRESS: &str = "egress";
 pub(super) const INGRESS: &str = "ingress";
@@ -81,7 +79,7 @@ pub(super) fn chains(family: Family) -> [Piece; 3] {
         rules.push(Rule::new(opening, Target::OpenedBy(opener)));
     }
     [
-        (UNADDRESSED, unaddressed),
+        (netfilter::UNADDRESSED_CHAIN, unaddressed),
         (EGRESS, egress),
         (INGRESS, ingress),
     ]

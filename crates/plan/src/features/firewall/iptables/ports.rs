@@ -128,7 +128,7 @@ fn filters(
     let mut sent = vec![
         // The host would route what is sent to the bridge's own MAC.
         Rule::new([Match::Bridged(false)], Target::Drop),
-        jump(chain_name(fixed::UNADDRESSED)),
+        jump(chain_name(netfilter::UNADDRESSED_CHAIN)),
         jump(sources),
     ];
     sent.extend(fixed::forbidden(family));

@@ -5,8 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use model::{Direction, Peer, SegmentType};
 use netfilter::{BridgedPacket, Device, RuleTrace};
 use openflow::trace::{Bridge, Conntrack, Packet, Place, Port, Tracer};
-use openflow::{CountedFlow, Field, OfPort};
-use plan::pipeline::watch;
+use openflow::{Field, OfPort};
 
 use super::frames::Frame;
 use super::verdict::Judge;
@@ -73,28 +72,52 @@ impl TracePlan {
         packets.flatten().collect()
     }
 
-    /// `flows` are those of [`Self::bridges`], and `rules` are for [`Self::bridged_packets`].
-    pub fn run(&self, flows: Vec<Vec<CountedFlow>>, rules: Vec<RuleTrace>) -> Vec<FrameTrace> {
-        let bridges = self.bridges.iter().zip(flows).map(|(wiring, mut flows)| {
-            flows.retain(|it| !watch::has_cookie(it.installed.cookie));
-            Bridge::new(flows, self.ports_of(wiring))
-        });
-        let bridges = Vec::from_iter(bridges);
-        let (mut conntrack, mut rules) = (Conntrack::default(), rules.into_iter());
+    /// Models of [`Self::bridges`], with no table read yet.
+    pub fn models(&self) -> Vec<Bridge> {
+        let bridges = self.bridges.iter();
+        bridges.map(|it| Bridge::new(self.ports_of(it))).collect()
+    }
+
+    /// `rules` are for [`Self::bridged_packets`]. The error has the tables that must be read first,
+    /// each with its bridge's index.
+    pub fn run(
+        &self,
+        bridges: &[Bridge],
+        rules: &[RuleTrace],
+    ) -> Result<Vec<FrameTrace>, BTreeSet<(usize, u8)>> {
+        let (mut conntrack, mut rules) = (Conntrack::default(), rules.iter().cloned());
+        let mut unread = BTreeSet::new();
         let traces = self.frames.iter().enumerate().map(|(index, frame)| {
             let [sender, receiver] = self.parties(frame);
             let filters = self.bridged(frame).map(|it| it.and_then(|_| rules.next()));
             let tracer = Tracer {
-                bridges: &bridges,
+                bridges,
                 conntrack: &mut conntrack,
                 is_reply: frame.is_reply,
-                toward: &self.toward(receiver),
+                // The ARP responder turns a frame round.
+                toward: &|mac| {
+                    self.toward(if mac == frame.source_mac {
+                        sender
+                    } else {
+                        receiver
+                    })
+                },
             };
             let entry = self.entry(sender, frame.fields());
             let trace = entry.map(|(place, packet)| tracer.trace(place, packet));
+            let tables = trace
+                .iter()
+                .flat_map(|it| &it.steps)
+                .map(|it| (it.bridge, it.table));
+            unread.extend(tables.filter(|&(bridge, table)| !bridges[bridge].has_table(table)));
             Judge::new(self, index, [sender, receiver]).judge(trace, filters)
         });
-        traces.collect()
+        let traces = traces.collect();
+        if unread.is_empty() {
+            Ok(traces)
+        } else {
+            Err(unread)
+        }
     }
 
     fn place_of(&self, name: &str) -> Option<Place> {

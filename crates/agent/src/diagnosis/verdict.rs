@@ -220,7 +220,7 @@ impl<'a> Judge<'a> {
                 bridge: self.plan.bridges[it.bridge].name.clone(),
                 vlan: it.vlan?,
                 mac: it.destination,
-                ofports: it.outputs.iter().map(|it| it.0).collect(),
+                ofports: self.plan.bridges[it.bridge].with_bonds(&it.outputs),
             })
         });
         self.found.lookups = lookups.collect();

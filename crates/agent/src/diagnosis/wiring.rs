@@ -23,6 +23,8 @@ pub struct BridgeWiring {
 #[derive(Clone, Debug)]
 pub struct PortWiring {
     pub name: String,
+    /// The name of its Port row.
+    pub row: String,
     /// `None` if the switch has not opened the device.
     pub ofport: Option<OfPort>,
     pub link: Link,
@@ -49,6 +51,17 @@ impl BridgeWiring {
 
     pub fn numbered(&self, ofport: OfPort) -> Option<&PortWiring> {
         self.ports.iter().find(|port| port.ofport == Some(ofport))
+    }
+
+    /// These ports, and the other members of their bonds.
+    pub(super) fn with_bonds(&self, ofports: &[OfPort]) -> Vec<u32> {
+        let rows = Vec::from_iter(
+            ofports
+                .iter()
+                .filter_map(|&it| Some(&self.numbered(it)?.row)),
+        );
+        let members = self.ports.iter().filter(|port| rows.contains(&&port.row));
+        members.filter_map(|port| Some(port.ofport?.0)).collect()
     }
 
     pub fn tunnel_to(&self, peer: Peer) -> Option<OfPort> {
@@ -88,6 +101,7 @@ pub(crate) fn ports_of(bridge: &str, replica: &Replica, planner: &Planner) -> Ve
     });
     let wire = |(port, interface): (&Port, &Interface)| PortWiring {
         name: interface.name.clone(),
+        row: port.name.clone(),
         ofport: ofport(interface).valid(),
         link: link(interface, planner),
         vlans: vlans(port),

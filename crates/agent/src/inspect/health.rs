@@ -11,12 +11,15 @@ use crate::diagnosis::wiring::{ports_of, uplink_fault};
 use crate::diagnosis::{Link, PortWiring};
 use crate::health::{Health, Underlay, Uplink};
 
+/// A routed fabric has no route to a host that is down.
+const SAMPLED_PEERS: usize = 32;
+
 impl Agent {
-    /// This host's tunnel address, and another host's if there is a tunnel.
-    pub fn tunnel_addresses(&self) -> Option<(IpAddr, Option<IpAddr>)> {
+    /// This host's tunnel address, and those of a few others.
+    pub fn tunnel_addresses(&self) -> Option<(IpAddr, Vec<IpAddr>)> {
         let local_ip = self.planner.config().tunnels.as_ref()?.local_ip;
-        let peer = self.planner.tunnels().next();
-        Some((local_ip, peer.map(|(peer, _)| peer.address)))
+        let peers = self.planner.tunnels().map(|(peer, _)| peer.address);
+        Some((local_ip, peers.take(SAMPLED_PEERS).collect()))
     }
 
     pub fn health(&self, underlay: &Underlay) -> Health {

@@ -69,16 +69,20 @@ fn conclude(trace: LocalTrace, traffic: Traffic) -> Report {
     let (verdict, outcome, fault) = match (fates.pop(), trace.unseen) {
         (Some(Fate::Dropped(fault)), _) => (Verdict::Fails, fault.detail.clone(), Some(fault)),
         (Some(Fate::Unknown(why)), _) => (Verdict::Unknown, why, None),
+        (None, unseen) => {
+            let why = unseen.unwrap_or_else(|| "neither port is open on this host".into());
+            (
+                Verdict::Unknown,
+                format!("nothing is traced here, since {why}"),
+                None,
+            )
+        }
         (_, Some(unseen)) => (
             Verdict::Unknown,
             format!("the filters here allow it, but {unseen}"),
             None,
         ),
-        (fate, None) => (
-            Verdict::Passes,
-            fate.as_ref().map_or("", Fate::text).to_owned(),
-            None,
-        ),
+        (Some(fate), None) => (Verdict::Passes, fate.text().to_owned(), None),
     };
     if verdict == Verdict::Passes {
         let failed = others.iter().find(|it| matches!(it.fate, Fate::Dropped(_)));

@@ -7,6 +7,7 @@ use model::{Port, PortId, Uuid};
 use neutron::lookup::{self, PortFilter};
 
 use super::directory::Directory;
+use super::route;
 
 const LISTED: usize = 5;
 
@@ -36,11 +37,7 @@ impl Name {
     }
 
     fn add(&mut self, found: Vec<Arc<Port>>) {
-        // A floating address is a router's business, and its port is on no host.
-        for port in found
-            .into_iter()
-            .filter(|it| it.device_owner.as_str() != "network:floatingip")
-        {
+        for port in found.into_iter().filter(|it| !route::is_reservation(it)) {
             if self.ports.iter().all(|known| known.id != port.id) {
                 self.ports.push(port);
             }
@@ -138,7 +135,8 @@ pub async fn find(
     from.look_up(directory).await?;
     to.look_up(directory).await?;
     // The end that is known already tells where to look for the other.
-    let (known, other) = match from.ports.is_empty() {
+    let certainty = |name: &Name| (name.address().is_none(), !name.ports.is_empty());
+    let (known, other) = match certainty(&to) > certainty(&from) {
         true => (&mut to, &mut from),
         false => (&mut from, &mut to),
     };
@@ -150,6 +148,15 @@ pub async fn find(
         known.look_up_address(&other.ports, directory).await
     };
     let doubt = finding.await.err();
+    if other.address().is_some() && !known.ports.is_empty() {
+        // Another tenant's private address is more likely also some machine's outside the cloud.
+        other.ports.retain(|port| {
+            let is_kin = |it: &Arc<Port>| {
+                it.network == port.network || it.labels.project == port.labels.project
+            };
+            route::is_on_provider(port) || known.ports.iter().any(is_kin)
+        });
+    }
     let ports = [
         from.only(from.best_with(&to.ports))?,
         to.only(to.best_with(&from.ports))?,

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use agent::diagnosis::{Cause, Fault, Station};
-use model::{NetworkId, Port, SegmentType};
+use model::{NetworkId, Port, SegmentType, VifType};
 use neutron::lookup::{self, PortFilter};
 
 use super::directory::Directory;
@@ -37,12 +37,23 @@ enum Hop {
     Nobody(String),
 }
 
-/// The host that a port is on, unless it is a router's that several have.
+/// The host whose switch a port is on. `None` too for a router's that several have, and for one
+/// that another driver has bound, as SR-IOV does.
 pub fn host_of(port: &Port) -> Option<&str> {
-    let owner = &port.device_owner;
+    let (owner, binding) = (&port.device_owner, port.active_binding()?);
     let is_shared = owner.is_roaming() || owner.is_distributed_router_interface();
-    let host = port.active_binding().map(|binding| binding.host.as_str());
-    host.filter(|host| !is_shared && !host.is_empty())
+    let is_others = binding.vif_type == VifType::Other && !is_unbound(port);
+    (!is_shared && !is_others && !binding.host.is_empty()).then_some(&binding.host)
+}
+
+/// A binding that failed has no segment either.
+pub fn is_unbound(port: &Port) -> bool {
+    port.levels.is_empty() && !port.device_owner.is_router()
+}
+
+/// Whether the port only keeps an address for another's use, as a virtual or floating address's does.
+pub fn is_reservation(port: &Port) -> bool {
+    is_unbound(port) && !port.device_owner.is_compute()
 }
 
 pub fn is_on_provider(port: &Port) -> bool {
@@ -157,8 +168,9 @@ async fn between(from: &End, to: &End, directory: &Directory) -> Result<Route, S
     let is_one_router = router(first).is_some() && router(first) == router(last);
     let leaving = first.as_ref().and_then(|hop| hop.station(to.address));
     route.legs.extend(leaving.map(|hop| [from.station(), hop]));
-    // Between two routers the source may be translated, and the receiver's rules would see another.
-    let arriving = last.as_ref().filter(|_| is_one_router || first.is_none());
+    // Between two of Neutron's routers the source may be translated, and the receiver's rules would see another.
+    let keeps_source = is_one_router || first.is_none() || router(first).or(router(last)).is_none();
+    let arriving = last.as_ref().filter(|_| keeps_source);
     route.legs.extend(
         arriving
             .and_then(|hop| hop.station(from.address))
@@ -187,6 +199,16 @@ async fn between(from: &End, to: &End, directory: &Directory) -> Result<Route, S
 /// `other` is on another network, or is no port.
 async fn next_hop(port: &Port, other: &End, directory: &Directory) -> Result<Hop, String> {
     let (network, address) = (port.network, other.address);
+    let is_link_local = match address {
+        IpAddr::V4(it) => it.is_link_local() || it.is_broadcast(),
+        IpAddr::V6(it) => it.is_unicast_link_local(),
+    };
+    if is_link_local || address.is_multicast() {
+        return Ok(Hop::Stranger(
+            address,
+            format!("Neutron does not say who answers for {address}"),
+        ));
+    }
     let subnets = directory.ask(lookup::subnets(network)).await?;
     if let Some(subnet) = subnets.iter().find(|it| it.cidr.contains(&address)) {
         return Ok(
@@ -259,17 +281,14 @@ async fn leads_nowhere(
 /// Who has `address` on the network of `port`.
 async fn holder(port: &Port, address: IpAddr, directory: &Directory) -> Result<Hop, String> {
     let network = port.network;
-    if let Some(found) = directory
-        .ports_with_address(address, Some(network))
-        .await?
-        .pop()
-    {
+    let found = directory.ports_with_address(address, Some(network)).await?;
+    if let Some(found) = found.into_iter().find(|it| !is_reservation(it)) {
         return Ok(Hop::Port(found, address));
     }
     let stranger = |what: String| {
         Ok(Hop::Stranger(
             address,
-            format!("no port of network {network} has {address}, though {what} may"),
+            format!("no bound port of network {network} has {address}, though {what} may"),
         ))
     };
     if is_on_provider(port) {
@@ -282,7 +301,7 @@ async fn holder(port: &Port, address: IpAddr, directory: &Directory) -> Result<H
     match directory.ports_on(network).await?.iter().find(may_have) {
         Some(other) => stranger(format!("the guest of port {}", other.id)),
         None => Ok(Hop::Nobody(format!(
-            "no port of network {network} has the address {address}"
+            "no bound port of network {network} has the address {address}"
         ))),
     }
 }

@@ -34,14 +34,13 @@ pub fn fuzz(input: &[u8]) -> bool {
         assert!(!refusal.to_string().is_empty());
     }
     replies.meters.finish();
+    let mut bridge = Bridge::new([(OfPort(1), Port::default())].into());
+    bridge.add_table(0, replies.flows.clone());
     let tracer = Tracer {
-        bridges: &[Bridge::new(
-            replies.flows.clone(),
-            [(OfPort(1), Port::default())].into(),
-        )],
+        bridges: &[bridge],
         conntrack: &mut Conntrack::default(),
         is_reply: false,
-        toward: &[(0, OfPort(1))].into(),
+        toward: &|_| [(0, OfPort(1))].into(),
     };
     tracer.trace((0, OfPort(2)), Packet::default());
     for CountedFlow { installed, .. } in replies.flows {

@@ -7,8 +7,8 @@ use super::Packet;
 use crate::{Action, CountedFlow, Field, OfPort};
 
 pub struct Bridge {
-    /// By table, and within it the highest priority first.
-    flows: Vec<CountedFlow>,
+    /// Those that have been read, each with the highest priority first.
+    tables: BTreeMap<u8, Vec<CountedFlow>>,
     pub ports: BTreeMap<OfPort, Port>,
 }
 
@@ -59,21 +59,24 @@ fn is_clause(flow: &CountedFlow) -> bool {
 }
 
 impl Bridge {
-    pub fn new(mut flows: Vec<CountedFlow>, ports: BTreeMap<OfPort, Port>) -> Self {
-        flows.sort_by_key(|it| {
-            let key = &it.installed.flow.key;
-            (key.table, Reverse(key.priority))
-        });
-        Self { flows, ports }
+    pub fn new(ports: BTreeMap<OfPort, Port>) -> Self {
+        let tables = BTreeMap::new();
+        Self { tables, ports }
+    }
+
+    pub fn add_table(&mut self, table: u8, mut flows: Vec<CountedFlow>) {
+        flows.sort_by_key(|it| Reverse(it.installed.flow.key.priority));
+        self.tables.insert(table, flows);
+    }
+
+    /// One that has not been read is taken to be empty.
+    pub fn has_table(&self, table: u8) -> bool {
+        self.tables.contains_key(&table)
     }
 
     fn fitting<'a>(&'a self, table: u8, packet: &Packet) -> impl Iterator<Item = &'a CountedFlow> {
-        let table_of = |flow: &CountedFlow| flow.installed.flow.key.table;
-        let start = self.flows.partition_point(|it| table_of(it) < table);
-        let flows = self.flows[start..].iter();
-        flows
-            .take_while(move |it| table_of(it) == table)
-            .filter(|it| packet.fits(&it.installed.flow.key.matches))
+        let flows = self.tables.get(&table).into_iter().flatten();
+        flows.filter(|it| packet.fits(&it.installed.flow.key.matches))
     }
 
     /// A flow that also matches on a field that is not modelled is taken to fit.

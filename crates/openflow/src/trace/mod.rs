@@ -54,9 +54,9 @@ pub struct Tracer<'a, 'b> {
     pub bridges: &'a [Bridge],
     pub conntrack: &'b mut Conntrack,
     pub is_reply: bool,
-    /// The ports on the way to the addressee. What `NORMAL` has learned cannot be dumped, so it is
+    /// The ports on the way to a MAC. What `NORMAL` has learned cannot be dumped, so it is
     /// taken to send to those of these that carry the VLAN.
-    pub toward: &'b BTreeSet<Place>,
+    pub toward: &'b dyn Fn(MacAddr) -> BTreeSet<Place>,
 }
 
 impl<'a> Tracer<'a, '_> {
@@ -169,9 +169,10 @@ impl Run<'_, '_> {
     fn switch(&mut self, (bridge, in_port): Place, packet: &Packet) {
         let ports = &self.tracer.bridges[bridge].ports;
         let vlan = (ports.get(&in_port)).and_then(|port| port.vlans.admit(packet.vlan()));
+        let toward = (self.tracer.toward)(packet.mac(Field::EthDst));
         let is_output = |(ofport, port): &(&OfPort, &Port)| {
             **ofport != in_port
-                && self.tracer.toward.contains(&(bridge, **ofport))
+                && toward.contains(&(bridge, **ofport))
                 && vlan.is_some_and(|vlan| port.vlans.carries(vlan))
         };
         let outputs = Vec::from_iter(ports.iter().filter(is_output));

@@ -3,8 +3,8 @@
 use agent::diagnosis::{Conversation, Fate, Fault, FrameKind, FrameTrace, Station, Traffic};
 use futures_util::future::join_all;
 
-use super::Diagnosis;
 use super::report::Failed;
+use super::{Diagnosis, sender};
 use crate::diagnosis::questions::{Condition, Question, Traced};
 
 /// A station whose agent answers, and whose port forwards.
@@ -61,7 +61,7 @@ impl Diagnosis<'_> {
                 None => {
                     let shared = station.port.map(|id| {
                         format!(
-                            "router port {id} is on several hosts, and the way to it is not probed"
+                            "port {id} is on several hosts or on no Open vSwitch, and the way to it is not probed"
                         )
                     });
                     shared
@@ -97,7 +97,10 @@ impl Diagnosis<'_> {
         let mut frames = Vec::new();
         for (&host, answer) in hosts.iter().zip(answers) {
             match answer {
-                Ok(Ok(traces)) => frames.extend(traces.into_iter().map(|it| (host, it))),
+                Ok(Ok(traces)) => {
+                    self.admitted = self.admitted.or(sender::admitted(&traces));
+                    frames.extend(traces.into_iter().map(|it| (host, it)));
+                }
                 Ok(Err(fault)) => return Err(self.report.fail(Some(host), "port", fault)),
                 Err(why) => self.report.unseen(Some(host), "packet", why),
             }

@@ -8,8 +8,8 @@ mod sender;
 
 use std::sync::Arc;
 
-use agent::diagnosis::{Cause, Conversation, Traffic};
-use model::{Port, PortId, VifType};
+use agent::diagnosis::{Cause, Conversation, Fault, Traffic};
+use model::{Port, PortId};
 use neutron::lookup::{self, PortFilter};
 use serde::de::DeserializeOwned;
 
@@ -33,6 +33,8 @@ const ANY_DHCP_SERVER: &str = "dhcp";
 struct Diagnosis<'a> {
     directory: &'a Directory,
     report: Report,
+    /// How many packets have passed the check of the sender's source, if that is counted.
+    admitted: Option<u64>,
 }
 
 pub fn diagnose(query: &QueryArgs, args: PacketArgs) -> Result<Verdict, Error> {
@@ -86,7 +88,11 @@ impl<'a> Diagnosis<'a> {
     fn of(ends: &Ends, traffic: Traffic, directory: &'a Directory) -> Self {
         let packet = traffic.between(ends.from.address, ends.to.address);
         let report = Report::new(packet, &ends.from, Some(&ends.to));
-        Self { directory, report }
+        Self {
+            directory,
+            report,
+            admitted: None,
+        }
     }
 
     /// The error names the host, and says what is not seen because of it.
@@ -151,20 +157,20 @@ impl<'a> Diagnosis<'a> {
 
     /// What the server knows of a port holds whichever agent its host runs.
     fn check_record(&mut self, port: &Arc<Port>) -> Result<(), Failed> {
-        let binding = port.active_binding();
-        let is_unbound = binding.is_none_or(|it| it.vif_type == VifType::Unbound);
-        let why = if !port.admin_state_up {
-            "administratively down"
-        } else if is_unbound && !port.device_owner.is_router() {
-            "bound to no host"
+        let (why, advice) = if route::is_unbound(port) {
+            let advice = "Attach it to a server, or see why its binding failed. For a virtual address, name the port that has it in a pair.";
+            ("bound to no host", advice.into())
+        } else if !port.admin_state_up {
+            (
+                "administratively down",
+                format!("Enable it: openstack port set --enable {}", port.id),
+            )
         } else {
             return Ok(());
         };
-        let mut fault = Cause::PortDown.because(format!("port {} is {why}", port.id));
-        fault.advice = match port.admin_state_up {
-            false => format!("Enable it: openstack port set --enable {}", port.id),
-            true => "Attach it to a server. If it is a virtual address, name the port that has it in a pair.".into(),
-        };
-        Err(self.report.fail(route::host_of(port), "port", fault))
+        let fault = Cause::PortDown.because(format!("port {} is {why}", port.id));
+        Err(self
+            .report
+            .fail(route::host_of(port), "port", Fault { advice, ..fault }))
     }
 }

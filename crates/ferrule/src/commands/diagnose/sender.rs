@@ -1,8 +1,9 @@
 //! What the counters tell of the sending guest: whether it uses its port's address, or has any.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
-use agent::diagnosis::{Cause, Conversation, Traffic};
+use agent::diagnosis::{Cause, Conversation, FrameTrace, Traffic};
 use model::{Family, Port};
 
 use super::report::Failed;
@@ -10,17 +11,21 @@ use super::{Diagnosis, dhcp};
 use crate::diagnosis::Verdict;
 use crate::diagnosis::questions::{Question, Spoofing, Traced};
 
+/// How many frames like those that open a conversation have passed the check of their source.
+pub(super) fn admitted(traces: &[FrameTrace]) -> Option<u64> {
+    let sent = traces.iter().filter(|it| it.kind.is_forward());
+    sent.filter_map(|it| it.admitted_from_source)
+        .reduce(u64::saturating_add)
+}
+
 impl Diagnosis<'_> {
-    /// How many of the frames that open `leg` have passed the check of their source, if that is counted.
     async fn admitted(&self, host: &str, leg: &Conversation) -> Option<u64> {
         let conversation = Box::new(leg.clone());
         let traces: Traced = self
             .ask(host, Question::Trace { conversation })
             .await
             .ok()?;
-        let sent = traces.ok()?.into_iter().filter(|it| it.kind.is_forward());
-        sent.filter_map(|it| it.admitted_from_source)
-            .reduce(u64::saturating_add)
+        admitted(&traces.ok()?)
     }
 
     pub(super) async fn check_sender(
@@ -32,12 +37,12 @@ impl Diagnosis<'_> {
             return Ok(());
         };
         // A host that cannot be asked has made the verdict unknown already.
-        let Some(before) = self.admitted(host, &leg).await else {
+        let Some(before) = self.admitted else {
             return Ok(());
         };
         let (own, family) = (leg.from.address, Family::of(leg.from.address.into()));
         // First, since a guest that gets no lease may make an address up.
-        if before == 0 && family == Family::V4 {
+        if before == 0 && is_only_ipv4(port, own) {
             self.check_lease(host, port, &leg).await?;
         }
         let question = Question::Spoofing {
@@ -47,7 +52,7 @@ impl Diagnosis<'_> {
         match self.ask::<Spoofing>(host, question).await {
             Ok(spoofing) if spoofing.packets > 0 => {
                 let after = self.admitted(host, &leg).await.unwrap_or(before);
-                self.judge_spoofing(host, &leg, spoofing, [before, after])
+                self.judge_spoofing(host, port, &leg, spoofing, [before, after])
             }
             Ok(_) => {
                 self.report.pass(
@@ -68,6 +73,7 @@ impl Diagnosis<'_> {
     fn judge_spoofing(
         &mut self,
         host: &str,
+        port: &Port,
         leg: &Conversation,
         spoofing: Spoofing,
         admitted: [u64; 2],
@@ -81,12 +87,13 @@ impl Diagnosis<'_> {
         let for_peer = seen
             .iter()
             .find(|it| [leg.to.address, leg.to.on_link].contains(&it.1));
-        let detail = match for_peer.or(seen.first().filter(|_| !uses_own)) {
+        // A sound guest too sends the odd packet from another source, such as a link-local address.
+        let has_only_spoofed = admitted[1] == 0 && is_only_ipv4(port, own);
+        let detail = match for_peer.or(seen.first().filter(|_| has_only_spoofed)) {
             Some((source, _)) => format!(
                 "the guest sends from {source}, which its port does not have, and port security drops that"
             ),
-            // A guest that has only tried a link-local address of its own may simply be silent.
-            None if admitted[1] == 0 && own.is_ipv4() => {
+            None if has_only_spoofed => {
                 format!(
                     "the guest has sent nothing from {own}, and port security has dropped {packets} packets from other sources"
                 )
@@ -95,7 +102,7 @@ impl Diagnosis<'_> {
                 let dropped = format!(
                     "port security has dropped {packets} packets that the guest sent from other sources than {own}"
                 );
-                match is_recent && !uses_own && own.is_ipv4() {
+                match (is_recent || !seen.is_empty()) && !uses_own && own.is_ipv4() {
                     true => self.report.unseen(
                         Some(host),
                         "guest",
@@ -147,4 +154,13 @@ impl Diagnosis<'_> {
         }
         Ok(())
     }
+}
+
+/// Whether a guest that works must have used this address.
+fn is_only_ipv4(port: &Port, address: IpAddr) -> bool {
+    let mut own = port
+        .members()
+        .map(|it| it.prefix)
+        .filter(|it| it.addr().is_ipv4());
+    own.next() == Some(address.into()) && own.next().is_none()
 }

@@ -18,14 +18,20 @@ const AGE_IN_IPTABLES: Duration = Duration::from_secs(10);
 /// A status must come even if the switch hangs, if only to say so.
 const PATIENCE: Duration = Duration::from_millis(1500);
 
+const LONGEST_COUNT: Duration = Duration::from_secs(30);
+
 impl Inspector {
     /// Logs the problems that come and go, and looks out for silent tunnels.
     pub(super) async fn keep_watch(self) {
-        let (mut logged, mut is_swept) = (BTreeMap::new(), false);
+        let (mut logged, mut swept) = (BTreeMap::new(), None);
         loop {
             tokio::time::sleep(ROUND).await;
-            if !is_swept && let Ok(switch) = self.switch(BridgeId::Integration).await {
-                is_swept = self.watches.sweep(&switch).await;
+            if let Ok(connection) = self.read(|it| it.connection(BridgeId::Integration)).await
+                && connection != swept
+                && let Ok(switch) = self.switch_of(connection)
+                && self.watches.sweep(&switch).await
+            {
+                swept = connection;
             }
             self.count_tunnels().await.ok();
             let Ok(Health { problems, .. }) = self.health().await else {
@@ -46,11 +52,13 @@ impl Inspector {
     }
 
     pub async fn status(&self) -> Result<Status, String> {
-        let counting = async {
-            let flows = self.count_in_flows(AGE_IN_FLOWS);
-            let iptables = self.count_in_iptables(AGE_IN_IPTABLES);
-            tokio::join!(self.count_tunnels(), flows, iptables)
-        };
+        // A task, so that a reading which is too slow for this status serves the next.
+        let this = self.clone();
+        let counting = tokio::spawn(tokio::time::timeout(LONGEST_COUNT, async move {
+            let flows = this.count_in_flows(AGE_IN_FLOWS);
+            let iptables = this.count_in_iptables(AGE_IN_IPTABLES);
+            tokio::join!(this.count_tunnels(), flows, iptables)
+        }));
         // What the counters and the host cannot tell now is left as it was, or out.
         let (_, health) = tokio::join!(tokio::time::timeout(PATIENCE, counting), self.health());
         let mut health = health?;
@@ -68,7 +76,9 @@ impl Inspector {
         peer: Option<std::net::IpAddr>,
     ) -> Result<Underlay, String> {
         match self.read(|it| it.tunnel_addresses()).await? {
-            Some((own, any)) => Ok(host::underlay(own, peer.or(any)).await),
+            Some((own, others)) => {
+                Ok(host::underlay(own, peer.into_iter().chain(others).collect()).await)
+            }
             None => Ok(Underlay::default()),
         }
     }

@@ -43,7 +43,7 @@ pub(super) async fn is_running(name: String) -> bool {
     device(find).await.is_some_and(|(_, is_running)| is_running)
 }
 
-pub(super) async fn underlay(local_ip: IpAddr, peer: Option<IpAddr>) -> Underlay {
+pub(super) async fn underlay(local_ip: IpAddr, peers: Vec<IpAddr>) -> Underlay {
     let find = async move |netlink: Handle| {
         let addresses = netlink.address().get().set_address_filter(local_ip);
         let address = addresses.execute().try_next().await.ok()??;
@@ -59,10 +59,12 @@ pub(super) async fn underlay(local_ip: IpAddr, peer: Option<IpAddr>) -> Underlay
             IpAddr::V6(_) => sockopt::ipv6_mtu(&socket)?,
         })
     };
+    let routed = peers.iter().find(|&&peer| mtu(peer).is_ok());
+    let best = routed.or(peers.first()).map(|&peer| mtu(peer));
     Underlay {
         device: device(find).await,
-        mtu: peer.map(|peer| {
-            mtu(peer).map_err(|why| format!("{peer} cannot be reached from {local_ip}: {why}"))
+        mtu: best.map(|it| {
+            it.map_err(|why| format!("no other host can be reached from {local_ip}: {why}"))
         }),
     }
 }

@@ -79,7 +79,7 @@ impl Inspector {
         }
         match route.gap {
             Some(Gap::NoRoute(_, fault)) => drop(trace.fault.get_or_insert(fault)),
-            Some(Gap::Unseen(what)) if !ends.iter().all(is_here) => {
+            Some(Gap::Unseen(what)) if !ends.iter().all(is_here) && !trace.frames.is_empty() => {
                 trace.notes.push(format!("Not seen: {what}."))
             }
             Some(Gap::Unseen(what) | Gap::Unknown(what)) => trace.unseen = Some(what),

@@ -45,7 +45,7 @@ pub(super) struct Inspector {
     started: Instant,
     listeners: Leases<path_probes::Listener>,
     followers: Leases<drops::Follower>,
-    /// Held while all of a bridge's flows are in memory.
+    /// Held while a trace has flows in memory.
     dumping: Arc<Mutex<()>>,
 }
 

@@ -183,12 +183,13 @@ impl Inspector {
             .await?;
         let discover = packets::dhcp_discover([client, server.mac()?], id);
         let mut is_answered = false;
-        for _ in 0..DHCP_TRIES {
+        for round in 0..=DHCP_TRIES {
             let (switch, deliver) = (&watch.switch, [Action::Output(port)]);
-            (switch
-                .send_packet(OfPort::CONTROLLER, &deliver, &discover)
-                .await)
-                .map_err(text)?;
+            // The first only waits: a cached flow of the datapath would still hand the offer to the guest.
+            if round > 0 {
+                let sending = switch.send_packet(OfPort::CONTROLLER, &deliver, &discover);
+                sending.await.map_err(text)?;
+            }
             let end = Instant::now() + DHCP_PATIENCE;
             while !is_answered && let Ok(answer) = timeout_at(end, watch.next()).await {
                 is_answered = packets::read_dhcp_id(&answer.frame) == Some(id);

@@ -1,9 +1,12 @@
 //! Following a conversation through this host, and looking at one of its ports.
 
+use std::sync::Arc;
+
 use agent::diagnosis::{Cause, Conversation, Fault, Station};
 use agent::report::Explanation;
 use agent::{Agent, OpenPort};
 use netfilter::Device;
+use plan::pipeline::watch;
 
 use super::{Inspector, aside, host, text};
 use crate::daemon::handle::Running;
@@ -28,12 +31,24 @@ impl Inspector {
             false => self.iptables.trace(packets).await?,
         };
         let _turn = self.dumping.lock().await;
-        let mut flows = Vec::new();
-        for bridge in &plan.bridges {
-            let switch = self.switch_of(bridge.connection)?;
-            flows.push(switch.count_flows(None).await.map_err(text)?);
+        let mut bridges = plan.models();
+        let (plan, rules) = (Arc::new(plan), Arc::new(rules));
+        // Only the tables that the frames come to, and one at a time, so that bundles pass between.
+        loop {
+            let (running, rules) = (plan.clone(), rules.clone());
+            let outcome;
+            (outcome, bridges) = aside(move || (running.run(&bridges, &rules), bridges)).await?;
+            let unread = match outcome {
+                Ok(traces) => return Ok(Ok(traces)),
+                Err(unread) => unread,
+            };
+            for (index, table) in unread {
+                let switch = self.switch_of(plan.bridges[index].connection)?;
+                let mut flows = switch.count_flows(Some(table)).await.map_err(text)?;
+                flows.retain(|it| !watch::has_cookie(it.installed.cookie));
+                bridges[index].add_table(table, flows);
+            }
         }
-        Ok(Ok(aside(move || plan.run(flows, rules)).await?))
     }
 
     /// The same, with the MACs that bridges have learned if the agent may read them.

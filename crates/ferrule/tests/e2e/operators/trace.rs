@@ -8,7 +8,7 @@ use lab::{Agent, Cloud, Guest, Network, NetworkType, json, start_all};
 
 use super::{comes_to_say, json_of, says};
 use crate::network::support::{Source, wait_for_unicast_flow};
-use crate::support::same;
+use crate::support::{add_port_line, same, vsctl};
 
 pub fn verdicts_are_those_of_real_packets_under_openvswitch(cloud: &Cloud) -> Result<()> {
     compare(cloud, "openvswitch")
@@ -127,7 +127,7 @@ fn compare(cloud: &Cloud, driver: &str) -> Result<()> {
         &host,
         &format!("trace {} {nobody}", client.port().id),
         3,
-        &["no port of network"],
+        &["no bound port of network"],
     )?;
     says(
         &host,
@@ -179,6 +179,13 @@ fn compare(cloud: &Cloud, driver: &str) -> Result<()> {
         3,
         &["no router has the gateway address"],
     )?;
+    let outsider = peer.boot(&neutron.network(NetworkType::Vlan)?)?;
+    says(
+        &host,
+        &format!("trace {} {id} tcp/23", outsider.port().id),
+        3,
+        &["no ingress rule"],
+    )?;
     let routed = neutron.network(NetworkType::Local)?;
     let behind = host.boot_with(&routed, member_of(&servers))?;
     let router = model::Uuid::new_v4();
@@ -187,8 +194,12 @@ fn compare(cloud: &Cloud, driver: &str) -> Result<()> {
         let fields = json!({"device_owner": "network:router_interface", "device_id": router,
             "port_security_enabled": false, "fixed_ips": [{"ip_address": gateway}]});
         let port = host.create_port_with(network, fields)?;
-        let plugged = host.plug_dummy(&port)?;
-        neutron.wait_for_status(&port, "ACTIVE").map(|()| plugged)
+        let name = format!("qr-{:.11}", port.id.to_string());
+        vsctl(
+            &host,
+            &(add_port_line(&port).replace(&port.ovs_name(), &name) + "type=internal"),
+        )?;
+        neutron.wait_for_status(&port, "ACTIVE").map(|()| name)
     };
     let (interface, _other) = (interface(&routed)?, interface(&network)?);
     let inwards = |port| format!("trace {} {} tcp/{port}", client.port().id, behind.port().id);
@@ -200,12 +211,7 @@ fn compare(cloud: &Cloud, driver: &str) -> Result<()> {
         &["the filters here allow it", "the inside of router"],
     )?;
     let outwards = format!("trace {} 192.0.2.7 icmp", behind.port().id);
-    says(
-        &host,
-        &outwards,
-        0,
-        &[&interface.port().ovs_name(), "what lies beyond it"],
-    )?;
+    says(&host, &outwards, 0, &[&interface, "what lies beyond it"])?;
 
     // The verdict is the switch's, not the plan's.
     let line = format!("trace {} {} tcp/22", client.port().id, server.port().id);

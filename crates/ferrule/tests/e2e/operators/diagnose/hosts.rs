@@ -11,7 +11,9 @@ use crate::operators::says;
 use crate::support::{same, settle};
 
 pub fn each_cause_on_a_host_is_found(cloud: &Cloud) -> Result<()> {
-    let [native, hybrid] = start_all([host(cloud, NATIVE), host(cloud, HYBRID)])?;
+    // As kolla-ansible sets a host up.
+    let hybrid = host(cloud, HYBRID).set("agent", "arp_responder", "true");
+    let [native, hybrid] = start_all([host(cloud, NATIVE), hybrid])?;
     let network = cloud.neutron().dual_stack_network(NetworkType::Vxlan)?;
     let group = open_group(cloud)?;
     let (one, other) = (
@@ -27,6 +29,7 @@ pub fn each_cause_on_a_host_is_found(cloud: &Cloud) -> Result<()> {
         port_down(cloud, from, to)?;
         foreign_flow(from, to)?;
     }
+    sound_ports_are_not_blamed(cloud, &one, &other, &network)?;
     stale_forwarding_entry(&one, &other)?;
     foreign_rule(&one, &other)?;
     conntrack_full(&one, &other)?;
@@ -54,6 +57,41 @@ fn rules(cloud: &Cloud, from: &End, to: &End, network: &Network, group: &str) ->
         from.host,
     )
     .map(drop)
+}
+
+fn sound_ports_are_not_blamed(
+    cloud: &Cloud,
+    from: &End,
+    to: &End,
+    network: &Network,
+) -> Result<()> {
+    let neutron = cloud.neutron();
+    // An echo's answer passes by the rule that let the request in, and by no other.
+    let echoes = neutron.security_group(&[
+        json!({"direction": "ingress", "protocol": "icmp", "port_range_min": 8}),
+    ])?;
+    for rule in neutron.list(&format!(
+        "security-group-rules?security_group_id={echoes}&direction=egress"
+    ))? {
+        neutron.delete(&format!(
+            "security-group-rules/{}",
+            rule["id"].as_str().context("no id")?
+        ))?;
+    }
+    let pinged = End::boot(from.host, network, &echoes)?;
+    passes(to, &pinged)?;
+
+    let address = neutron
+        .create_port(network, json!({"admin_state_up": false}))?
+        .ipv4()?
+        .to_string();
+    fails(from, &address, "no_route", from.host)?;
+    neutron.update_port(
+        pinged.guest.port(),
+        json!({"allowed_address_pairs": [{"ip_address": address}]}),
+    )?;
+    mentions(&diagnose(to, &address, "unknown")?, pinged.id())?;
+    diagnose(from, "fe80::1", "unknown").map(drop)
 }
 
 fn port_down(cloud: &Cloud, from: &End, to: &End) -> Result<()> {

@@ -134,11 +134,8 @@ fn on_three_hosts(
     kind: NetworkType,
     plant: impl FnOnce(&End, &End) -> Result<()>,
 ) -> Result<()> {
-    let hosts = start_all([
-        host(cloud, NATIVE),
-        host(cloud, "noop"),
-        host(cloud, HYBRID),
-    ])?;
+    let responding = host(cloud, NATIVE).set("agent", "arp_responder", "true");
+    let hosts = start_all([responding, host(cloud, "noop"), host(cloud, HYBRID)])?;
     let (network, group) = (cloud.neutron().network(kind)?, open_group(cloud)?);
     let near = End::boot(&hosts[0], &network, &group)?;
     let open = |host| {

@@ -47,6 +47,9 @@ const KERNEL: &[&str] = &[
     "native::restarts::a_conntrack_zone_is_flushed",
     "native::snooping::",
     "native::switching::",
+    "operators::daily::drops_and_loads",
+    "operators::diagnose::hosts::",
+    "operators::diagnose::paths::",
     "qos::rates::policing_and_queues",
     "qos::kernel_rates::",
 ];
@@ -60,8 +63,8 @@ pub fn choose(mut tests: Vec<Test>) -> Vec<Test> {
     if lab::on_kernel_datapath() {
         tests.extend(kernel_only);
         tests.retain(|test| is_in(KERNEL, test));
-        // A flood needs the whole of the machine's one processor.
-        let place = |test: Test| match is_in(&["qos::"], &test) {
+        // A flood needs the whole of the machine's one processor, and conntrack's limit is the machine's.
+        let place = |test: Test| match is_in(&["qos::", "operators::diagnose::hosts::"], &test) {
             true => test.alone(),
             false => test,
         };

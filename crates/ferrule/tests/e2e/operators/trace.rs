@@ -179,7 +179,7 @@ fn compare(cloud: &Cloud, driver: &str) -> Result<()> {
         3,
         &["no router has the gateway address"],
     )?;
-    let outsider = peer.boot(&neutron.network(NetworkType::Vlan)?)?;
+    let outsider = peer.boot_with(&neutron.network(NetworkType::Vlan)?, member_of(&clients))?;
     says(
         &host,
         &format!("trace {} {id} tcp/23", outsider.port().id),

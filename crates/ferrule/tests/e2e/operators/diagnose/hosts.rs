@@ -1,7 +1,8 @@
 //! The causes that lie in a port, its filters or its host's flows. One host runs each firewall, and
 //! each is the near one and the far one in turn.
 
-use std::net::UdpSocket;
+use std::fs;
+use std::net::{TcpListener, TcpStream};
 
 use anyhow::{Context, Result};
 use lab::{Cloud, NetworkType, json, start_all, wait_until};
@@ -32,9 +33,10 @@ pub fn each_cause_on_a_host_is_found(cloud: &Cloud) -> Result<()> {
     sound_ports_are_not_blamed(cloud, &one, &other, &network)?;
     stale_forwarding_entry(&one, &other)?;
     foreign_rule(&one, &other)?;
-    conntrack_full(&one, &other)?;
+    let neighbour = End::boot(&native, &network, &group)?;
+    conntrack_full(&one, &neighbour, &other)?;
     spoofed_source(&one, &other)?;
-    spoofed_source(&other, &End::boot(&native, &network, &group)?)
+    spoofed_source(&other, &neighbour)
 }
 
 fn rules(cloud: &Cloud, from: &End, to: &End, network: &Network, group: &str) -> Result<()> {
@@ -81,8 +83,9 @@ fn sound_ports_are_not_blamed(
     let pinged = End::boot(from.host, network, &echoes)?;
     passes(to, &pinged)?;
 
+    // The port of a virtual address only reserves it.
     let address = neutron
-        .create_port(network, json!({"admin_state_up": false}))?
+        .create_port(network, json!({"device_owner": ""}))?
         .ipv4()?
         .to_string();
     fails(from, &address, "no_route", from.host)?;
@@ -198,21 +201,25 @@ fn foreign_rule(from: &End, to: &End) -> Result<()> {
     says(to.host, "pause 0", 0, &[]).map(drop)
 }
 
-/// `full` is on the userspace datapath's conntrack.
-fn conntrack_full(full: &End, other: &End) -> Result<()> {
+/// `full` and `neighbour` share a host. Linux has one limit for all, but counts for each host.
+fn conntrack_full(full: &End, neighbour: &End, other: &End) -> Result<()> {
     let limit = |entries| {
-        full.host
-            .switch()
-            .appctl(&["dpctl/ct-set-maxconns", entries])
+        if lab::on_kernel_datapath() {
+            return Ok(fs::write(
+                "/proc/sys/net/netfilter/nf_conntrack_max",
+                entries,
+            )?);
+        }
+        let command = ["dpctl/ct-set-maxconns", entries];
+        full.host.switch().appctl(&command).map(drop)
     };
-    limit("20")?;
-    let (socket, target) = (
-        full.guest.enter(|| Ok(UdpSocket::bind("0.0.0.0:0")?))?,
-        other.guest.ip()?,
-    );
-    let fill = || (5000..5060).try_for_each(|port| socket.send_to(b"x", (target, port)).map(drop));
+    // Linux would evict connections that are not established.
+    let address = (neighbour.guest.ip()?, 22);
+    let listener = neighbour.guest.enter(|| Ok(TcpListener::bind(address)?))?;
+    let connect = |_| Ok((TcpStream::connect(address)?, listener.accept()?));
+    let _held: Vec<_> = full.guest.enter(|| (0..150).map(connect).collect())?;
+    limit("100")?;
     for (from, to) in [(full, other), (other, full)] {
-        fill()?;
         is_cut(from, to, "conntrack_full", full.host)?;
     }
     wait_for_problem(full.host, Some("conntrack_full"))?;

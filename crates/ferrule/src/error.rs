@@ -51,6 +51,8 @@ pub enum Error {
     Unreachable { socket: PathBuf, cause: io::Error },
     #[error("{0}")]
     Declined(String),
+    #[error("cannot reach the broker: {0}. `ferrule trace` works without it")]
+    NoBroker(String),
     #[error("the agent keeps its configuration: {0}")]
     NotReloaded(String),
     #[error("cannot read the changes in {}: {cause}. Only the agent's user and root may", dir.display())]

@@ -188,6 +188,12 @@ pub(crate) fn join_controller(ferrule: &Path) -> Result<Controller> {
     )?;
     fabric::build(Slot::VIRTUAL_MACHINE)?;
     machine.shell(&format!("ip link set eth0 up master {MANAGEMENT}"))?;
+    // Started before that, ovs-vswitchd 3.1.0 counts no processors and never handles an upcall.
+    poll("the machine to be 10 s old", PATIENCE, || {
+        let uptime = fs::read_to_string("/proc/uptime")?;
+        let seconds = uptime.split_once('.').context("no uptime")?.0;
+        Ok((seconds.parse::<u64>()? > 10).then_some(()))
+    })?;
     let release = machine.run(&["uname", "--kernel-release"])?;
     eprintln!("Running on Linux {release} in QEMU");
     Controller::outside(logs.into(), ferrule, broker_port).context("cannot join the controller")

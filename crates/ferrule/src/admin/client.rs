@@ -27,9 +27,17 @@ pub fn exchange<T: DeserializeOwned>(
     state_path: &Path,
     request: &Request,
 ) -> io::Result<Result<T, String>> {
+    exchange_within(PATIENCE, state_path, request)
+}
+
+pub fn exchange_within<T: DeserializeOwned>(
+    patience: Duration,
+    state_path: &Path,
+    request: &Request,
+) -> io::Result<Result<T, String>> {
     let dir = StateDir::open(state_path)?;
     let mut stream = UnixStream::connect(dir.short_path(SOCKET))?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(patience))?;
     stream.write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
     let mut line = String::new();
     if io::BufReader::new(stream).read_line(&mut line)? == 0 {

@@ -10,6 +10,8 @@ use model::{DropReason, PortId};
 use serde::{Deserialize, Serialize};
 
 pub const SOCKET: &str = "admin.sock";
+/// In a diagnosis, several hosts may each take their time not to answer.
+pub const LONGEST_ANSWER: Duration = Duration::from_secs(60);
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -47,6 +49,11 @@ pub enum Request {
         port: String,
     },
     Trace(TraceRequest),
+    /// For a command that cannot reach the broker. `local` is what `Locate` gave for each end.
+    Diagnose {
+        request: TraceRequest,
+        local: [Vec<PortId>; 2],
+    },
     Drops,
     /// With the packets since the last request that had this token.
     FollowDrops {
@@ -63,7 +70,7 @@ pub enum Request {
     Switch,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TraceRequest {
     pub from: String,
     pub to: String,

@@ -53,13 +53,11 @@ pub(super) fn ask<T>(
             patience: SERVER_PATIENCE,
         };
         let outcome = match reach_broker(&directory.bus, &mut events, hosts).await {
-            Ok(_) => work(&directory).await,
-            Err(why) => Err(format!(
-                "cannot reach the broker: {why}. `ferrule trace` works without it"
-            )),
+            Ok(_) => work(&directory).await.map_err(Error::Declined),
+            Err(why) => Err(Error::NoBroker(why)),
         };
         directory.bus.shutdown().await;
         outcome
     };
-    block_on(asking)?.map_err(Error::Declined)
+    block_on(asking)?
 }

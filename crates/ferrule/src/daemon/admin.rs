@@ -10,18 +10,19 @@ use futures_util::{SinkExt, StreamExt};
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 use tokio::net::{UnixListener, UnixStream};
+use tokio::time::timeout;
 use tokio_util::codec::{Framed, LinesCodec, LinesCodecError};
 
 use super::handle::{AdminHandle, Running};
 use super::inspection::Inspector;
 use super::listener;
 use super::reload::Reloader;
-use crate::admin::protocol::{LONGEST_PAUSE, Request, SOCKET};
+use crate::admin::protocol::{LONGEST_ANSWER, LONGEST_PAUSE, Request, SOCKET};
+use crate::diagnosis::checks;
 use crate::state_dir::StateDir;
 
 const LONGEST_REQUEST: usize = 4096;
-/// A trace may wait for the server, and then read all flows.
-const TIME_PER_CLIENT: Duration = Duration::from_secs(9);
+const TIME_TO_ASK: Duration = Duration::from_secs(9);
 
 type Response = Result<Box<RawValue>, String>;
 
@@ -35,7 +36,7 @@ pub(super) fn listen(dir: &StateDir, inspector: Inspector, reloader: Reloader) -
         let attend = |(stream, _)| serve(stream, inspector.clone(), reloader.clone());
         listener::serve(
             "the admin socket",
-            TIME_PER_CLIENT,
+            LONGEST_ANSWER,
             || socket.accept(),
             attend,
         )
@@ -50,7 +51,8 @@ async fn serve(
     reloader: Reloader,
 ) -> Result<(), LinesCodecError> {
     let mut lines = Framed::new(stream, LinesCodec::new_with_max_length(LONGEST_REQUEST));
-    let line = lines.next().await.unwrap_or(Ok(String::new()));
+    let line = timeout(TIME_TO_ASK, lines.next()).await;
+    let line = line.map_err(io::Error::from)?.unwrap_or(Ok(String::new()));
     let request = line
         .map_err(|error| error.to_string())
         .and_then(|line| serde_json::from_str(&line).map_err(|error| error.to_string()));
@@ -87,6 +89,9 @@ async fn answer(request: Request, inspector: &Inspector, reloader: &Reloader) ->
                 .await
         }
         Request::Trace(request) => json(inspector.trace_here(request).await?),
+        Request::Diagnose { request, local } => {
+            json(checks::run(request, local, &inspector.directory().await?).await?)
+        }
         Request::Drops => json(inspector.drops().await?),
         Request::FollowDrops { token, port } => json(inspector.follow_drops(token, port).await?),
         Request::StopFollowing { token } => {

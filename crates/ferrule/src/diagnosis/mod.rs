@@ -1,6 +1,7 @@
 //! What `trace`, `diagnose` and `fleet` share: finding ports and the way between them, and asking
 //! other hosts' agents.
 
+pub mod checks;
 pub mod directory;
 pub mod ends;
 pub mod questions;

@@ -27,16 +27,21 @@ impl Inspector {
         .await
     }
 
-    pub async fn trace_here(&self, request: TraceRequest) -> Result<LocalTrace, String> {
-        let reach = self.handle.run(|it| {
-            let broker = it
-                .broker
-                .as_ref()
-                .ok_or("the agent has not reached OVSDB yet")?;
-            Ok((broker.bus.clone(), it.agent.host().to_owned()))
+    /// By the agent's own connection to the broker.
+    pub async fn directory(&self) -> Result<Directory, String> {
+        let finding = self.handle.run(|it| {
+            let broker = (it.broker.as_ref()).ok_or("the agent has not reached OVSDB yet")?;
+            Ok(Directory {
+                bus: broker.bus.clone(),
+                patience: SERVER_PATIENCE,
+            })
         });
-        let ((bus, host), patience) = (reach.await?, SERVER_PATIENCE);
-        let directory = Directory { bus, patience };
+        finding.await
+    }
+
+    pub async fn trace_here(&self, request: TraceRequest) -> Result<LocalTrace, String> {
+        let directory = self.directory().await?;
+        let host = self.read(|it| it.host().to_owned()).await?;
         let names = [self.name(request.from).await?, self.name(request.to).await?];
         let ends = ends::find(names, request.source, &directory).await?;
         let is_here = |end: &End| end.port.as_ref().is_some_and(|port| port.concerns(&host));

@@ -122,11 +122,11 @@ impl Background {
         Ok(Self(command.stdin(Stdio::null()).spawn()?))
     }
 
-    /// Five pings a second, for a minute at most.
+    /// Five pings a second, for two minutes at most. With a deadline, an error would end it.
     pub fn ping(guest: &Guest, words: &[&str]) -> Result<Self> {
         let mut ping = guest.command("ping");
         Self::start(
-            ping.args(["-nq", "-i0.2", "-w60"])
+            ping.args(["-nq", "-i0.2", "-c600"])
                 .args(words)
                 .stdout(Stdio::null()),
         )

@@ -173,6 +173,13 @@ pub fn what_cannot_be_seen_is_unknown_and_the_fleet_names_it(cloud: &Cloud) -> R
         &["no port fits"],
     )?;
 
+    // A host that can open no new connection asks by its agent's.
+    let no_connections = ["OUTPUT", "-p", "tcp", "--syn", "-j", "REJECT"];
+    ours.run(&[&["iptables", "-I"], &no_connections[..]].concat())?;
+    says(&ours, "fleet", 1, &["cannot reach the broker"])?;
+    passes(&near, &named)?;
+    ours.run(&[&["iptables", "-D"], &no_connections[..]].concat())?;
+
     // Other tests' hosts come and go, so the exit status says nothing here.
     let fleet =
         || Ok::<Value, anyhow::Error>(serde_json::from_str(&ferrule(&ours, "fleet --json")?.text)?);

@@ -1,4 +1,4 @@
-//! `ferrule diagnose`: why one port cannot reach another, found by asking both ends' agents.
+//! Why one port cannot reach another, found by asking both ends' agents.
 
 mod dhcp;
 mod leg;
@@ -13,19 +13,13 @@ use model::{Port, PortId};
 use neutron::lookup::{self, PortFilter};
 use serde::de::DeserializeOwned;
 
-use self::report::{Failed, Report};
-use super::cloud;
-use super::output::show;
-use crate::admin::client::exchange;
-use crate::admin::protocol::{Request, TraceRequest};
-use crate::cli::{PacketArgs, QueryArgs};
-use crate::diagnosis::Verdict;
+use self::report::Failed;
+pub use self::report::Report;
+use crate::admin::protocol::TraceRequest;
 use crate::diagnosis::directory::Directory;
 use crate::diagnosis::ends::{self, Ends, Name};
 use crate::diagnosis::questions::Question;
 use crate::diagnosis::route::{self, Gap};
-use crate::error::Error;
-use crate::settings;
 
 /// As TO, any of the network's DHCP servers.
 const ANY_DHCP_SERVER: &str = "dhcp";
@@ -37,21 +31,6 @@ struct Diagnosis<'a> {
     admitted: Option<u64>,
 }
 
-pub fn diagnose(query: &QueryArgs, args: PacketArgs) -> Result<Verdict, Error> {
-    let request = TraceRequest::from(args);
-    let state_path = settings::load_state_path(&query.config)?;
-    // Without an agent here, the server finds all.
-    let local = [&request.from, &request.to].map(|text| {
-        let answer = exchange(&state_path, &Request::Locate { port: text.clone() });
-        answer.ok().and_then(Result::ok).unwrap_or_default()
-    });
-    let report = cloud::ask(&query.config, async |directory| {
-        run(request, local, directory).await
-    })?;
-    show(query, &report, Report::draw)?;
-    Ok(report.verdict)
-}
-
 async fn name(text: String, local: Vec<PortId>, directory: &Directory) -> Result<Name, String> {
     let ports = match local.is_empty() {
         true => Vec::new(),
@@ -60,7 +39,8 @@ async fn name(text: String, local: Vec<PortId>, directory: &Directory) -> Result
     Ok(Name { text, ports })
 }
 
-async fn run(
+/// The ids are of this host's ports that fit FROM and TO.
+pub async fn run(
     request: TraceRequest,
     [near, far]: [Vec<PortId>; 2],
     directory: &Directory,

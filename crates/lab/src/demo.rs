@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::cloud::Cloud;
 use crate::fabric::{MTU, UNDERLAY};
-use crate::frame::{Frame, Mac};
+use crate::frame::Frame;
 use crate::guest::Guest;
 use crate::host_builder::start_all;
 use crate::hypervisor::{Agent, Hypervisor};
@@ -255,9 +255,13 @@ fn ensure_apart(stranger: &Guest, guest: &Guest, neighbour: &Guest) -> Result<()
         !stranger.gets_answer(guest.ip()?)?,
         "a ping crossed between networks"
     );
-    let broadcast = |from: &Guest| Frame::probe(from.mac(), Mac::broadcast());
+    // ARP needs no rule, so the firewall is not what stops it.
+    let broadcast = |from: &Guest| {
+        let (sender, nobody) = ((from.mac(), from.port().ipv4()?), [10, 0, 0, 99].into());
+        anyhow::Ok(Frame::arp_request(from.mac(), sender, nobody))
+    };
     guest.nic().never_receives(
-        (&stranger.nic(), &broadcast(stranger)),
-        (&neighbour.nic(), &broadcast(neighbour)),
+        (&stranger.nic(), &broadcast(stranger)?),
+        (&neighbour.nic(), &broadcast(neighbour)?),
     )
 }

@@ -35,12 +35,13 @@ pub struct OpenPort {
     pub segment: SegmentType,
     pub port: Option<std::sync::Arc<model::Port>>,
     pub mtu: Option<u32>,
+    device: String,
     pub is_waiting: bool,
 }
 
 impl OpenPort {
     pub fn label(&self) -> String {
-        format!("{} ({})", self.attachment.id, self.attachment.name)
+        format!("{} ({})", self.attachment.id, self.device)
     }
 
     pub fn mac(&self) -> Result<MacAddr, String> {
@@ -111,6 +112,7 @@ impl Agent {
                 segment: record.segment_type.clone(),
                 port: self.planner.port(id).cloned().map(Into::into),
                 mtu: self.planner.network(record.network).and_then(|it| it.mtu),
+                device: self.device_of(name).to_owned(),
                 is_waiting: state == State::Waiting,
                 attachment,
             })
@@ -122,9 +124,14 @@ impl Agent {
         }
     }
 
+    /// For a trunk's ports, the guest's own on the trunk bridge.
+    pub(super) fn device_of<'a>(&'a self, name: &'a str) -> &'a str {
+        self.planner.behind_trunk(name).map_or(name, |it| it)
+    }
+
     /// The guest's device, if the switch finds it without a link.
     pub(super) fn dead_device(&self, name: &str) -> Option<String> {
-        let device = self.planner.behind_trunk(name).map_or(name, |it| it);
+        let device = self.device_of(name);
         let (_, interface) = self.switch.replica().interface_named(device)?;
         wiring::is_down(interface).then(|| device.to_owned())
     }

@@ -14,10 +14,7 @@ impl Agent {
             ));
         }
         let replica = self.switch.replica();
-        let interface = self
-            .planner
-            .behind_trunk(&port.name)
-            .map_or(port.name.as_str(), |it| it);
+        let interface = self.device_of(&port.name);
         let outer = plan::trunk::outer_of(&port.name).and_then(|name| replica.port_named(&name));
         let tag = outer.and_then(|(_, row)| row.tag);
         let row = replica.interface_named(interface);

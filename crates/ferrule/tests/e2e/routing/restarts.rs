@@ -9,7 +9,7 @@ use lab::{Agent, Hypervisor, PATIENCE, Stream, json, wait_until, wait_until_with
 
 use super::paths::{self, HOST_MAC_PREFIX, Wires, source};
 use super::scene::{FLAT, HYBRID, NATIVE, STOCK, Scene, VLAN, VXLAN, all, side_by_side};
-use crate::support::{Log, Writes, all_flows, replace_agent, same, wait_for_flows};
+use crate::support::{Log, Writes, all_flows, replace_agent, same, settle, wait_for_flows};
 
 /// Shows that, while `action` runs, no routed datagram is lost or doubled, and that no frame leaves
 /// a host with a distributed router's MAC.
@@ -164,5 +164,7 @@ pub fn routing_needs_no_firewall(scene: &Scene<'_>) -> Result<()> {
     wait_until("the native firewall's flows to go", || {
         Ok(!host.flows("br-int")?.contains("table=81,"))
     })?;
+    // Before 3.1.3, the userspace datapath can miss a change to one of two cached flows that overlap.
+    settle(host)?;
     paths::frames_go_straight_under_the_hosts_mac_and_arrive_under_the_routers(scene)
 }

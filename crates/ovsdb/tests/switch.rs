@@ -360,7 +360,7 @@ async fn a_snapshot_after_a_restart_reports_only_what_was_missed() {
     // The server does not store these, and ovs-vswitchd may or may not have set them yet.
     vsctl(
         &switch,
-        "--no-wait clear Interface br0 ifindex -- clear Interface p0 ifindex -- add-port br0 p1",
+        "--no-wait clear Interface br0 ifindex link_state mtu -- clear Interface p0 ifindex link_state mtu -- add-port br0 p1",
     );
     while db.replica.port_named("p1").is_none() {
         db.step().await;

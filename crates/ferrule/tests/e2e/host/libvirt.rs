@@ -63,8 +63,11 @@ fn a_port_follows_its_domain(cloud: &Cloud) -> Result<()> {
     wait_until_forwarding()?;
     let ofport = host.ofport(&port)?;
     ensure!(ofport != first_ofport, "the ofport is still {ofport}");
-    // These name the port, so a flow left on the old number would differ.
-    wait_for_flows(&host, &with)?;
+    // These name the port, so a flow left on the old number would differ. Its drop counters have the number.
+    let [old, new] = [first_ofport, ofport].map(|it| format!("reg5={it:#x},"));
+    let mut renumbered = Vec::from_iter(with.iter().map(|flow| flow.replace(&old, &new)));
+    renumbered.sort();
+    wait_for_flows(&host, &renumbered)?;
 
     virsh("destroy")?;
     neutron.wait_for_status(&port, "DOWN")?;

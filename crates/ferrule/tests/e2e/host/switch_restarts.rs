@@ -56,6 +56,7 @@ fn everything_returns_after_a_restart_of_the_switch(cloud: &Cloud) -> Result<()>
     let changes = writes.flow_changes();
     let news = [
         format!("in_port={}", host.ofport(late.port())?),
+        format!("reg5={:#x},", host.ofport(late.port())?),
         far.mac().to_string().to_lowercase(),
     ];
     let is_news = |change: &String| news.iter().any(|part| change.contains(part));

@@ -53,7 +53,7 @@ fn only_reported_versions_stay_subscribed_and_sigterm_removes_the_queues(
     let mut wanted: BTreeSet<_> = fanouts
         .map(|topic| format!("{topic}_fanout_{instance}"))
         .collect();
-    wanted.insert(format!("reply_{instance}"));
+    wanted.extend(["reply", "ferrule"].map(|name| format!("{name}_{instance}")));
     wait_for_value("the agent's queues", wanted, own_queues)?;
     follows_the_server(cloud, &host, guest.port())?;
 

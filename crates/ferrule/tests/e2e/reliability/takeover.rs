@@ -34,7 +34,7 @@ fn a_full_host_has_few_flows_and_is_handed_back_and_taken_over_without_loss(
     let size = Size {
         networks: 10,
         ports_per_network: 25,
-        most_flows: 6500,
+        most_flows: 8300,
     };
     fill_hand_back_and_take_over(cloud, size)
 }
@@ -45,7 +45,7 @@ fn a_small_host_has_few_flows_and_is_handed_back_and_taken_over_without_loss(
     let size = Size {
         networks: 2,
         ports_per_network: 12,
-        most_flows: 1100,
+        most_flows: 1290,
     };
     fill_hand_back_and_take_over(cloud, size)
 }

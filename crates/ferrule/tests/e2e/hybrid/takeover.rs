@@ -49,6 +49,10 @@ fn take_over_and_hand_back(cloud: &Cloud, backend: &str, other: &str) -> Result<
         let sets = BTreeSet::from_iter(sets.lines().map(str::to_owned));
         Ok::<_, anyhow::Error>((zones(&host, backend)?, sets))
     };
+    // It fills a second set, swaps the two, and only then destroys that one.
+    wait_until("the stock agent's spare set to go", || {
+        Ok(!zones_and_sets()?.1.contains(&format!("{wide_set}-n")))
+    })?;
     let before = zones_and_sets()?;
     ensure!(
         before.0.len() == 6 && before.1 == [scene.set_name(), wide_set.clone()].into(),

@@ -10,7 +10,7 @@ use lab::{Cloud, Hypervisor, Network, NetworkType, Port, json, wait_until, wait_
 use super::scene::Scene;
 use crate::support::{DEAD_VLAN, Writes, same, vsctl};
 
-const STOCK_TABLES: [u32; 12] = [0, 23, 24, 30, 58, 59, 60, 71, 72, 73, 81, 82];
+const STOCK_TABLES: [u32; 13] = [0, 23, 24, 30, 58, 59, 60, 71, 72, 73, 81, 82, 93];
 
 #[derive(Clone, Copy)]
 pub struct Size {
@@ -187,6 +187,11 @@ fn ensure_stock_can_take_over(flows: &str) -> Result<()> {
             "the stock agent's drops could cover {flow}"
         );
         let (matches, actions) = flow.split_once("actions=").context("no actions")?;
+        // Whatever the registers hold, a packet that gets here is dropped.
+        if table == 93 {
+            ensure!(actions == "drop", "a refused packet could pass {flow}");
+            continue;
+        }
         let foreign = |register: &_| ![5, 6].contains(register);
         read.extend((numbers(matches, "reg").filter(foreign)).map(|register| (table, register)));
         let targets = numbers(actions, "->reg").chain(numbers(actions, "->NXM_NX_REG"));

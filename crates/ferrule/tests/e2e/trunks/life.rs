@@ -51,8 +51,8 @@ fn a_trunk_follows_its_subports_and_its_guest_beside_the_stock_agent(cloud: &Clo
     trunk.add_guest_port(host)?;
     trunk.wait_until_wired(host, guest, &[parent, first])?;
 
-    for lane in [parent, first] {
-        let line = format!("trace 192.0.2.7 {} udp/{OPEN}", lane.port.id);
+    for (peer, lane) in peers.iter().zip([parent, first]) {
+        let line = format!("trace {} {} udp/{OPEN}", peer.port().id, lane.port.id);
         crate::operators::says(host, &line, 0, &[&trunk.parent.tap()])?;
     }
     ports_are_kept_apart_and_filtered(cloud, host, guest, [parent, first])?;

@@ -31,3 +31,4 @@ pub use messages::{
 pub use options::Options;
 pub use sources::switch::snooping::digest::Digest;
 pub use support::context::StepContext;
+pub use targets::services::ServiceChanges;

@@ -10,6 +10,7 @@ use plan::HostItem;
 
 use crate::changes::Change;
 use crate::sources::switch::snooping::digest::Digest;
+use crate::targets::services::ServiceChanges;
 
 /// One OpenFlow connection. A bridge that dials in again gets a new id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -171,6 +172,7 @@ pub enum Effect {
     /// Removes the file, and cancels earlier saves, before any later effect is carried out.
     ForgetFacts,
     Host(Vec<HostChange>),
+    Serve(ServiceChanges),
     /// Adds to the journal, with the time, when the disk gets to it.
     Record(Box<Change>),
     Stop(Refusal),

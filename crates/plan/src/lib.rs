@@ -16,6 +16,7 @@ mod owner;
 mod owner_plan;
 pub mod pipeline;
 mod port;
+pub mod service;
 mod shaping;
 mod status;
 mod switch;
@@ -41,6 +42,7 @@ pub use owner_plan::{BridgeRow, OwnerPlan, Row};
 pub use pipeline::hold::HoldScope;
 pub use pipeline::merge::{is_conjunctive, merge};
 pub use port::life_cycle::lost_filters;
+pub use service::Service;
 pub use shaping::{FIRST_PROBE_METER, Guarantee, MeterIds, PortLimits, Shaping};
 pub use status::{Awaited, DownReason, Incarnation, PortState, PortStatus};
 pub use switch::{

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use model::PortId;
 use openflow::{Flow, Meter, MeterId, OfPort};
 
-use crate::{BridgeId, HoldScope, HostItem, PortName, PortStatus, Shaping, VlanRecord, trunk};
+use crate::{
+    BridgeId, HoldScope, HostItem, PortName, PortStatus, Service, Shaping, VlanRecord, trunk,
+};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct OwnerPlan {
@@ -21,6 +23,8 @@ pub struct OwnerPlan {
     pub shaping: Option<Shaping>,
     /// On the host's own network devices.
     pub host: Vec<HostItem>,
+    /// For the packets that flows send to the agent, by the integration bridge's port.
+    pub services: Vec<(OfPort, Service)>,
     pub status: Option<PortStatus>,
     pub trunk: Option<Box<trunk::State>>,
     /// What the server asks for and the plan leaves out, for the operator.

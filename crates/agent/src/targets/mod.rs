@@ -4,6 +4,7 @@ pub mod flows;
 mod host;
 pub mod iptables;
 pub mod ovsdb;
+pub mod services;
 pub mod target;
 
 use std::time::Duration;
@@ -14,6 +15,7 @@ use self::flows::Flows;
 use self::host::Host;
 use self::iptables::Iptables;
 use self::ovsdb::Ovsdb;
+use self::services::Services;
 use self::target::{Inputs, Target};
 use crate::options::Options;
 use crate::sources::switch::{Database, Switch};
@@ -24,6 +26,7 @@ pub(crate) struct Targets {
     pub iptables: Iptables,
     pub ovsdb: Ovsdb,
     pub host: Host,
+    services: Services,
     /// The newest generation that iptables and every bridge that does not lag have.
     pub installed: Generation,
 }
@@ -35,16 +38,18 @@ impl Targets {
             iptables: Iptables::new(&options.plan),
             ovsdb: Ovsdb::new(&options.plan, options.mark),
             host: Host::new(),
+            services: Services::default(),
             installed: Generation::default(),
         }
     }
 
-    pub fn all(&mut self) -> [&mut dyn Target; 4] {
+    pub fn all(&mut self) -> [&mut dyn Target; 5] {
         [
             &mut self.flows,
             &mut self.iptables,
             &mut self.ovsdb,
             &mut self.host,
+            &mut self.services,
         ]
     }
 
@@ -72,6 +77,8 @@ impl Targets {
             planned,
             installed: self.installed,
         };
+        // A service knows a port before any flow sends it that port's packets.
+        self.services.step(inputs, cx);
         if !switch.awaits_integration_bridge(planner.config()) {
             self.flows.step(inputs, cx);
         }

@@ -21,6 +21,7 @@ pub(super) struct Daemon {
     pub database: Option<ovsdb::Client>,
     pub netfilter: Netfilter,
     pub host: Host,
+    pub services: super::services::Table,
     pub facts_file: Option<FactsFile>,
     pub journal: Option<Journal>,
     pub refusal: Option<Refusal>,
@@ -103,6 +104,7 @@ impl Daemon {
                 }
                 Effect::Netfilter(request) => self.netfilter.submit(request),
                 Effect::Host(request) => self.host.submit(request),
+                Effect::Serve(changes) => self.services.apply(changes),
                 Effect::SaveFacts(facts) => {
                     if let Some(file) = &self.facts_file {
                         file.save(*facts);

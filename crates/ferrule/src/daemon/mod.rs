@@ -16,6 +16,7 @@ mod openflow;
 mod packets;
 mod reload;
 mod saved_facts;
+mod services;
 mod supervisor;
 
 use std::io;
@@ -95,6 +96,7 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
 
     let (sender, mut inputs) = mpsc::channel(QUEUED_INPUTS);
     // The port is ours before any bridge is pointed at it.
+    let services = services::Table::default();
     let connections = Connections::listen(&settings, sender.clone()).await?;
     let started = Instant::now();
     let inspector = Inspector::start(handle.clone(), &connections, Iptables::start(&settings)?);
@@ -161,6 +163,7 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
         database: None,
         netfilter,
         host,
+        services,
         facts_file,
         journal,
         refusal: None,

@@ -1,5 +1,6 @@
 //! The agent on the real lab: Open vSwitch, RabbitMQ, Neutron and packets.
 
+mod extensions;
 mod firewall;
 mod host;
 mod hybrid;
@@ -23,6 +24,7 @@ fn main() -> std::process::ExitCode {
         native::tests(),
         firewall::tests(),
         trunks::tests(),
+        extensions::tests(),
         hybrid::tests(),
         nova::tests(),
         operators::tests(),

@@ -227,6 +227,7 @@ impl Server {
                 break;
             }
         }
+        self.saved_facts.publish_saved_ports(planner, cx);
         // What saved facts have filled in is no news.
         self.objects.cache.take_news();
         self.each_source(planner, |source, shared| source.derive_facts(shared, cx));
@@ -294,6 +295,7 @@ impl Server {
             self.objects
                 .cache
                 .compare_with(&neutron::Snapshot::default());
+            self.saved_facts.withdraw_saved_ports(cx);
         }
         self.installed = installed;
         self.switch_is_alive = capabilities.is_some();
@@ -366,7 +368,7 @@ impl Server {
         for change in self.objects.take_changes() {
             self.tell_planner(change, cx);
         }
-        self.saved_facts.replay();
+        self.saved_facts.replay(cx);
         self.each_source(planner, |source, shared| source.replay(old, shared, cx));
         cx.effects.push(Effect::Subscribe(self.topics()));
     }

@@ -62,7 +62,7 @@ fn copy_script(original: &str, copies: &[Port]) -> Result<String> {
         )?;
     }
     for copy in copies {
-        let (id, mac, address) = (&copy.id, copy.mac.to_string().to_lowercase(), copy.ipv4()?);
+        let (id, mac, address) = (&copy.id, copy.attached_mac(), copy.ipv4()?);
         write!(
             script,
             "INSERT INTO standardattributes (resource_type, description, created_at, updated_at) \
@@ -97,7 +97,8 @@ impl Hypervisor {
                     line,
                     " -- add-port br-int {name} -- set Interface {name} type={kind} \
                      external_ids:iface-id={} external_ids:attached-mac=\"{}\"",
-                    port.id, port.mac
+                    port.id,
+                    port.attached_mac()
                 )?;
             }
             self.switch()

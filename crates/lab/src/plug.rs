@@ -145,7 +145,8 @@ impl Machine {
             "--if-exists del-port {name} -- add-port br-int {name} -- set Interface {name} \
              external_ids:iface-id={} external_ids:attached-mac=\"{}\" \
              external_ids:iface-status=active",
-            port.id, port.mac
+            port.id,
+            port.attached_mac()
         );
         let words: Vec<_> = command.split_whitespace().collect();
         self.switch.vsctl(&[&words, columns].concat()).map(drop)

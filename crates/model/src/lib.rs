@@ -2,6 +2,7 @@
 
 mod counts;
 mod device_owner;
+mod dhcp;
 mod drop_reason;
 mod fdb;
 mod ids;
@@ -19,6 +20,7 @@ mod tunnel;
 
 pub use counts::Counts;
 pub use device_owner::DeviceOwner;
+pub use dhcp::{ExtraDhcpOption, PortDhcp, SavedPort};
 pub use drop_reason::DropReason;
 pub use fdb::{AddressChange, FdbEntries, FdbEntry};
 pub use ids::{
@@ -34,7 +36,7 @@ pub use resource::{Resource, ResourceKey, Resources, Update};
 pub use security_group::{
     Direction, Family, Group, Member, PolicyChange, Remote, Rule, RuleSpec, Service, SetId,
 };
-pub use subnet::FixedIps;
+pub use subnet::{FixedIps, Subnet, Subnets};
 pub use trunk::{Subport, Trunk};
 pub use tunnel::{Peer, TunnelType};
 pub use uuid::Uuid;

@@ -6,8 +6,8 @@ use ipnet::IpNet;
 use strum::{EnumString, IntoStaticStr};
 
 use crate::{
-    DeviceOwner, FixedIps, GroupId, MacAddr, Member, NetworkId, PortId, QosPolicyId, Resource,
-    Segment, SegmentType, SubnetId,
+    DeviceOwner, FixedIps, GroupId, MacAddr, Member, NetworkId, PortDhcp, PortId, QosPolicyId,
+    Resource, Segment, SegmentType, SubnetId,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -28,6 +28,7 @@ pub struct Port {
     pub bindings: Vec<Binding>,
     pub levels: Vec<BindingLevel>,
     pub tx_steering: Option<TxSteering>,
+    pub dhcp: PortDhcp,
     pub labels: Labels,
 }
 

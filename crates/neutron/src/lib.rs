@@ -18,7 +18,7 @@ pub use saved::Snapshot;
 pub use wire::call::Call;
 pub use wire::host_mac::HostMac;
 pub use wire::notification::{Notification, NotificationError};
-pub use wire::object::{Body, GroupObject, Object, Objects, Subnet};
+pub use wire::object::{Body, GroupObject, Object, Objects};
 pub use wire::placement::{Capacities, InventoryDefaults, Placement};
 pub use wire::port::WirePort;
 pub use wire::resource_type::{ResourceType, Version};

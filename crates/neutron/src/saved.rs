@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use model::{
-    AddressPair, Binding, BindingLevel, FdbEntries, FdbEntry, Group, GroupId, Known, Labels,
-    Member, Network, NetworkId, PolicyChange, Port, PortId, Rule, RuleId, RuleSpec, SegmentType,
-    SetId, TunnelType, Update, VifType, parse_mac,
+    AddressPair, Binding, BindingLevel, Family, FdbEntries, FdbEntry, Group, GroupId, Known,
+    Labels, Member, Network, NetworkId, PolicyChange, Port, PortDhcp, PortId, Rule, RuleId,
+    RuleSpec, SavedPort, SegmentType, SetId, Subnets, TunnelType, Update, VifType, parse_mac,
 };
 use serde::de::Error as _;
 use serde::{Deserialize, Serialize};
@@ -22,7 +22,7 @@ use uuid::Uuid;
 
 use crate::change::Change;
 use crate::kinds::kind::{AnyKind, AnyObject, PublishedBy, SavedAs};
-use crate::kinds::{NETWORK, REGISTRY};
+use crate::kinds::{NETWORK, REGISTRY, SUBNET};
 use crate::wire::child::{write_child, write_children};
 use crate::wire::port::WirePort;
 use crate::wire::resource_type::KindName;
@@ -71,6 +71,22 @@ impl Snapshot {
 
     pub fn has_network(&self, id: NetworkId) -> bool {
         self.object(&NETWORK, id.0).is_some()
+    }
+
+    /// What serves each guest until the server has described its port.
+    pub fn saved_ports(&self) -> impl Iterator<Item = Update> {
+        self.ports.values().filter_map(|port| {
+            let network = self.object(&NETWORK, port.network.0)?;
+            let network = network.and_then(AnyObject::downcast::<Network>);
+            let subnets = self.published(&SUBNET, port.id.0);
+            let saved = SavedPort {
+                port: port.clone(),
+                mtu: network.value()?.mtu,
+                subnets: subnets
+                    .and_then(|it| Some(Subnets::clone(it.get::<Subnets>()?.1.value()?))),
+            };
+            Some(Update::new(port.id, Known::Is(Arc::new(saved))))
+        })
     }
 
     /// Whether this could let through something that `change` forbids.
@@ -313,6 +329,7 @@ fn write_port(port: &Arc<Port>) -> Value {
         bindings,
         levels,
         tx_steering,
+        dhcp: PortDhcp { dns_name, options },
         labels: Labels {
             name,
             device_id,
@@ -330,7 +347,10 @@ fn write_port(port: &Arc<Port>) -> Value {
         "admin_state_up": admin_state_up,
         "status": status(*active),
         "device_owner": device_owner.as_str(),
-        "fixed_ips": write_children(fixed_ips, |address| json!({"ip_address": address})),
+        "fixed_ips": write_children(&Vec::from_iter(fixed_ips.with_subnets()), |allocation| match allocation {
+            (address, Some(subnet)) => json!({"ip_address": address, "subnet_id": subnet}),
+            (address, None) => json!({"ip_address": address}),
+        }),
         "allowed_address_pairs": write_children(&Vec::from_iter(port.pairs()), |AddressPair { mac, prefix }| {
             json!({"mac_address": mac.to_string(), "ip_address": prefix})
         }),
@@ -360,6 +380,15 @@ fn write_port(port: &Arc<Port>) -> Value {
         if !label.is_empty() {
             written[key] = json!(label);
         }
+    }
+    if !dns_name.is_empty() {
+        written["dns"] = write_child(json!({"dns_name": dns_name}));
+    }
+    if !options.is_empty() {
+        written["dhcp_options"] = write_children(options, |it| {
+            let version = if it.family == Family::V6 { 6 } else { 4 };
+            json!({"opt_name": it.name, "opt_value": it.value, "ip_version": version})
+        });
     }
     written
 }

@@ -7,6 +7,8 @@ use std::time::Duration;
 use model::{SegmentType, TunnelType};
 use strum::IntoStaticStr;
 
+use crate::service::ServiceConfig;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Config {
     pub integration_bridge: String,
@@ -36,6 +38,7 @@ pub struct Config {
     pub qos_meter_bandwidth: bool,
     /// For `fdb`, the NICs that each physical network shares with SR-IOV guests.
     pub fdb_devices: BTreeMap<String, BTreeSet<String>>,
+    pub services: ServiceConfig,
     /// With tunnels, only ever true together with their `arp_responder`.
     pub distributed_routing: bool,
 }

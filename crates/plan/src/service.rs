@@ -1,19 +1,140 @@
 //! What the plan publishes for the tasks that handle guests' packets.
 
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use model::PortId;
+use model::{MacAddr, PortId};
+
+pub use crate::features::services::{Asked, is_domain_name};
+
+pub const METADATA_V4: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
+pub const METADATA_V6: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0xa9fe, 0xa9fe);
+pub const METADATA_PORT: u16 = 80;
+/// The MAC of the services' addresses. It is the stock agent's, and the same on every host.
+pub const SERVICE_MAC: MacAddr = MacAddr::new(0xfa, 0x16, 0xee, 0xff, 0xff, 0xff);
 
 /// All that one service must know of one port.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Service {
+    Dhcp(Arc<Lease>),
+    Dns(Arc<DnsClient>),
     Metadata(Arc<Instance>),
+}
+
+impl Service {
+    pub fn port(&self) -> PortId {
+        match self {
+            Self::Dhcp(it) => it.port,
+            Self::Dns(it) => it.port,
+            Self::Metadata(it) => it.port,
+        }
+    }
+
+    /// Whether this is what answers such a packet.
+    pub fn answers(&self, asked: Asked) -> bool {
+        matches!(
+            (self, asked),
+            (Self::Dhcp(_), Asked::Dhcp)
+                | (Self::Dns(_), Asked::Dns)
+                | (Self::Metadata(_), Asked::Metadata)
+        )
+    }
+}
+
+/// The options of `dhcp`, `dns_forwarder` and `metadata_path` that plans depend on.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ServiceConfig {
+    /// What one port may send to all three in a second. `None` if all are off.
+    pub packet_rate: Option<NonZeroU32>,
+    pub dhcp: Option<DhcpConfig>,
+    /// Where guests find the forwarder. Empty if it is off.
+    pub dns_addresses: Vec<SocketAddr>,
+    pub metadata: bool,
+    /// Without a final dot. It may be empty.
+    pub dns_domain: String,
+}
+
+impl ServiceConfig {
+    pub fn is_any_on(&self) -> bool {
+        self.packet_rate.is_some()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct DhcpConfig {
+    pub ipv6: bool,
+    pub server_mac: MacAddr,
+    /// In seconds. The highest value is for ever.
+    pub lease_time: u32,
+    pub renewal_time: Option<NonZeroU32>,
+    pub rebinding_time: Option<NonZeroU32>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Lease {
+    pub port: PortId,
+    pub macs: BTreeSet<MacAddr>,
+    pub mtu: u16,
+    pub config: DhcpConfig,
+    /// The first is offered, and a guest may keep any.
+    pub v4: Vec<LeaseV4>,
+    pub v6: Option<LeaseV6>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct LeaseV4 {
+    pub address: Ipv4Addr,
+    pub server: Ipv4Addr,
+    pub options: Vec<DhcpOption>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct LeaseV6 {
+    /// None if the guest makes its own.
+    pub addresses: Vec<Ipv6Addr>,
+    pub options: Vec<DhcpOption>,
+}
+
+/// It replaces earlier ones of its code. Without a value, it only removes them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DhcpOption {
+    pub code: u16,
+    pub value: Vec<u8>,
+    /// Whether it is only for iPXE, or only for other clients.
+    pub for_ipxe: Option<bool>,
+}
+
+impl DhcpOption {
+    /// No option has this code in DHCPv4. Neutron uses it for the header's boot server.
+    pub const BOOT_SERVER: u16 = 255;
+}
+
+#[derive(Debug, PartialEq)]
+pub struct DnsClient {
+    pub port: PortId,
+    pub mtu: u16,
+    /// The guest's own, which no resolver need know.
+    pub name: Option<String>,
+    pub addresses: Vec<IpAddr>,
 }
 
 /// Who a port is to Nova.
 #[derive(Debug, PartialEq)]
 pub struct Instance {
     pub port: PortId,
-    pub id: String,
+    /// `None` if it is no instance's.
+    pub id: Option<String>,
     pub project: String,
+    pub macs: BTreeSet<MacAddr>,
+    pub addresses: Vec<IpAddr>,
+}
+
+impl Instance {
+    /// What a guest only routes or bridges for another is not the instance's own.
+    pub fn is_sender(&self, mac: MacAddr, address: IpAddr) -> bool {
+        let is_link_local = matches!(address, IpAddr::V6(it) if it.is_unicast_link_local());
+        self.macs.contains(&mac) && (is_link_local || self.addresses.contains(&address))
+    }
 }

@@ -55,6 +55,8 @@ pub enum Awaited {
     SecurityGroups,
     #[error("the server's answer about its QoS policy")]
     QosPolicy,
+    #[error("the server's answer about its subnets")]
+    Subnets,
     #[error("the server's answer about this host's DVR MAC")]
     HostMac,
     #[error("the server to confirm the saved facts that it is wired by")]

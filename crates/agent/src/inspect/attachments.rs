@@ -65,6 +65,20 @@ impl Agent {
         })
     }
 
+    /// The address that the `dhcp` extension offers a port.
+    pub fn own_lease(&self, id: PortId) -> Result<Option<std::net::Ipv4Addr>, Fault> {
+        let owner = plan::Owner::Port(self.open_port(id)?.attachment.name);
+        let mut services = self
+            .plans
+            .get(&owner)
+            .into_iter()
+            .flat_map(|it| &it.services);
+        Ok(services.find_map(|(_, service)| match service {
+            plan::Service::Dhcp(lease) => Some(lease.v4.first()?.address),
+            _ => None,
+        }))
+    }
+
     pub fn attachments(&self) -> Vec<Attachment> {
         let statuses = self.port_statuses();
         (statuses.filter_map(|(name, status)| self.attachment(name, status))).collect()

@@ -159,7 +159,7 @@ impl Objects {
         self.cache.pushed(objects);
     }
 
-    /// Subnets are never needed, only their deletions, and those not by a host without addresses.
+    /// Without `dhcp` only the deletions of subnets are needed, and not by a host without addresses.
     fn probe_subnets(&mut self) {
         let subnet = self.cache.subnets().next();
         if let Some(id) = subnet {

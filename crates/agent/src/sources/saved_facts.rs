@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use model::{FdbEntries, PortId, Uuid};
+use model::{FdbEntries, Known, PortId, SavedPort, Update, Uuid};
 use neutron::{Cache, Change, Query, Snapshot};
 use plan::{Fact, LocalVlan, Planner};
 
@@ -69,6 +69,8 @@ pub(crate) struct SavedFactsState {
     unconfirmed: BTreeSet<(Query, Uuid)>,
     /// The ports that depend on any of that.
     dependent_ports: BTreeSet<PortId>,
+    /// What the planner has been given for the guests of held ports.
+    saved_ports: Option<Vec<Update>>,
     /// What the server has long failed to answer for. Its ports are left out of the file, so that
     /// the others' date can be renewed.
     overdue: BTreeSet<(Query, Uuid)>,
@@ -188,10 +190,35 @@ impl SavedFactsState {
     }
 
     /// Has a new planner told again what rests on saved facts.
-    pub fn replay(&mut self) {
+    pub fn replay(&mut self, cx: &mut StepContext) {
+        for update in self.saved_ports.iter().flatten() {
+            cx.learn(Fact::Resource(update.clone()));
+        }
         self.dependent_ports.clear();
         if let File::Found(found) = &mut self.file {
             found.tables_given.clear();
+        }
+    }
+
+    /// Held ports forward while the server is away, so their guests go on asking for leases.
+    pub fn publish_saved_ports(&mut self, planner: &Planner, cx: &mut StepContext) {
+        if let File::Found(found) = &self.file
+            && self.saved_ports.is_none()
+            && self.system_id.is_some()
+            && self.age.is_some_and(|age| age.at(cx.now) <= self.max_age)
+            && planner.config().services.is_any_on()
+        {
+            let updates = Vec::from_iter(found.facts.snapshot.saved_ports());
+            for update in self.saved_ports.insert(updates) {
+                cx.learn(Fact::Resource(update.clone()));
+            }
+        }
+    }
+
+    pub fn withdraw_saved_ports(&mut self, cx: &mut StepContext) {
+        let updates = self.saved_ports.take().into_iter().flatten();
+        for id in updates.filter_map(|it| it.key().id::<SavedPort>()) {
+            cx.learn(Fact::Resource(Update::new::<SavedPort>(id, Known::Unknown)));
         }
     }
 

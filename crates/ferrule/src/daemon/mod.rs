@@ -40,6 +40,7 @@ use self::netfilter::Netfilter;
 use self::openflow::Connections;
 use self::reload::Reloader;
 use self::saved_facts::{FactsFile, report_stuck};
+use self::services::Services;
 use crate::error::Error;
 use crate::journal::Journal;
 use crate::settings::{self, ConfigArgs, Settings};
@@ -53,6 +54,7 @@ const EVENTS_PER_STEP: usize = 64;
 
 /// Runs until SIGTERM or SIGINT, and leaves the switch forwarding.
 pub fn run(args: &ConfigArgs) -> Result<(), Error> {
+    abort_on_panic();
     let settings = Settings::load(args)?;
     settings.check_host()?;
     let log = oslo::log::init(&settings.log).map_err(|error| Error::Log(error.to_string()))?;
@@ -69,12 +71,26 @@ pub fn run(args: &ConfigArgs) -> Result<(), Error> {
 
 /// `ferrule netfilter-helper`: reads no configuration, and ends with its input.
 pub fn run_netfilter_helper() -> Result<(), Error> {
+    abort_on_panic();
     block_on(::netfilter::serve())?.map_err(Error::Request)
 }
 
 /// `ferrule host-helper`: the same.
 pub fn run_host_helper() -> Result<(), Error> {
+    abort_on_panic();
     block_on(host::serve())?.map_err(Error::Request)
+}
+
+/// A task that dies must take the agent with it: a half-dead agent would go stale in silence. But
+/// one that serves a single request of a guest dies alone, so that no packet can stop the agent.
+fn abort_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        if !services::is_serving_a_request() {
+            std::process::abort();
+        }
+    }));
 }
 
 pub(crate) fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
@@ -92,12 +108,18 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut hangup = signal(SignalKind::hangup())?;
     let (handle, mut visits) = AdminHandle::new();
-    let reloader = Reloader::new(args.clone(), settings.clone(), log, handle.clone());
+    let services = Services::start(&settings.upstreams)?;
+    let reloader = Reloader::new(
+        args.clone(),
+        settings.clone(),
+        log,
+        handle.clone(),
+        services.clone(),
+    );
 
     let (sender, mut inputs) = mpsc::channel(QUEUED_INPUTS);
     // The port is ours before any bridge is pointed at it.
-    let services = services::Table::default();
-    let connections = Connections::listen(&settings, sender.clone()).await?;
+    let connections = Connections::listen(&settings, sender.clone(), services.clone()).await?;
     let started = Instant::now();
     let inspector = Inspector::start(handle.clone(), &connections, Iptables::start(&settings)?);
     let dir = claim_state_dir(&settings, &inspector, &reloader)?;
@@ -149,6 +171,7 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
     )
     .await?;
     running.broker = Some(broker);
+    services::end_stock_proxy(&settings.upstreams);
     if let Some(facts) = found {
         running.handle(Event::Disk(DiskEvent::Found(facts.into())));
     }
@@ -163,7 +186,7 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
         database: None,
         netfilter,
         host,
-        services,
+        services: services.table,
         facts_file,
         journal,
         refusal: None,

@@ -10,6 +10,7 @@ use tokio::sync::{Semaphore, watch};
 
 use super::input::{Input, Inputs};
 use super::packets::{Packets, Watches};
+use super::services::Services;
 use crate::error::Error;
 use crate::settings::Settings;
 use agent::{BridgeEvent, BridgeIdentity, ConnectionId, Event};
@@ -27,7 +28,11 @@ pub(super) struct Connections {
 }
 
 impl Connections {
-    pub async fn listen(settings: &Settings, inputs: Inputs) -> Result<Self, Error> {
+    pub async fn listen(
+        settings: &Settings,
+        inputs: Inputs,
+        services: Services,
+    ) -> Result<Self, Error> {
         let address = settings.of_listen;
         // Tokio sets SO_REUSEADDR, so the leftovers of an earlier run do not fail this.
         let listener = TcpListener::bind(address)
@@ -37,7 +42,7 @@ impl Connections {
         let request = settings.of_request_timeout;
         let timeouts = Timeouts { request, probe };
         let watches = Watches::default();
-        let packets = Packets::new(inputs.clone(), watches.clone());
+        let packets = Packets::new(inputs.clone(), watches.clone(), services);
         tokio::spawn(accept(listener, timeouts, inputs.clone(), packets));
         Ok(Self {
             switches: watch::Sender::default(),

@@ -8,6 +8,7 @@ use oslo::config::Environment;
 use tokio::sync::Mutex;
 
 use super::handle::{AdminHandle, Running};
+use super::services::Services;
 use crate::settings::{self, ConfigArgs, Reloaded, Resolved, Settings};
 
 /// Less than the admin socket gives a client, so that `ferrule reload` learns the outcome.
@@ -22,6 +23,7 @@ pub(super) struct Reloader {
     args: ConfigArgs,
     log: oslo::log::Handle,
     handle: AdminHandle,
+    services: Services,
     /// Locked for a whole reload, so that they go one at a time.
     in_force: Arc<Mutex<Settings>>,
 }
@@ -32,11 +34,13 @@ impl Reloader {
         settings: Settings,
         log: oslo::log::Handle,
         handle: AdminHandle,
+        services: Services,
     ) -> Self {
         Self {
             args,
             log,
             handle,
+            services,
             in_force: Arc::new(settings.into()),
         }
     }
@@ -84,6 +88,7 @@ impl Reloader {
             Ok(())
         };
         self.handle.run(record).await.ok();
+        self.services.reload(&settings.upstreams);
         *in_force = settings;
         Ok(outcome)
     }

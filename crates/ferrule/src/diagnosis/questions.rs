@@ -62,6 +62,10 @@ pub enum Question {
         server: PortId,
         client: MacAddr,
     },
+    /// With a `Result<Option<Ipv4Addr>, Fault>`: what the host's own `dhcp` extension offers.
+    OwnLease {
+        port: PortId,
+    },
 }
 
 /// The fault is a port that is down.

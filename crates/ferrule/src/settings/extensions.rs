@@ -8,7 +8,7 @@ use super::options::{self, EXTENSIONS};
 use super::reader::Reader;
 
 /// The stock agent's own, besides those that are built.
-const UNBUILT: [&str; 5] = ["dhcp", "dns_forwarder", "local_ip", "log", "metadata_path"];
+const UNBUILT: [&str; 2] = ["local_ip", "log"];
 
 /// Every other field has its default.
 pub(super) fn read(reader: &mut Reader) -> Config {
@@ -21,6 +21,7 @@ pub(super) fn read(reader: &mut Reader) -> Config {
             BTreeMap::new()
         },
         qos_meter_bandwidth: reader.is_on(&options::QOS_METER_BANDWIDTH),
+        services: super::services::plan(reader, is_on),
         extensions,
         ..Config::default()
     }

@@ -11,6 +11,7 @@ mod log;
 pub mod options;
 mod placement;
 mod reader;
+mod services;
 mod switch;
 mod unbuilt;
 
@@ -28,6 +29,7 @@ pub use error::SettingsError;
 use options::PROGRAM;
 pub use placement::name_hypervisors;
 use reader::Reader;
+pub use services::{Nova, RequestLimit, Resolvers, Upstreams};
 
 const SHORTEST_REPORT_INTERVAL: f64 = 0.1;
 
@@ -48,6 +50,7 @@ pub struct Settings {
     pub of_request_timeout: Duration,
     pub rpc_ping_enabled: bool,
     pub metrics_address: Option<SocketAddr>,
+    pub upstreams: Upstreams,
     /// Every option as it was read.
     pub resolved: Vec<Resolved>,
     /// The words that go before a command to run it as root.
@@ -135,6 +138,7 @@ impl Settings {
         let of_listen = switch::of_listen(&mut reader);
         let plan = switch::plan(&mut reader, of_listen);
         let messaging = bus::read(&mut reader, &host);
+        let upstreams = services::upstreams(&mut reader, &plan.services);
         let agent = agent::Options {
             placement: placement::read(&mut reader, &host, &plan),
             host,
@@ -163,6 +167,7 @@ impl Settings {
             of_request_timeout: reader.seconds(&options::OF_REQUEST_TIMEOUT),
             rpc_ping_enabled: reader.is_on(&options::RPC_PING_ENABLED),
             metrics_address: metrics_address(&mut reader),
+            upstreams,
             resolved: effective::resolve(written.clone()),
             written,
             root_helper: firewall::root_helper(&mut reader),

@@ -65,6 +65,17 @@ pub const PROGRAM: Program = Program {
             ("DEFAULT", "rpc_conn_pool_size"),
             ("DEFAULT", "conn_pool_min_size"),
             ("DEFAULT", "conn_pool_ttl"),
+            // The DHCP agent's and the metadata agent's.
+            ("DEFAULT", "dhcp_renewal_time"),
+            ("DEFAULT", "dhcp_rebinding_time"),
+            ("DEFAULT", "auth_ca_cert"),
+            ("DEFAULT", "nova_metadata_host"),
+            ("DEFAULT", "nova_metadata_port"),
+            ("DEFAULT", "nova_metadata_protocol"),
+            ("DEFAULT", "nova_metadata_insecure"),
+            ("DEFAULT", "nova_client_cert"),
+            ("DEFAULT", "nova_client_priv_key"),
+            ("DEFAULT", "metadata_proxy_shared_secret"),
             // openstack-helm writes this slip for the server too. Mended here alone, it would make
             // the broker refuse our queues.
             (RABBIT_SECTION, "rabbit_quorum_queues"),
@@ -147,6 +158,10 @@ options! {
     RPC_PING_ENABLED = "rpc_ping_enabled", Bool, Is("false"), Works, "Answer `oslo_rpc_server_ping`";
     EXECUTOR_THREAD_POOL_SIZE = "executor_thread_pool_size", NUMBER, Is("64"), NoEffect, "RPC handler threads";
     CONFIG_SOURCE = "config_source", List, Is(""), Refused, "Configuration from remote sources";
+    BASE_MAC = "base_mac", Text, Is("fa:16:3e:00:00:00"), Works, "The MAC that the [`dhcp` extension](extensions.md#dhcp) answers from";
+    DNS_DOMAIN = "dns_domain", Text, Is("openstacklocal"), Works, "The domain of guests' names, for `dhcp` and `dns_forwarder`";
+    DHCP_LEASE_DURATION = "dhcp_lease_duration", NUMBER, Is("86400"), Works, "Seconds that a lease lasts; -1 is for ever";
+    EXTERNAL_PIDS = "external_pids", Text, Unset, Works, "Where the stock agent noted its haproxy, which `metadata_path` ends; unset, `external/pids` in `state_path`";
     DEBUG = "debug", Bool, Is("false"), Works, "Log at the DEBUG level";
     LOG_FILE = "log_file" was ("DEFAULT", "logfile"), Text, Unset, Works, "Log to this file; a relative path starts at `log_dir`";
     LOG_DIR = "log_dir" was ("DEFAULT", "logdir"), Text, Unset, Works, "Directory of the log file, named `neutron-openvswitch-agent.log` by default";
@@ -226,8 +241,40 @@ options! {
     MINIMIZE_POLLING = "minimize_polling", Bool, Is("true"), NoEffect, "Use OVSDB events, which the agent always does";
     OVSDB_MONITOR_RESPAWN_INTERVAL = "ovsdb_monitor_respawn_interval", NUMBER, Is("30"), NoEffect, "Pause before restarting a monitor process";
     QUITTING_RPC_TIMEOUT = "quitting_rpc_timeout", NUMBER, Is("10"), NoEffect, "RPC timeout after SIGTERM";
+    GUEST_PACKET_RATE = "guest_packet_rate", Integer(10, 1_000_000), Is("1000"), Works, "Packets a second that one port may send to `dhcp`, `dns_forwarder` and `metadata_path` together; the stock agent has no such option";
     ROOT_HELPER = "root_helper", Text, Is("sudo"), Works, "Starts the helpers that write iptables and change network devices, if the agent lacks the capabilities";
     ROOT_HELPER_DAEMON = "root_helper_daemon", Text, Unset, NoEffect, "Daemon for privileged commands";
+
+    ["dhcp"]
+    DHCP_ENABLE_IPV6 = "enable_ipv6", Bool, Is("true"), Works, "The [`dhcp` extension](extensions.md#dhcp) serves DHCPv6 too";
+    DHCP_RENEWAL_TIME = "dhcp_renewal_time", NUMBER, Is("0"), Works, "Seconds before a guest renews its lease; 0 is half of the lease";
+    DHCP_REBINDING_TIME = "dhcp_rebinding_time", NUMBER, Is("0"), Works, "Seconds before it asks any server; 0 is seven eighths";
+
+    ["dns_forwarder"]
+    UPSTREAM_DNS_SERVERS = "upstream_dns_server_ports", List, Is(""), Works, "For the [`dns_forwarder` extension](extensions.md#dns_forwarder), the resolvers, as `192.0.2.1:53` or `[2001:db8::1]:53`";
+    UPSTREAM_DNS_TIMEOUT = "upstream_dns_query_timeout", POSITIVE, Is("5"), Works, "Seconds to wait for a resolver";
+    CLIENT_DNS_SERVERS = "client_dns_server_ports", List, Is("169.254.169.254:53,[fd00::254]:53"), Works, "Where guests find the forwarder";
+
+    ["metadata"]
+    NOVA_METADATA_HOST = "nova_metadata_host", Text, Is("127.0.0.1"), Works, "For the [`metadata_path` extension](extensions.md#metadata_path), the name or address of Nova's metadata service";
+    NOVA_METADATA_PORT = "nova_metadata_port", PORT, Is("8775"), Works, "Its port";
+    NOVA_METADATA_PROTOCOL = "nova_metadata_protocol", Choice(&["http", "https"]), Is("http"), Works, "Whether to speak TLS to it";
+    NOVA_METADATA_INSECURE = "nova_metadata_insecure", Bool, Is("false"), Works, "Do not verify its certificate";
+    NOVA_CA_CERT = "auth_ca_cert", Text, Unset, Works, "Who may have signed its certificate; unset, this system's authorities";
+    NOVA_CLIENT_CERT = "nova_client_cert", Text, Unset, Works, "The agent's certificate";
+    NOVA_CLIENT_KEY = "nova_client_priv_key", Text, Unset, Works, "Its key, unless that is in the same file";
+    METADATA_SECRET = "metadata_proxy_shared_secret", Secret, Unset, Works, "Signs instances' ids; it must equal Nova's";
+    METADATA_PROVIDER_CIDR = "provider_cidr", Text, Is("240.0.0.0/16"), NoEffect, "Addresses on the stock agent's metadata bridge";
+    METADATA_PROVIDER_VLAN = "provider_vlan_id", NUMBER, Is("1"), NoEffect, "That bridge's VLAN";
+    METADATA_PROVIDER_MAC = "provider_base_mac", Text, Is("fa:16:ee:00:00:00"), NoEffect, "Its MACs";
+    METADATA_LISTEN_PORT = "host_proxy_listen_port", NUMBER, Is("80"), NoEffect, "The port of haproxy";
+
+    ["metadata_rate_limiting"]
+    METADATA_RATE_LIMIT = "rate_limit_enabled", Bool, Is("false"), Works, "`metadata_path` limits each port's requests, of both IP versions";
+    METADATA_BASE_WINDOW = "base_window_duration", POSITIVE, Is("10"), Works, "Seconds in the longer window";
+    METADATA_BASE_LIMIT = "base_query_rate_limit", POSITIVE, Is("10"), Works, "Requests in it";
+    METADATA_BURST_WINDOW = "burst_window_duration", POSITIVE, Is("10"), Works, "Seconds in the shorter window";
+    METADATA_BURST_LIMIT = "burst_query_rate_limit", POSITIVE, Is("10"), Works, "Requests in it";
 
     ["fdb"]
     FDB_MAPPINGS = "shared_physical_device_mappings", List, Is(""), Works, "For the [`fdb` extension](fdb.md), `physnet:device` pairs; a physical network may repeat";

@@ -2,13 +2,18 @@
 
 mod life;
 mod scene;
+mod services;
 mod traffic;
 
 use lab::{Cloud, Test};
 
 fn main() -> std::process::ExitCode {
     type Body = fn(&Cloud, &str) -> anyhow::Result<()>;
-    let bodies: [(_, Body); 2] = [
+    let bodies: [(_, Body); 3] = [
+        (
+            "a_guest_needs_no_other_agent",
+            services::a_guest_needs_no_other_agent,
+        ),
         ("a_port_follows_its_guest", life::a_port_follows_its_guest),
         (
             "a_guest_visits_a_stock_host",

@@ -87,6 +87,11 @@ impl Port {
         found.with_context(|| format!("port {} has no IPv6 address", self.id))
     }
 
+    /// As Neutron and os-vif write it. The stock agent compares the text.
+    pub fn attached_mac(&self) -> String {
+        self.mac.to_string().to_lowercase()
+    }
+
     /// The name of the guest's device on its hypervisor.
     pub fn tap(&self) -> String {
         self.device("tap")

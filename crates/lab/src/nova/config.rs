@@ -61,6 +61,15 @@ pub const NOVA: Api = Api {
     path: "/v2.1",
 };
 
+pub const METADATA: Api = Api {
+    name: "nova-metadata",
+    kind: "metadata",
+    module: "nova.wsgi.metadata",
+    port: 8775,
+    path: "",
+};
+pub const METADATA_SECRET: &str = "lab-metadata";
+
 /// The types and URLs that Keystone lists beside its own.
 pub fn catalogue() -> Vec<(&'static str, String)> {
     let own = [GLANCE, PLACEMENT, NOVA].map(|api| (api.kind, api.url()));
@@ -152,6 +161,8 @@ pub fn nova_controller(transport_url: &str) -> Ini {
         ("api_database", "connection", &url("nova_api")),
         ("database", "connection", &url("nova")),
         ("conductor", "workers", "1"),
+        ("neutron", "service_metadata_proxy", "true"),
+        ("neutron", "metadata_proxy_shared_secret", METADATA_SECRET),
         ("quota", "driver", "nova.quota.NoopQuotaDriver"),
         ("scheduler", "workers", "1"),
         ("scheduler", "discover_hosts_in_cells_interval", "2"),

@@ -16,7 +16,7 @@ use serde_json::json;
 
 use self::client::Client;
 pub use self::compute::Compute;
-use self::config::{Api, GLANCE, KEYSTONE, NOVA, PLACEMENT, STATE};
+use self::config::{Api, GLANCE, KEYSTONE, METADATA, NOVA, PLACEMENT, STATE};
 pub use self::server::Server;
 use crate::controller::Controller;
 use crate::paths::workspace;
@@ -47,7 +47,7 @@ impl Nova {
         let (services, transport_url) = (Services::new(controller)?, controller.broker.url());
         schemas::load(controller.database()?, &services)?;
 
-        let apis = [KEYSTONE, PLACEMENT, GLANCE, NOVA];
+        let apis = [KEYSTONE, PLACEMENT, GLANCE, NOVA, METADATA];
         let started = apis.iter().map(|api| services.serve(api));
         let mut daemons = started.collect::<Result<Vec<_>>>()?;
         for (api, daemon) in apis.iter().zip(&daemons) {
@@ -76,6 +76,20 @@ impl Nova {
             image,
             transport_url,
         })
+    }
+
+    /// The options of `[metadata]` with which an agent reaches the metadata service.
+    pub fn metadata_options() -> [(&'static str, String); 2] {
+        [
+            (
+                "nova_metadata_host",
+                crate::fabric::CONTROLLER_IP.to_string(),
+            ),
+            (
+                "metadata_proxy_shared_secret",
+                config::METADATA_SECRET.into(),
+            ),
+        ]
     }
 
     /// The variables with which the `openstack` client signs in.

@@ -148,7 +148,8 @@ impl Cache {
     /// The types whose pushes are needed.
     pub fn types(&self) -> Vec<ResourceType> {
         let mut types = vec![ResourceType::Port, ResourceType::Subnet];
-        types.extend(self.sections.iter().flat_map(Section::types));
+        let others = self.sections.iter().flat_map(Section::types);
+        types.extend(others.filter(|&it| it != ResourceType::Subnet));
         types
     }
 
@@ -319,7 +320,7 @@ impl Cache {
                     }
                     self.edit_port(PortId(id), |ports| ports.pushed(id, revision, port, now));
                 }
-                Body::Subnet(Known::Absent) => self.subnet_deleted(SubnetId(id), now),
+                body if body.subnet() == Known::Absent => self.subnet_deleted(SubnetId(id), now),
                 body => self.follow_network(body.resource_type(), id),
             }
         }

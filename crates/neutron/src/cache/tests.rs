@@ -27,6 +27,7 @@ fn bound_to(host: &str, revision: u64) -> Objects {
         }],
         levels: vec![],
         tx_steering: None,
+        dhcp: Default::default(),
         labels: model::Labels::default(),
     };
     let body = Body::Port(Known::Is(port.into()));

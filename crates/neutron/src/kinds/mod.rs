@@ -3,6 +3,7 @@
 pub mod kind;
 mod network;
 mod qos;
+pub(crate) mod subnet;
 #[cfg(test)]
 mod tests;
 
@@ -11,9 +12,11 @@ use kind::AnyKind;
 pub static REGISTRY: &[AnyKind] = &[
     NETWORK,
     AnyKind::of::<model::QosPolicy>(),
+    SUBNET,
     #[cfg(test)]
     AnyKind::of::<tests::Pool>(),
 ];
 
 /// The one kind that others depend on.
 pub const NETWORK: AnyKind = AnyKind::of::<model::Network>();
+pub const SUBNET: AnyKind = AnyKind::of::<model::Subnet>();

@@ -3,17 +3,17 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use ipnet::IpNet;
-use model::{Known, MacAddr, NetworkId, Port, PortId};
+use model::{Known, MacAddr, NetworkId, Port, PortId, Subnet};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::call::{Call, PLUGIN_TOPIC};
-use super::child::{Child, children};
+use super::child::Child;
 use super::object::{Body, Objects};
 use super::resource_type::ResourceType;
+use crate::kinds::subnet::WireSubnet;
 
 /// A call, and how to read its answer.
 pub struct Lookup<T> {
@@ -29,20 +29,6 @@ pub enum PortFilter<'a> {
     DeviceId([&'a str; 1]),
     MacAddress([String; 1]),
     NetworkId([NetworkId; 1]),
-}
-
-#[derive(Clone, Debug, Deserialize)]
-pub struct Subnet {
-    pub cidr: IpNet,
-    pub gateway_ip: Option<IpAddr>,
-    #[serde(default, deserialize_with = "children::<HostRoute, _, _>")]
-    pub host_routes: Vec<HostRoute>,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-pub struct HostRoute {
-    pub destination: IpNet,
-    pub nexthop: IpAddr,
 }
 
 /// An Open vSwitch agent, as it last reported itself.
@@ -65,17 +51,12 @@ impl PortFilter<'_> {
     }
 }
 
-impl Subnet {
-    /// Whom its guests give a packet for an address beyond the network.
-    pub fn next_hop(&self, address: IpAddr) -> Option<IpAddr> {
-        let routes = self.host_routes.iter();
-        let fitting = routes.filter(|route| route.destination.contains(&address));
-        let best = fitting.max_by_key(|route| route.destination.prefix_len());
-        best.map(|route| route.nexthop).or(self.gateway_ip)
-    }
-}
-
 impl Agent {
+    pub fn has_extension(&self, name: &str) -> bool {
+        let names = self.configurations["extensions"].as_array();
+        names.is_some_and(|names| names.iter().any(|it| it == name))
+    }
+
     pub fn tunnel_address(&self) -> Option<IpAddr> {
         self.configurations["tunneling_ip"].as_str()?.parse().ok()
     }
@@ -154,7 +135,12 @@ pub fn ports_with_address(address: IpAddr, network: Option<NetworkId>) -> Lookup
 pub fn subnets(network: NetworkId) -> Lookup<Vec<Subnet>> {
     Lookup {
         call: pull("Subnet", json!({"network_id": [network]})),
-        read: data,
+        read: |reply| {
+            Ok(data::<WireSubnet>(reply)?
+                .into_iter()
+                .map(Subnet::from)
+                .collect())
+        },
     }
 }
 

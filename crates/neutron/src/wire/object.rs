@@ -12,11 +12,6 @@ use super::resource_type::{KindName, ResourceType, Version};
 use super::security_group::{AddressGroup, WireRule};
 use crate::kinds::kind::AnyObject;
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-pub struct Subnet {
-    pub cidr: ipnet::IpNet,
-}
-
 /// A security group as the server sends it. Its rules are resources of their own, pushed singly.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct GroupObject {
@@ -57,7 +52,6 @@ impl Object {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Body {
     Port(Known<Port>),
-    Subnet(Known<Subnet>),
     Group(Known<GroupObject>),
     Rule(Known<Rule>),
     AddressGroup(Known<AddressGroup>),
@@ -68,11 +62,20 @@ impl Body {
     pub fn resource_type(&self) -> ResourceType {
         match self {
             Self::Port(_) => ResourceType::Port,
-            Self::Subnet(_) => ResourceType::Subnet,
             Self::Group(_) => ResourceType::SecurityGroup,
             Self::Rule(_) => ResourceType::SecurityGroupRule,
             Self::AddressGroup(_) => ResourceType::AddressGroup,
             Self::Registered(name, _) => ResourceType::Registered(*name),
+        }
+    }
+
+    /// Unknown if it is of another type.
+    pub fn subnet(&self) -> Known<model::Subnet> {
+        match self {
+            Self::Registered(_, body) if self.resource_type() == ResourceType::Subnet => {
+                body.and_then(AnyObject::downcast)
+            }
+            _ => Known::Unknown,
         }
     }
 
@@ -88,7 +91,6 @@ impl Body {
         use ResourceType as Type;
         match kind {
             Type::Port => Self::Port(known(data.map(WirePort::deserialize))),
-            Type::Subnet => Self::Subnet(known(data.map(Subnet::deserialize))),
             Type::SecurityGroup => Self::Group(known(data.map(GroupObject::deserialize))),
             Type::SecurityGroupRule => Self::Rule(known(data.map(WireRule::deserialize))),
             Type::AddressGroup => Self::AddressGroup(known(data.map(AddressGroup::deserialize))),

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use model::{
-    AddressPair, Binding, BindingLevel, DeviceOwner, FixedIps, GroupId, Labels, MacAddr, NetworkId,
-    Port, PortId, QosPolicyId, SubnetId, TxSteering, VifType, parse_mac,
+    AddressPair, Binding, BindingLevel, DeviceOwner, ExtraDhcpOption, Family, FixedIps, GroupId,
+    Labels, MacAddr, NetworkId, Port, PortDhcp, PortId, QosPolicyId, SubnetId, TxSteering, VifType,
+    parse_mac,
 };
 use serde::{Deserialize, Deserializer};
 use serde_with::{DefaultOnError, DefaultOnNull, FromInto, serde_as, serde_conv};
@@ -37,7 +38,10 @@ impl WirePort {
             bindings: wire.bindings,
             levels: wire.levels,
             tx_steering: wire.tx_steering,
-
+            dhcp: PortDhcp {
+                dns_name: wire.dns.map(|it| it.data.dns_name).unwrap_or_default(),
+                options: wire.dhcp_options,
+            },
             labels: Labels {
                 name: wire.name,
                 device_id: wire.device_id,
@@ -81,12 +85,43 @@ struct Fields {
     levels: Vec<BindingLevel>,
     #[serde(default, rename = "hints", deserialize_with = "tx_steering")]
     tx_steering: Option<TxSteering>,
+    #[serde(default, deserialize_with = "children::<WireDhcpOption, _, _>")]
+    dhcp_options: Vec<ExtraDhcpOption>,
+    dns: Option<Child<WireDns>>,
     #[serde(default, deserialize_with = "label")]
     name: String,
     #[serde(default, deserialize_with = "label")]
     device_id: String,
     #[serde(default, deserialize_with = "label")]
     project_id: String,
+}
+
+#[derive(Deserialize)]
+struct WireDns {
+    #[serde(default, deserialize_with = "label")]
+    dns_name: String,
+}
+
+#[derive(Deserialize)]
+struct WireDhcpOption {
+    #[serde(default, deserialize_with = "label")]
+    opt_name: String,
+    #[serde(default, deserialize_with = "label")]
+    opt_value: String,
+    ip_version: Option<u8>,
+}
+
+impl From<WireDhcpOption> for ExtraDhcpOption {
+    fn from(wire: WireDhcpOption) -> Self {
+        Self {
+            family: match wire.ip_version {
+                Some(6) => Family::V6,
+                _ => Family::V4,
+            },
+            name: wire.opt_name,
+            value: wire.opt_value,
+        }
+    }
 }
 
 #[derive(Deserialize)]

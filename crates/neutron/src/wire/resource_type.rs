@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use model::{Network, QosPolicy};
+use model::{Network, QosPolicy, Subnet};
 use serde::Deserialize;
 
 use crate::kinds::REGISTRY;
@@ -13,7 +13,6 @@ use crate::kinds::kind::{AnyKind, Kind};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum ResourceType {
     Port,
-    Subnet,
     SecurityGroup,
     SecurityGroupRule,
     AddressGroup,
@@ -37,6 +36,7 @@ impl KindName {
 #[expect(non_upper_case_globals, reason = "they are used as the variants are")]
 impl ResourceType {
     pub const Network: Self = Self::Registered(KindName(Network::NAME));
+    pub const Subnet: Self = Self::Registered(KindName(Subnet::NAME));
     pub const QosPolicy: Self = Self::Registered(KindName(QosPolicy::NAME));
 }
 
@@ -59,7 +59,6 @@ impl ResourceType {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Port => "Port",
-            Self::Subnet => "Subnet",
             Self::SecurityGroup => "SecurityGroup",
             Self::SecurityGroupRule => "SecurityGroupRule",
             Self::AddressGroup => "AddressGroup",
@@ -71,7 +70,6 @@ impl ResourceType {
     pub(crate) fn readable_minors(self) -> RangeInclusive<u16> {
         match self {
             Self::Port => 7..=11,
-            Self::Subnet => 1..=2,
             Self::SecurityGroup => 5..=6,
             Self::SecurityGroupRule => 2..=3,
             Self::AddressGroup => 2..=2,

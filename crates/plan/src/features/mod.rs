@@ -10,6 +10,7 @@ mod port_security;
 mod prelude;
 mod provider;
 mod qos;
+pub(crate) mod services;
 pub(crate) mod snooping;
 mod trunks;
 pub(crate) mod tunnels;
@@ -33,6 +34,10 @@ const REGISTRY: &[Registration] = &[
     Registration::of::<firewall::iptables::IptablesFirewall>(),
     Registration::of::<firewall::iptables::IptablesCleanup>(),
     Registration::of::<snooping::Snooping>(),
+    Registration::of::<services::Services>(),
+    Registration::of::<services::Dhcp>(),
+    Registration::of::<services::DnsForwarder>(),
+    Registration::of::<services::MetadataPath>(),
     Registration::of::<dvr::Dvr>(),
     Registration::of::<trunks::Trunks>(),
     Registration::of::<ancillary::Ancillary>(),

@@ -79,6 +79,9 @@ pub const QOS_ADDRESSEE: Priority = Priority(80);
 pub const MUTE_REPORTS: Priority = Priority(131);
 pub const COPY_REPORTS: Priority = Priority(130);
 
+// The guests' services in SWITCHING. A starting stock agent's own are at this priority or above.
+pub const TO_SERVICE: Priority = Priority(101);
+
 // The firewall's part of SWITCHING.
 pub const FROM_PORT: Priority = Priority(100);
 pub const LEARN_FROM_UPLINK: Priority = Priority(95);

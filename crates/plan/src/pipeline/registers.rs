@@ -36,6 +36,8 @@ pub(crate) const MIGRATION_REGISTER: Register = reg(12);
 pub(crate) const STAGE_REGISTER: Register = reg(13);
 /// Flags with which snooping's flows look at their own table again.
 pub(crate) const SNOOPING_REGISTER: Register = reg(14);
+/// The same register's upper bits: the service that a packet is for, once it has been offered there.
+pub(crate) const SERVICE_REGISTER: Register = reg(14);
 /// Within EGRESS_SWITCHING, which ports of a long list a frame is for.
 pub(crate) const BATCH_REGISTER: Register = reg(15);
 

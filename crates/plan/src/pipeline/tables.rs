@@ -50,9 +50,10 @@ pub mod integration {
     use super::*;
 
     const NO_PORT: &str = "no open port of the network leads to the receiver";
+    const ANSWERED_HERE: &str = "this host's agent takes it, and answers it itself";
 
     tables! {
-        Integration, unused: [31, 61, 62, 77, 78, 91, 92];
+        Integration, unused: [31, 61, 62, 91, 92];
         ENTRY = 0, "entry", CLOSED_PORT => "the sender's port is down";
         ROUTED_BY_TUNNEL = 1, "routed_by_tunnel";
         ROUTED_BY_PROVIDER = 2, "routed_by_provider";
@@ -70,6 +71,9 @@ pub mod integration {
         EGRESS_BASE = 71, "egress_base";
         EGRESS_RULES = 72, "egress_rules";
         EGRESS_SWITCHING = 73, "egress_switching", DEFAULT => NO_PORT;
+        /// Sends a guest's DHCP, DNS and metadata packets to the agent.
+        SERVICES = 77, "services", PLAIN => ANSWERED_HERE;
+        DHCPV6 = 78, "dhcpv6", PLAIN => ANSWERED_HERE;
         INGRESS_BASE = 81, "ingress_base";
         INGRESS_RULES = 82, "ingress_rules";
         /// Counts what the filters drop, by port and reason.

@@ -31,6 +31,8 @@ pub enum Mode {
     Distributed,
     DistributedNative,
     Qos,
+    /// `dhcp`, `dns_forwarder` and `metadata_path`.
+    Services,
 }
 
 pub fn config(mode: Mode) -> Config {
@@ -48,7 +50,7 @@ pub fn config(mode: Mode) -> Config {
         l2_population: mode != Mode::Mesh,
         arp_responder: mode == Mode::ArpResponder || distributed_routing,
     };
-    Config {
+    let config = Config {
         extensions: (mode == Mode::Qos)
             .then_some(plan::Extension::named("qos").unwrap())
             .into_iter()
@@ -66,6 +68,7 @@ pub fn config(mode: Mode) -> Config {
         local_ip: Some(address(OWN)),
         tunnels: (mode != Mode::NoTunnels).then_some(tunnels),
         tunnel_link: ("to-tun".into(), "to-int".into()),
+        services: Default::default(),
         distributed_routing,
         trunks: true,
         firewall: FirewallConfig {
@@ -80,6 +83,10 @@ pub fn config(mode: Mode) -> Config {
             prevent_arp_spoofing: true,
             ..FirewallConfig::default()
         },
+    };
+    match mode {
+        Mode::Services => crate::services::turn_on(config),
+        _ => config,
     }
 }
 
@@ -189,6 +196,7 @@ pub fn port(port: u16, network: u16, segment: Segment) -> Port {
         security_groups: [].into(),
         bindings: vec![binding(HERE, true, None)],
         tx_steering: None,
+        dhcp: Default::default(),
         labels: model::Labels::default(),
         levels: vec![BindingLevel {
             host: HERE.into(),

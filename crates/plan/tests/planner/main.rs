@@ -15,6 +15,7 @@ mod provider;
 mod qos;
 mod random;
 mod routing;
+mod services;
 mod snooping;
 mod switching;
 mod trunks;

@@ -87,6 +87,7 @@ async fn answer(inspector: &Inspector, question: Question) -> Result<Value, Stri
             json(())
         }
         Question::AskDhcp { server, client } => json(inspector.ask_dhcp(server, client).await?),
+        Question::OwnLease { port } => json(inspector.read(move |it| it.own_lease(port)).await?),
     }
 }
 

@@ -8,7 +8,7 @@ use openflow::OfPort;
 use tokio::sync::Notify;
 
 /// Ports are served in turn, and when it is full the one with the most items loses its newest.
-pub(super) struct FairQueue<T> {
+pub(crate) struct FairQueue<T> {
     lanes: Mutex<Lanes<T>>,
     capacity: usize,
     filled: Notify,

@@ -1,8 +1,9 @@
 //! Whether a guest can get its address.
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use agent::diagnosis::{Cause, Traffic};
+use agent::diagnosis::{Cause, Fault, Traffic};
 use model::{DeviceOwner, Port};
 use neutron::lookup;
 
@@ -28,6 +29,9 @@ fn ipv4_end(port: Arc<Port>) -> Option<End> {
 pub(super) async fn of_network(port: Arc<Port>, directory: &Directory) -> Result<Report, String> {
     let from =
         ipv4_end(port.clone()).ok_or("dhcp is for IPv4, and the port has no such address")?;
+    if let Some(report) = of_own_host(&port, &from, directory).await? {
+        return Ok(report);
+    }
     let servers = directory.ask(lookup::dhcp_ports(port.network)).await?;
     let mut reports = Vec::new();
     for to in servers.into_iter().filter_map(ipv4_end).take(SERVERS_TRIED) {
@@ -79,6 +83,42 @@ pub(super) async fn of_network(port: Arc<Port>, directory: &Directory) -> Result
         );
     }
     Ok(report)
+}
+
+/// `None` unless the port's host takes its requests itself.
+async fn of_own_host(
+    port: &Port,
+    from: &End,
+    directory: &Directory,
+) -> Result<Option<Report>, String> {
+    let Some(host) = route::host_of(port) else {
+        return Ok(None);
+    };
+    if !(directory.agent_of(host).await?).is_some_and(|it| it.has_extension("dhcp")) {
+        return Ok(None);
+    }
+    let report = Report::new(format!("dhcp from {}", from.address), from, None);
+    let mut diagnosis = Diagnosis {
+        directory,
+        report,
+        admitted: None,
+    };
+    let question = Question::OwnLease { port: port.id };
+    let answer: Result<Result<Option<Ipv4Addr>, Fault>, _> = diagnosis.ask(host, question).await;
+    let report = &mut diagnosis.report;
+    match answer {
+        Ok(Ok(None)) => return Ok(None),
+        Ok(Ok(Some(address))) => report.pass(
+            Some(host),
+            "dhcp",
+            format!("the dhcp extension offers {address}"),
+        ),
+        Ok(Err(fault)) => {
+            report.fail(Some(host), "port", fault);
+        }
+        Err(why) => report.unseen(Some(host), "dhcp", why),
+    }
+    Ok(Some(diagnosis.report))
 }
 
 impl Diagnosis<'_> {

@@ -1,6 +1,16 @@
 //! The extensions that serve guests, log their traffic or copy it.
 
+mod dhcp;
+mod dns;
+mod metadata;
+mod services;
+
 pub fn tests() -> Vec<lab::Test> {
-    let topics: [Vec<lab::Test>; 0] = [];
+    let topics = [
+        services::tests(),
+        dhcp::tests(),
+        dns::tests(),
+        metadata::tests(),
+    ];
     topics.into_iter().flatten().collect()
 }

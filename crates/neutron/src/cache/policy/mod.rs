@@ -95,11 +95,10 @@ impl Section for Policies {
 
     fn pushed(&mut self, object: &Object, now: Stamp, changes: &mut Vec<Change>) {
         match &object.body {
-            Body::Port(_) | Body::Subnet(_) | Body::AddressGroup(_) => {
+            Body::Port(_) | Body::Registered(..) | Body::AddressGroup(_) => {
                 self.sets.pushed(object, now, changes)
             }
             Body::Group(_) | Body::Rule(_) => self.groups.pushed(object, now),
-            Body::Registered(..) => {}
         }
     }
 
@@ -110,7 +109,7 @@ impl Section for Policies {
                 self.groups
                     .pulled(GroupId(object.id), object.revision, group, sent, changes)
             }
-            Body::Subnet(_) | Body::Rule(_) | Body::Registered(..) => {}
+            Body::Rule(_) | Body::Registered(..) => {}
         }
     }
 

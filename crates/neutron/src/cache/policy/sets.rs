@@ -105,7 +105,7 @@ impl Sets {
                 }
                 ports.pushed(id, revision, kept, now)
             }),
-            Body::Subnet(Known::Absent) => self.subnet_deleted(SubnetId(id), changes),
+            body if body.subnet() == Known::Absent => self.subnet_deleted(SubnetId(id), changes),
             Body::AddressGroup(group)
                 if self
                     .address_groups

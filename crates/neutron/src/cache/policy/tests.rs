@@ -51,6 +51,7 @@ fn port(id: u128, revision: u64, groups: &[u128]) -> Object {
         }],
         levels: vec![],
         tx_steering: None,
+        dhcp: Default::default(),
         labels: model::Labels::default(),
     };
     object(id, revision, Body::Port(Known::Is(port.into())))

@@ -317,6 +317,14 @@ fn qos_fact() -> impl Strategy<Value = Fact> {
     (0..PORTS, rules).prop_map(|(port, rules)| resource::<model::QosPolicy>(port_id(port), rules))
 }
 
+fn service_fact() -> impl Strategy<Value = Fact> {
+    (0..PORTS, 0..4).prop_map(|(port, kind)| match kind {
+        0 => resource::<model::Subnets>(port_id(port), Known::Unknown),
+        1 => crate::services::saved(port),
+        _ => crate::services::subnets(port),
+    })
+}
+
 pub fn fact() -> impl Strategy<Value = Fact> {
     prop_oneof![
         6 => policy_fact(),
@@ -331,6 +339,7 @@ pub fn fact() -> impl Strategy<Value = Fact> {
         1 => rejection(),
         2 => prop_oneof![routing_fact(), qos_fact()],
         3 => migration_fact(),
+        1 => service_fact(),
         1 => sent_tag_fact(),
     ]
 }

@@ -88,6 +88,7 @@ impl History {
             });
             let limit = (plan.meters.iter()).find(|(id, _)| id.0 < plan::FIRST_PROBE_METER);
             self.reached.extend(limit.map(|_| "metered"));
+            self.reached.extend(plan.services.first().map(|_| "served"));
             self.reached.extend(restores.then_some("routed"));
             self.reached.extend(match owner {
                 Owner::SecurityGroup(_) | Owner::Rule(..) => Some("rules"),
@@ -321,4 +322,9 @@ fn with_qos() {
             "open without its policy",
         ],
     );
+}
+
+#[test]
+fn histories_with_guests_services() {
+    run_histories(Mode::Services, &["served"]);
 }

@@ -288,6 +288,7 @@ mod tests {
             bindings: Vec::new(),
             levels: Vec::new(),
             tx_steering: None,
+            dhcp: Default::default(),
             labels: model::Labels::default(),
         };
         let commands = |port: &model::Port| {

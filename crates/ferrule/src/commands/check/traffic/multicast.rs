@@ -5,9 +5,9 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::time::Duration;
 
 use ipnet::{IpNet, Ipv6Net};
-use model::{Direction, Known, Probe, Remote, RuleSpec, Service, Uuid};
+use model::{Direction, Probe, Remote, RuleSpec, Service, Uuid};
 use neutron::api::{Filter, Reply, Request};
-use neutron::{Body, Object, ResourceType};
+use neutron::{Object, ResourceType};
 use openflow::ip_proto::{SCTP, TCP, UDP};
 use oslo::messaging::Bus;
 use plan::Planner;
@@ -178,10 +178,7 @@ impl Watch<'_> {
         };
         let reply = pull(self.bus, self.host, &request).await;
         let objects = reply.ok().and_then(Reply::try_as_objects);
-        let prefix = |object: Object| match object.body {
-            Body::Subnet(Known::Is(subnet)) => Some((object.id, subnet.cidr)),
-            _ => None,
-        };
+        let prefix = |object: Object| Some((object.id, object.body.subnet().value()?.cidr));
         let objects = objects.unwrap_or_default().0.into_iter();
         objects.filter_map(prefix).collect()
     }

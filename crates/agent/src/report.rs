@@ -167,6 +167,9 @@ pub struct Explanation {
     /// What the server asks for, and the port runs without.
     #[serde(default)]
     pub warnings: Vec<String>,
+    /// What the extensions that handle packets do for it.
+    #[serde(default)]
+    pub services: Vec<String>,
     pub groups: Vec<Group>,
     pub history: Vec<Step>,
     pub flows: Vec<Flow>,

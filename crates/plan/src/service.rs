@@ -1,11 +1,12 @@
 //! What the plan publishes for the tasks that handle guests' packets.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use model::{MacAddr, PortId};
+use model::{MacAddr, NetworkId, PortId};
 
 pub use crate::features::services::{Asked, is_domain_name};
 
@@ -52,7 +53,7 @@ pub struct ServiceConfig {
     /// Where guests find the forwarder. Empty if it is off.
     pub dns_addresses: Vec<SocketAddr>,
     pub metadata: bool,
-    /// Without a final dot. It may be empty.
+    /// In lower case, and without a final dot. It may be empty.
     pub dns_domain: String,
 }
 
@@ -115,7 +116,9 @@ impl DhcpOption {
 pub struct DnsClient {
     pub port: PortId,
     pub mtu: u16,
-    /// The guest's own, which no resolver need know.
+    pub network: NetworkId,
+    pub domain: String,
+    /// The guest's own, which is known without the server.
     pub name: Option<String>,
     pub addresses: Vec<IpAddr>,
 }
@@ -136,5 +139,32 @@ impl Instance {
     pub fn is_sender(&self, mac: MacAddr, address: IpAddr) -> bool {
         let is_link_local = matches!(address, IpAddr::V6(it) if it.is_unicast_link_local());
         self.macs.contains(&mac) && (is_link_local || self.addresses.contains(&address))
+    }
+}
+
+/// For `ferrule explain`.
+impl fmt::Display for Service {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Dhcp(lease) => {
+                let v4 = lease.v4.iter().map(|it| it.address.to_string());
+                let v6 = lease.v6.iter().flat_map(|it| match &it.addresses[..] {
+                    [] => vec!["IPv6 options".into()],
+                    addresses => addresses.iter().map(ToString::to_string).collect(),
+                });
+                match &Vec::from_iter(v4.chain(v6))[..] {
+                    [] => f.write_str("dhcp: nothing, since none of its subnets has DHCP"),
+                    given => write!(f, "dhcp: gives {}", given.join(", ")),
+                }
+            }
+            Self::Dns(client) => match &client.name {
+                Some(name) => write!(f, "dns_forwarder: answers it, and knows it as {name}"),
+                None => f.write_str("dns_forwarder: answers it"),
+            },
+            Self::Metadata(instance) => match &instance.id {
+                Some(id) => write!(f, "metadata_path: asks Nova about instance {id:?}"),
+                None => f.write_str("metadata_path: nothing, since it is no instance's port"),
+            },
+        }
     }
 }

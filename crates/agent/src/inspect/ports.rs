@@ -175,7 +175,13 @@ impl Agent {
             })
         });
         let owner = Owner::Port(port.name.as_str().into());
+        let services = self
+            .plans
+            .get(&owner)
+            .into_iter()
+            .flat_map(|it| &it.services);
         Ok(Explanation {
+            services: services.map(|(_, it)| it.to_string()).collect(),
             iptables: None,
             warnings: self.warnings_for(&port),
             groups: groups.collect(),

@@ -212,11 +212,14 @@ fn draw_explanation(page: &mut Page, explanation: &Explanation) {
         .map(|active| if active { "ACTIVE" } else { "not ACTIVE" });
     page.row(&[&"  server shows", &or_dash(status)]);
 
-    if !explanation.warnings.is_empty() {
-        page.section("Warnings");
-    }
-    for warning in &explanation.warnings {
-        page.line(format!("  {warning}"));
+    for (title, lines) in [
+        ("Warnings", &explanation.warnings),
+        ("Services", &explanation.services),
+    ] {
+        if !lines.is_empty() {
+            page.section(title);
+        }
+        lines.iter().for_each(|line| page.line(format!("  {line}")));
     }
     page.section("History");
     for step in &explanation.history {

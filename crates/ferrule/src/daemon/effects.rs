@@ -12,6 +12,7 @@ use super::input::Input;
 use super::netfilter::Netfilter;
 use super::openflow::Connections;
 use super::saved_facts::{FactsFile, report_stuck};
+use super::services::Services;
 use crate::journal::Journal;
 
 pub(super) struct Daemon {
@@ -21,7 +22,7 @@ pub(super) struct Daemon {
     pub database: Option<ovsdb::Client>,
     pub netfilter: Netfilter,
     pub host: Host,
-    pub services: super::services::Table,
+    pub services: Services,
     pub facts_file: Option<FactsFile>,
     pub journal: Option<Journal>,
     pub refusal: Option<Refusal>,
@@ -46,6 +47,7 @@ impl Daemon {
 
     pub fn take_message(&mut self, message: oslo::messaging::Event) {
         if let Some(event) = self.running.broker.as_ref().and_then(|it| it.read(message)) {
+            self.services.names.hear(&event);
             self.running.handle(Event::Server(event));
         }
     }
@@ -104,7 +106,7 @@ impl Daemon {
                 }
                 Effect::Netfilter(request) => self.netfilter.submit(request),
                 Effect::Host(request) => self.host.submit(request),
-                Effect::Serve(changes) => self.services.apply(changes),
+                Effect::Serve(changes) => self.services.table.apply(changes),
                 Effect::SaveFacts(facts) => {
                     if let Some(file) = &self.facts_file {
                         file.save(*facts);

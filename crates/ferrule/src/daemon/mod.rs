@@ -170,6 +170,7 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
         Peers::start(inspector),
     )
     .await?;
+    services.names.connect(&broker.bus);
     running.broker = Some(broker);
     services::end_stock_proxy(&settings.upstreams);
     if let Some(facts) = found {
@@ -186,7 +187,7 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
         database: None,
         netfilter,
         host,
-        services: services.table,
+        services,
         facts_file,
         journal,
         refusal: None,

@@ -231,7 +231,7 @@ options! {
     AUDIT_INTERVAL = "audit_interval", Integer(10, 86400), Is("1200"), Works, "The most seconds between audits, in which everything is pulled again; the stock agent has no such option";
     SAVED_FACTS_MAX_AGE = "saved_facts_max_age", COUNT, Is("3600"), Works, "Seconds for which saved facts may restore ports after a reboot; 0 saves none; the stock agent has no such option";
     METRICS_ADDRESS = "metrics_address", Text, Unset, Works, "`ADDRESS:PORT` on which to serve [metrics and health](monitoring.md#metrics); the stock agent has no such option";
-    EXTENSIONS = "extensions", List, Is(""), Works, "`qos` and [`fdb`](fdb.md) are built; any other name is refused";
+    EXTENSIONS = "extensions", List, Is(""), Works, "[`qos`](qos.md), [`fdb`](fdb.md) and [six more](extensions.md); any other name is refused";
     ENABLE_DISTRIBUTED_ROUTING = "enable_distributed_routing", Bool, Is("false"), Works, "[Distributed routing](routing.md); with tunnels it needs `l2_population` and turns `arp_responder` on";
     BAREMETAL_SMARTNIC = "baremetal_smartnic", Bool, Is("false"), Refused, "Wiring smart NIC ports";
     EXPLICITLY_EGRESS_DIRECT = "explicitly_egress_direct", Bool, Is("false"), Works, "Changes nothing under a firewall, which never floods unicast to filtered ports; refused without one";

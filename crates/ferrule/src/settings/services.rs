@@ -127,7 +127,7 @@ fn dns_domain(reader: &mut Reader) -> String {
             "must be a domain name, such as example.org",
         );
     }
-    domain.to_owned()
+    domain.to_lowercase()
 }
 
 fn dns_addresses(reader: &mut Reader) -> Vec<SocketAddr> {

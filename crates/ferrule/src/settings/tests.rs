@@ -1,3 +1,5 @@
+mod services;
+
 use std::fs;
 use std::path::Path;
 
@@ -167,7 +169,7 @@ fn extensions_are_loaded_or_refused_by_name() {
         settings.agent.plan.extensions,
         [plan::Extension::named("qos").unwrap()].into()
     );
-    for name in ["dhcp", "log", "local_ip", "metadata_path", "dns_forwarder"] {
+    for name in ["log", "local_ip"] {
         let text = format!("[agent]\nextensions = qos,taas,{name}");
         assert_refused(&text, &format!("the {name} extension is not built yet"));
         assert_refused(&text, "taas is no extension of this agent");

@@ -9,10 +9,12 @@ use plan::service::Asked;
 use tokio::io::DuplexStream;
 use tokio::sync::{Semaphore, mpsc, watch};
 
+use super::dns::Forwarder;
 use super::frame::{Ends, Frame, Guest};
 use super::metadata::Proxy;
-use super::resolvers::Resolvers;
-use super::{Table, dhcp, dns, tcp};
+use super::names::Names;
+use super::resolvers::{Resolvers, Transport};
+use super::{Table, dhcp, tcp};
 use crate::daemon::packets::FairQueue;
 use crate::settings::Upstreams;
 
@@ -33,7 +35,7 @@ pub(super) struct Packet {
 pub(super) struct Dispatcher {
     table: Table,
     sockets: Arc<Semaphore>,
-    resolvers: Arc<Resolvers>,
+    forwarder: Forwarder,
     proxy: Option<Arc<Proxy>>,
     connections: BTreeMap<(model::PortId, OfPort, Ends), mpsc::Sender<Vec<u8>>>,
     /// By whether they are for connections.
@@ -41,9 +43,12 @@ pub(super) struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(table: Table, sockets: Arc<Semaphore>) -> Self {
+    pub fn new(table: Table, names: Names, sockets: Arc<Semaphore>) -> Self {
         Self {
-            resolvers: Resolvers::new(&Default::default(), sockets.clone()).into(),
+            forwarder: Forwarder {
+                resolvers: Resolvers::new(&Default::default(), sockets.clone()).into(),
+                names,
+            },
             proxy: None,
             connections: BTreeMap::new(),
             shares: BTreeMap::new(),
@@ -74,7 +79,8 @@ impl Dispatcher {
     }
 
     fn configure(&mut self, upstreams: &Upstreams) {
-        self.resolvers = Resolvers::new(&upstreams.resolvers, self.sockets.clone()).into();
+        self.forwarder.resolvers =
+            Resolvers::new(&upstreams.resolvers, self.sockets.clone()).into();
         self.proxy = upstreams.nova.as_ref().and_then(|nova| {
             let proxy = Proxy::new(nova.clone(), self.sockets.clone());
             let report =
@@ -96,7 +102,7 @@ impl Dispatcher {
             ofport,
             port: service.port(),
         };
-        let resolvers = self.resolvers.clone();
+        let forwarder = self.forwarder.clone();
         let datagram = (ofport, asked, false);
         match (Frame::read(&packet.frame)?, service) {
             (Frame::Neighbour(answer), _) => {
@@ -108,12 +114,12 @@ impl Dispatcher {
                 }
             }),
             (Frame::Udp(ends, query), Service::Dns(client)) => self.spawn(datagram, async move {
-                if let Some(answer) = dns::answer_datagram(&resolvers, &client, &query).await {
+                if let Some(answer) = forwarder.answer(&client, &query, Transport::Udp).await {
                     guest.send_udp(ends, &answer).await;
                 }
             }),
             (Frame::Tcp(ends, segment), Service::Dns(client)) => {
-                let serve = |stream| dns::serve_stream(resolvers, client, stream);
+                let serve = |stream| forwarder.serve(client, stream);
                 self.connect(guest, asked, ends, segment, serve)
             }
             (Frame::Tcp(ends, segment), Service::Metadata(_)) => {

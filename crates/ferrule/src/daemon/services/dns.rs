@@ -1,16 +1,18 @@
 //! The forwarder's side towards guests. A resolver gets a guest's question, and nothing else of its message.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{SinkExt, StreamExt};
 use hickory_proto::op::{Edns, Message, MessageType, Metadata, OpCode, Query, ResponseCode};
-use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
+use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
 use hyper::body::Bytes;
 use plan::service::DnsClient;
 use tokio::io::DuplexStream;
 use tokio::time::timeout;
 
+use super::names::Names;
 use super::resolvers::{Resolvers, Transport, framed};
 
 const WITHOUT_EDNS: u16 = 512;
@@ -18,79 +20,119 @@ const LONGEST_DATAGRAM: u16 = 1232;
 /// IPv6's and UDP's.
 const HEADERS: u16 = 48;
 const IDLE_CONNECTION: Duration = Duration::from_secs(10);
-const OWN_NAME_SECONDS: u32 = 60;
+/// A port's name can move at any time.
+const PORT_NAME_SECONDS: u32 = 0;
+/// Under this domain the server gives no port a name.
+const DEFAULT_DOMAIN: &str = "openstacklocal";
 
-pub(super) async fn answer_datagram(
-    resolvers: &Resolvers,
-    client: &DnsClient,
-    query: &[u8],
-) -> Option<Vec<u8>> {
-    answer(resolvers, client, query, Transport::Udp).await
+#[derive(Clone)]
+pub(super) struct Forwarder {
+    pub resolvers: Arc<Resolvers>,
+    pub names: Names,
 }
 
-pub(super) async fn serve_stream(
-    resolvers: Arc<Resolvers>,
-    client: Arc<DnsClient>,
-    stream: DuplexStream,
-) {
-    let mut messages = framed(stream);
-    while let Ok(Some(Ok(query))) = timeout(IDLE_CONNECTION, messages.next()).await
-        && let Some(answer) = answer(&resolvers, &client, &query, Transport::Tcp).await
-        && messages.send(Bytes::from(answer)).await.is_ok()
-    {}
-}
+impl Forwarder {
+    pub async fn serve(self, client: Arc<DnsClient>, stream: DuplexStream) {
+        let mut messages = framed(stream);
+        while let Ok(Some(Ok(query))) = timeout(IDLE_CONNECTION, messages.next()).await
+            && let Some(answer) = self.answer(&client, &query, Transport::Tcp).await
+            && messages.send(Bytes::from(answer)).await.is_ok()
+        {}
+    }
 
-/// `None` for what is no query.
-async fn answer(
-    resolvers: &Resolvers,
-    client: &DnsClient,
-    query: &[u8],
-    transport: Transport,
-) -> Option<Vec<u8>> {
-    let query = Message::from_vec(query).ok();
-    let query = query.filter(|it| it.message_type == MessageType::Query)?;
-    let mut own = Message::response(query.id, query.op_code);
-    own.metadata = Metadata::response_from_request(&query.metadata);
-    own.metadata.recursion_available = true;
-    own.queries.extend(query.queries.first().cloned());
-    let fits = query.max_payload().min(LONGEST_DATAGRAM);
-    let fits = fits
-        .min(client.mtu.saturating_sub(HEADERS))
-        .max(WITHOUT_EDNS);
-    own.edns = query.edns.as_ref().map(|asked| {
-        let mut edns = Edns::new();
-        edns.set_max_payload(fits)
-            .set_dnssec_ok(asked.flags().dnssec_ok);
-        edns
-    });
-    own.metadata.response_code = match &query.queries[..] {
-        _ if query.op_code != OpCode::Query => ResponseCode::NotImp,
-        [question] if !is_lookup(question) => ResponseCode::Refused,
-        [question] if let Some(records) = own_records(client, question) => {
-            own.answers = records;
-            ResponseCode::NoError
-        }
-        [_] => {
-            let mut forwarded = Message::query();
-            forwarded.metadata.recursion_desired = query.recursion_desired;
-            forwarded.metadata.checking_disabled = query.checking_disabled;
-            forwarded.metadata.authentic_data = query.authentic_data;
-            (forwarded.queries, forwarded.edns) = (own.queries.clone(), own.edns.clone());
-            match resolvers.ask(&forwarded, transport).await {
-                Some(answer) if transport == Transport::Udp && answer.len() > fits.into() => {
-                    own.metadata.truncation = true;
-                    ResponseCode::NoError
-                }
-                Some(mut answer) => {
-                    *answer.first_chunk_mut()? = query.id.to_be_bytes();
-                    return Some(answer);
-                }
-                None => ResponseCode::ServFail,
+    /// `None` for what is no query.
+    pub async fn answer(
+        &self,
+        client: &DnsClient,
+        query: &[u8],
+        transport: Transport,
+    ) -> Option<Vec<u8>> {
+        let query = Message::from_vec(query).ok();
+        let query = query.filter(|it| it.message_type == MessageType::Query)?;
+        let fits = query.max_payload().min(LONGEST_DATAGRAM);
+        let fits = fits
+            .min(client.mtu.saturating_sub(HEADERS))
+            .max(WITHOUT_EDNS);
+        let mut own = Message::response(query.id, query.op_code);
+        own.metadata = Metadata::response_from_request(&query.metadata);
+        own.metadata.recursion_available = true;
+        own.queries.extend(query.queries.first().cloned());
+        own.edns = query.edns.as_ref().map(|asked| {
+            let mut edns = Edns::new();
+            edns.set_max_payload(fits)
+                .set_dnssec_ok(asked.flags().dnssec_ok);
+            edns
+        });
+        let answer = match self.resolve(client, &query, &own, transport).await {
+            Ok(answer) => answer,
+            Err(code) => {
+                own.metadata.response_code = code;
+                own.to_vec().ok()?
             }
+        };
+        match transport == Transport::Udp && answer.len() > fits.into() {
+            true => own.truncate().to_vec().ok(),
+            false => Some(answer),
         }
-        _ => ResponseCode::FormErr,
-    };
-    own.to_vec().ok()
+    }
+
+    /// `empty` is the answer without its records.
+    async fn resolve(
+        &self,
+        client: &DnsClient,
+        query: &Message,
+        empty: &Message,
+        transport: Transport,
+    ) -> Result<Vec<u8>, ResponseCode> {
+        let question = match &query.queries[..] {
+            _ if query.op_code != OpCode::Query => return Err(ResponseCode::NotImp),
+            [question] if is_lookup(question) => question,
+            [_] => return Err(ResponseCode::Refused),
+            _ => return Err(ResponseCode::FormErr),
+        };
+        let addresses = self.port_addresses(client, question).await;
+        if let Some(addresses @ [_, ..]) = addresses.as_deref() {
+            let data = addresses.iter().map(|&it| RData::from(it));
+            let data = data.filter(|it| it.record_type() == question.query_type);
+            let record = |data| Record::from_rdata(question.name.clone(), PORT_NAME_SECONDS, data);
+            let mut answer = empty.clone();
+            answer.answers = data.map(record).collect();
+            return answer.to_vec().map_err(|_| ResponseCode::ServFail);
+        }
+        let mut forwarded = Message::query();
+        forwarded.metadata.recursion_desired = query.recursion_desired;
+        forwarded.metadata.checking_disabled = query.checking_disabled;
+        forwarded.metadata.authentic_data = query.authentic_data;
+        (forwarded.queries, forwarded.edns) = (empty.queries.clone(), empty.edns.clone());
+        match self.resolvers.ask(&forwarded, transport).await {
+            // The guest would remember that a name is not there, which may be a port's.
+            Some((ResponseCode::NXDomain, _)) if addresses.is_none() => Err(ResponseCode::ServFail),
+            Some((_, mut answer)) => {
+                answer.splice(..2, query.id.to_be_bytes());
+                Ok(answer)
+            }
+            None => Err(ResponseCode::ServFail),
+        }
+    }
+
+    /// Of the ports of the guest's network that have the name. `None` if that is not known.
+    async fn port_addresses(&self, client: &DnsClient, question: &Query) -> Option<Vec<IpAddr>> {
+        let name = question.name.to_lowercase().to_ascii();
+        let host = name.trim_end_matches('.').strip_suffix(&client.domain);
+        let host = host.and_then(|it| it.strip_suffix('.'));
+        let Some(host) = host.filter(|_| question.query_type.is_ip_addr()) else {
+            return Some(Vec::new());
+        };
+        if client.name.as_deref() == Some(name.trim_end_matches('.')) {
+            Some(client.addresses.clone())
+        } else if let Some(address) = address_in(host) {
+            Some(vec![address])
+        } else if client.domain == DEFAULT_DOMAIN {
+            Some(Vec::new())
+        } else {
+            self.names.find(client.network, host, &client.domain).await
+        }
+    }
 }
 
 /// A resolver may trust its host with whole zones, and with what other classes tell of itself.
@@ -99,12 +141,10 @@ fn is_lookup(question: &Query) -> bool {
         && !matches!(question.query_type, RecordType::AXFR | RecordType::IXFR)
 }
 
-/// `None` unless it asks for the addresses of the guest's own name.
-fn own_records(client: &DnsClient, question: &Query) -> Option<Vec<Record>> {
-    let name = Name::from_ascii(format!("{}.", client.name.as_ref()?)).ok()?;
-    let data = client.addresses.iter().map(|&it| RData::from(it));
-    let data = data.filter(|it| it.record_type() == question.query_type);
-    let record = |data| Record::from_rdata(question.name.clone(), OWN_NAME_SECONDS, data);
-    let is_own = name == question.name && question.query_type.is_ip_addr();
-    is_own.then(|| data.map(record).collect())
+/// A port without a name is called after its address, as in `host-10-0-0-5`.
+fn address_in(host: &str) -> Option<IpAddr> {
+    let dashed = host.strip_prefix("host-")?;
+    [".", ":"]
+        .into_iter()
+        .find_map(|mark| dashed.replace('-', mark).parse().ok())
 }

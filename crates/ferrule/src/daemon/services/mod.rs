@@ -7,6 +7,7 @@ mod dispatcher;
 mod dns;
 mod frame;
 mod metadata;
+mod names;
 mod outage;
 mod resolvers;
 mod stock_proxy;
@@ -22,6 +23,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::{Semaphore, watch};
 
 use self::dispatcher::{Dispatcher, Packet};
+use self::names::Names;
 pub(super) use self::stock_proxy::end as end_stock_proxy;
 pub(super) use self::table::Table;
 use super::packets::FairQueue;
@@ -36,6 +38,7 @@ const MOST_SOCKETS: u64 = 16_384;
 #[derive(Clone)]
 pub(super) struct Services {
     pub table: Table,
+    pub names: Names,
     queue: Arc<FairQueue<Packet>>,
     upstreams: watch::Sender<Upstreams>,
 }
@@ -44,10 +47,12 @@ impl Services {
     pub fn start(upstreams: &Upstreams) -> io::Result<Self> {
         let services = Self {
             table: Table::default(),
+            names: Names::default(),
             queue: FairQueue::new(QUEUED_PACKETS).into(),
             upstreams: watch::Sender::new(upstreams.clone()),
         };
-        let dispatcher = Dispatcher::new(services.table.clone(), sockets()?);
+        let dispatcher =
+            Dispatcher::new(services.table.clone(), services.names.clone(), sockets()?);
         let work = dispatcher.run(services.queue.clone(), services.upstreams.subscribe());
         let runtime = (tokio::runtime::Builder::new_current_thread().enable_all()).build()?;
         let thread = std::thread::Builder::new().name(THREAD.into());

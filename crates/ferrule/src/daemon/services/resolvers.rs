@@ -49,7 +49,11 @@ impl Resolvers {
     }
 
     /// The first useful answer, or else the last that tells of a failure.
-    pub async fn ask(&self, query: &Message, transport: Transport) -> Option<Vec<u8>> {
+    pub async fn ask(
+        &self,
+        query: &Message,
+        transport: Transport,
+    ) -> Option<(ResponseCode, Vec<u8>)> {
         let (first, count) = (self.preferred.load(Relaxed), self.all.len());
         let mut untried = (first..first + count).map(|it| it % count).peekable();
         let mut asked = FuturesUnordered::new();
@@ -65,12 +69,10 @@ impl Resolvers {
                 () = sleep(HEAD_START), if untried.peek().is_some() => continue,
             };
             match outcome {
-                Some((ResponseCode::ServFail | ResponseCode::Refused, answer)) => {
-                    last = Some(answer)
-                }
-                Some((_, answer)) => {
+                Some((ResponseCode::ServFail | ResponseCode::Refused, _)) => last = outcome,
+                Some(_) => {
                     self.preferred.store(index, Relaxed);
-                    return Some(answer);
+                    return outcome;
                 }
                 None => {}
             }

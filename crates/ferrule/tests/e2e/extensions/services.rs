@@ -177,11 +177,9 @@ fn a_cloud_needs_no_dhcp_or_metadata_agent(cloud: &Cloud) -> Result<()> {
     let hosts = ["openvswitch", "iptables_hybrid", "noop"]
         .map(|it| serving(cloud, Agent::Ferrule, it).set("DEFAULT", "dns_domain", "cloud.test."));
     let network = network(cloud, json!({}), Some("dhcpv6-stateful"))?;
-    for (host, name) in lab::start_all(hosts)?
-        .iter()
-        .zip(["native", "hybrid", "noop"])
-    {
-        let _upstreams = upstreams(host)?;
+    let (hosts, mut guests) = (lab::start_all(hosts)?, Vec::new());
+    for (host, name) in hosts.iter().zip(["native", "hybrid", "noop"]) {
+        let upstreams = upstreams(host)?;
         let guest = instance(cloud, host, &network, json!({"dns_name": name}))?;
         let lease = is_served(&guest).context(name)?;
         let name = format!("{name}.cloud.test");
@@ -204,9 +202,36 @@ fn a_cloud_needs_no_dhcp_or_metadata_agent(cloud: &Cloud) -> Result<()> {
         ])?;
         let id = &guest.port().id;
         says(host, &format!("diagnose {id} dhcp"), 0, &["dhcp extension"])?;
-        says(host, &format!("flows --port {id}"), 0, &["table=77"])?;
+        says(
+            host,
+            &format!("explain {id}"),
+            0,
+            &[&format!("dhcp: gives {v4}, {v6}"), "table=77"],
+        )?;
+        guests.push((guest, upstreams));
     }
-    Ok(())
+
+    let asker = &guests[0].0;
+    let resolves = |name: &str, wanted: &str| {
+        wait_until(&format!("{name} to be {wanted:?}"), || {
+            let line = format!("+short @{FORWARDER} {name}.cloud.test");
+            same("the answer", dig(asker, &line)?, wanted).map(|()| true)
+        })
+    };
+    let (neutron, far) = (cloud.neutron(), guests[1].0.port());
+    let address = far.ipv4()?.to_string();
+    resolves("hybrid", &address)?;
+    resolves(&format!("host-{}", address.replace('.', "-")), &address)?;
+    neutron.create_port(
+        &self::network(cloud, json!({}), None)?,
+        json!({"dns_name": "foreign"}),
+    )?;
+    neutron.update_port(far, json!({"dns_name": "renamed"}))?;
+    resolves("renamed", &address)?;
+    resolves("hybrid", "")?;
+    resolves("foreign", "")?;
+    neutron.delete_port(far)?;
+    resolves("renamed", "")
 }
 
 fn guests_are_served_through_restarts_outages_and_a_flood(cloud: &Cloud) -> Result<()> {

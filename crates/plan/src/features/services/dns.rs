@@ -36,6 +36,8 @@ impl Feature for DnsForwarder {
         let first = addresses.iter().min_by_key(|it| it.is_ipv6());
         let client = DnsClient {
             port: guest.port.id,
+            network: guest.port.network,
+            domain: view.config().services.dns_domain.clone(),
             mtu: guest.packet_limit(),
             name: first.and_then(|&it| guest.name(it, &view.config().services.dns_domain)),
             addresses,

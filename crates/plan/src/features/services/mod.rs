@@ -75,8 +75,9 @@ impl Asked {
 
     fn take(self, table: Table, ofport: OfPort, matches: Match) -> Flow {
         let matches = noted(matches.in_port(ofport), self as u128);
-        let copy = Action::MeteredController(CONTROLLER, meter(ofport));
-        table.flow(priority::PLAIN, matches, [copy])
+        // The stock agent could neither read nor sweep a table with a metered controller action.
+        let send = [Action::Meter(meter(ofport)), Action::Controller(CONTROLLER)];
+        table.flow(priority::PLAIN, matches, send)
     }
 
     fn of(found: &FoundFlow<'_>) -> Option<Self> {

@@ -152,7 +152,9 @@ impl History {
                 "forwarding"
             }
             (
-                PortState::Awaiting(Awaited::Tag | Awaited::Link(_) | Awaited::Mesh(_)),
+                PortState::Awaiting(
+                    Awaited::Tag | Awaited::Link(_) | Awaited::Mesh(_) | Awaited::Subnets,
+                ),
                 [Row::Access { .. }],
             ) => "opening",
             (PortState::Awaiting(Awaited::QosPolicy), [Row::Access { .. }]) => {

@@ -17,7 +17,7 @@ use crate::kernel::{self, ask_outside};
 use crate::neutron::{Neutron, PROJECT_ID};
 use crate::notifications::Notifications;
 use crate::nova::Nova;
-use crate::paths::{neutron_release, venv, workspace};
+use crate::paths::{has_taas, neutron_release, venv, workspace};
 use crate::process::{Daemon, Place, lock};
 use crate::purpose::Purpose;
 
@@ -62,6 +62,21 @@ const SERVER_CONFIG: &[Setting] = &[
         "neutron.db.quota.driver_null.DbQuotaDriverNull",
     ),
 ];
+
+/// Adds the plug-ins of tap-as-a-service, where that is installed.
+fn with_taas(config: Ini) -> Ini {
+    const DRIVER: &str = "neutron_taas.services.taas.service_drivers.taas_rpc.TaasRpcDriver";
+    if !has_taas() {
+        return config;
+    }
+    let others = config.get("DEFAULT", "service_plugins").unwrap_or_default();
+    let plugins = format!("{others},taas,tapmirror");
+    let provider = format!("TAAS:TAAS:{DRIVER}:default");
+    config.with(&[
+        ("DEFAULT", "service_plugins", &plugins),
+        ("service_providers", "service_provider", &provider),
+    ])
+}
 
 const RPC_SERVER: &str = "neutron-rpc-server";
 /// The queues that an agent calls first. A call to one that is not there yet is lost.
@@ -151,8 +166,8 @@ impl Controller {
             _ => "port_security,qos,port_hints,port_hint_ovs_tx_steering",
         };
         let database_url = database::url(self.purpose.database_driver());
-        let config = common_config(&self.broker.url(), &TempDir::new()?.keep())
-            .with(SERVER_CONFIG)
+        let config = common_config(&self.broker.url(), &TempDir::new()?.keep());
+        let config = with_taas(config.with(SERVER_CONFIG))
             .with(&[
                 ("DEFAULT", "api_paste_config", &paste.to_string_lossy()),
                 ("database", "connection", &database_url),

@@ -59,7 +59,7 @@ pub use nic::{Capture, Nic, packet_socket};
 pub use nix::sys::signal::Signal;
 pub use notifications::Notifications;
 pub use nova::{Compute, Nova, Server};
-pub use paths::{neutron_release, venv, workspace};
+pub use paths::{has_taas, neutron_release, venv, workspace};
 pub use pki::{Credentials, Pki};
 pub use process::Exit;
 pub use serde_json::json;

@@ -27,6 +27,12 @@ pub fn neutron_release() -> u32 {
     })
 }
 
+/// Whether the Python environment has tap-as-a-service.
+pub fn has_taas() -> bool {
+    let pinned = std::fs::read_to_string(venv().join("requirements.txt"));
+    pinned.is_ok_and(|it| it.contains("\ntap-as-a-service=="))
+}
+
 /// The RabbitMQ that `./dev test --rabbitmq` chooses in place of Debian's.
 pub(crate) fn other_rabbitmq() -> Option<PathBuf> {
     let version = env::var("FERRULE_LAB_RABBITMQ").ok()?;

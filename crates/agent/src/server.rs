@@ -197,6 +197,9 @@ impl Server {
     pub fn switch_notice(&mut self, notice: SwitchNotice, planner: &Planner, cx: &mut StepContext) {
         match notice {
             SwitchNotice::Identified(switch) => self.saved_facts.switch_seen(switch, cx),
+            SwitchNotice::Taps(found) => {
+                self.each_source(planner, |source, shared| source.taps_found(&found, shared));
+            }
             SwitchNotice::Blank => self.saved_facts.switch_is_blank(),
             SwitchNotice::Restarted => self.resync(Resync::Registration, planner, cx),
         }

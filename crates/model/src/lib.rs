@@ -15,6 +15,7 @@ mod qos;
 mod resource;
 mod security_group;
 mod subnet;
+mod tap;
 mod trunk;
 mod tunnel;
 
@@ -37,6 +38,7 @@ pub use security_group::{
     Direction, Family, Group, Member, PolicyChange, Remote, Rule, RuleSpec, Service, SetId,
 };
 pub use subnet::{FixedIps, Subnet, Subnets};
+pub use tap::{MirrorKind, Tap, TapDirection, TapFlow, TapKey, TapMirror, TapRole, Taps};
 pub use trunk::{Subport, Trunk};
 pub use tunnel::{Peer, TunnelType};
 pub use uuid::Uuid;

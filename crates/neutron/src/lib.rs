@@ -24,4 +24,4 @@ pub use wire::port::WirePort;
 pub use wire::resource_type::{ResourceType, Version};
 pub use wire::security_group::AddressGroup;
 pub use wire::versions::Versions;
-pub use wire::{api, lookup, topics, trunk};
+pub use wire::{api, lookup, taas, topics, trunk};

@@ -88,6 +88,14 @@ impl Transaction {
         self.update::<Bridge>(bridge, json!({"controller": controller}));
     }
 
+    /// The same for a bridge that has none, and must keep its flows. Such a controller gets no packets.
+    pub fn add_service_controller(&mut self, bridge: Uuid, controller: Controller) {
+        let mut columns = controller_columns(&controller);
+        columns["type"] = "service".into();
+        let controller = self.insert::<Controller>(columns);
+        self.update::<Bridge>(bridge, json!({"controller": controller}));
+    }
+
     /// Overwrites all the columns that [`Controller`] has.
     pub fn update_controller(&mut self, uuid: Uuid, controller: Controller) {
         self.update::<Controller>(uuid, controller_columns(&controller));

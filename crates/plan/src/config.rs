@@ -163,6 +163,8 @@ pub enum BridgeId {
     Tunnel,
     /// By its place in the bridge mappings.
     Physical(u16),
+    /// The `taas` extension's. It is no network's uplink.
+    Tap,
 }
 
 impl Config {
@@ -175,7 +177,8 @@ impl Config {
         let physical = (0..=u16::MAX)
             .map(BridgeId::Physical)
             .zip(self.bridge_mappings.values().map(String::as_str));
-        std::iter::once(integration).chain(tunnel).chain(physical)
+        let tap = (self.has_taas()).then_some((BridgeId::Tap, crate::taps::BRIDGE));
+        (std::iter::once(integration).chain(tunnel).chain(physical)).chain(tap)
     }
 
     pub fn bridge_name(&self, id: BridgeId) -> Option<&str> {
@@ -211,7 +214,8 @@ impl Config {
 
     /// Whether a plan can have a [`HostItem`](crate::HostItem), which takes `CAP_NET_ADMIN` to make.
     pub fn changes_devices(&self) -> bool {
-        self.veth_mtu.is_some() || !self.fdb_devices.is_empty()
+        let has_hubs = self.has_taas() && self.firewall.driver == FirewallDriver::Hybrid;
+        has_hubs || self.veth_mtu.is_some() || !self.fdb_devices.is_empty()
     }
 
     /// Whether the server announces this host's ports as it did under `old`.

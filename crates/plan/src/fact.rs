@@ -50,6 +50,8 @@ pub enum Fact {
     },
     /// The multicast that a listener wants, if any, and the VLAN that it is on.
     MulticastFilter(Listener, Option<(LocalVlan, MulticastFilter)>),
+    /// All the taps that have an end on this host, in place of those before.
+    Taps(Arc<crate::taps::TapFacts>),
     /// Why Linux bridges do not show their packets to iptables, if they do not.
     BridgingFault(Option<Arc<str>>),
     /// What iptables has for a guest's device.

@@ -18,12 +18,14 @@ pub enum HostItem {
     },
     /// The device takes frames for this MAC as its own.
     FdbEntry { device: String, mac: [u8; 6] },
+    /// The Linux bridge learns no MACs. It stays so, as os-vif means it to be anyway.
+    Hub { bridge: String },
 }
 
 impl HostItem {
     /// Whether it stays when no plan wants it.
     pub fn is_permanent(&self) -> bool {
-        matches!(self, Self::Veth { .. })
+        matches!(self, Self::Veth { .. } | Self::Hub { .. })
     }
 }
 
@@ -31,6 +33,7 @@ impl fmt::Display for HostItem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Veth { ends, mtu, .. } => write!(f, "the veth pair {ends:?} with MTU {mtu}"),
+            Self::Hub { bridge } => write!(f, "the ageing time of 0 on {bridge}"),
             Self::FdbEntry { device, mac } => {
                 let mac = MacAddr::from(*mac).to_string().to_lowercase();
                 write!(f, "the FDB entry for {mac} on {device}")

@@ -20,6 +20,7 @@ pub mod service;
 mod shaping;
 mod status;
 mod switch;
+pub mod taps;
 pub mod trunk;
 
 pub use config::{

@@ -27,7 +27,7 @@ pub(crate) struct PatchPair {
 
 pub(crate) fn patch_pair(config: &Config, bridge: BridgeId) -> Option<PatchPair> {
     let (near, far) = match bridge {
-        BridgeId::Integration => return None,
+        BridgeId::Integration | BridgeId::Tap => return None,
         BridgeId::Tunnel => {
             let tunnels = config.tunnels.as_ref()?;
             (

@@ -36,6 +36,8 @@ pub enum Owner {
     DvrHost(MacAddr),
     /// A multicast group that has members.
     Multicast(LocalVlan, IpAddr),
+    /// All this host's tap services, flows and mirrors, which share their flows.
+    Taps,
 }
 
 impl Owner {
@@ -63,6 +65,7 @@ impl fmt::Display for Owner {
             Self::Set(set) => write!(f, "the members of {set}"),
             Self::Member(set, member) => write!(f, "member {} of {set}", member.prefix),
             Self::Peer(peer) => peer.fmt(f),
+            Self::Taps => f.write_str("the taps"),
             Self::DvrHost(mac) => write!(f, "the host with DVR MAC {}", lower(mac)),
             Self::Multicast(vlan, group) => write!(f, "multicast group {group} on {vlan}"),
             Self::RemoteMac(vlan, mac) => write!(f, "remote MAC {} on {vlan}", lower(mac)),

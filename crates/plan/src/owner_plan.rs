@@ -81,6 +81,17 @@ pub enum Row {
         kind: &'static str,
         options: BTreeMap<String, String>,
     },
+    /// A patch port of the integration bridge that `NORMAL` does not use, being on the dead VLAN.
+    DeadPatch {
+        peer: PortName,
+    },
+    /// A tunnel port of the tap bridge.
+    Mirror {
+        kind: &'static str,
+        options: BTreeMap<String, String>,
+    },
+    /// The tap bridge's `other_config` has these, for the next run. The row's name means nothing.
+    TapRecord(Box<model::Taps>),
     /// The tunnel or patch port is deleted, after the flows that use it.
     Absent,
     /// The port is tagged after its flows, and only if it still is this port on this ofport.

@@ -67,7 +67,7 @@ impl Agent {
         }));
         let name = config.bridge_name(bridge)?;
         let (name, state, mtu) = match bridge {
-            BridgeId::Integration => return None,
+            BridgeId::Integration | BridgeId::Tap => return None,
             BridgeId::Tunnel => {
                 let mtu = underlay.mtu.clone().and_then(Result::ok);
                 (Uplink::TUNNELS, self.underlay_state(underlay), mtu)

@@ -7,6 +7,7 @@ pub mod resync;
 pub mod saved_facts;
 pub mod source;
 pub mod switch;
+mod taas;
 mod trunks;
 mod tunnels;
 mod unplugged;
@@ -20,6 +21,7 @@ pub fn all() -> Vec<Box<dyn Source>> {
         Box::new(dvr_macs::DvrMacs::new()),
         Box::new(tunnels::Tunnels::new()),
         Box::new(trunks::Trunks::new()),
+        Box::new(taas::Taas::new()),
         Box::<migrations::Migrations>::default(),
         Box::new(unplugged::Unplugged::new()),
     ]

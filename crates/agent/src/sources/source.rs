@@ -6,6 +6,7 @@ use plan::{Config, Generation, Planner};
 
 use super::objects::Objects;
 use super::resync::Resync;
+use super::switch::taps::FoundTaps;
 use crate::reports::port_status::PortStatuses;
 use crate::support::answer::Answer;
 use crate::support::context::StepContext;
@@ -51,6 +52,9 @@ pub(crate) trait Source {
         cx: &mut StepContext,
     ) {
     }
+
+    /// What an earlier agent left on the switch.
+    fn taps_found(&mut self, found: &FoundTaps, shared: &Shared<'_>) {}
 
     /// Gives the facts that follow from the cache, the plan or the time. Before every revision.
     fn derive_facts(&mut self, shared: &mut Shared<'_>, cx: &mut StepContext) {}

@@ -133,7 +133,10 @@ pub(crate) fn for_bus(call: neutron::Call) -> messaging::Call<'static> {
 
 pub(crate) async fn exchange(bus: &Bus, host: &str, request: &Request) -> Result<Reply, CallError> {
     let call = request.to_call(host, jiff::Timestamp::now(), model::Uuid::new_v4());
-    match bus.call(for_bus(call)).await {
+    let addressed = request.addressee().map(|it| format!("{}.{it}", call.topic));
+    let mut call = for_bus(call);
+    call.topic = addressed.as_deref().unwrap_or(call.topic);
+    match bus.call(call).await {
         Ok(reply) => (request.read_reply(&reply))
             .map_err(|error| CallError::Failed(format!("the answer cannot be read: {error}"))),
         Err(error @ messaging::Error::Remote(_)) => Err(CallError::Failed(error.to_string())),

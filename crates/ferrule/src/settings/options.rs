@@ -177,6 +177,7 @@ options! {
     DEFAULT_LOG_LEVELS = "default_log_levels", List, Unset, NoEffect, "Log levels of Python modules";
     SYSLOG_LOG_FACILITY = "syslog_log_facility", Text, Is("LOG_USER"), Works, "The facility, for syslog and the journal";
     WATCH_LOG_FILE = "watch_log_file", Bool, Is("false"), NoEffect, "Follow a rotated log file, which the agent always does";
+    TAAS_PERIODIC_INTERVAL = "taas_agent_periodic_interval", NUMBER, Is("5"), NoEffect, "How often the `taas` extension looks for new tunnels, which the agent follows at once";
 
     ["ovs"]
     INTEGRATION_BRIDGE = "integration_bridge", Text, Is("br-int"), Works, "The bridge that guests are plugged into";

@@ -28,6 +28,9 @@ pub(super) fn plan(reader: &mut Reader, of_listen: SocketAddr) -> Config {
     if tunnelling {
         own_bridges.push((reader.text(&options::TUNNEL_BRIDGE), "tunnel"));
     }
+    if reader.list(&options::EXTENSIONS).contains(&"taas".into()) {
+        own_bridges.push((plan::taps::BRIDGE.into(), "taas extension's"));
+    }
     Config {
         integration_bridge,
         bridge_mappings: bridge_mappings(&reader.list(&options::BRIDGE_MAPPINGS), &own_bridges)

@@ -170,9 +170,9 @@ fn extensions_are_loaded_or_refused_by_name() {
         [plan::Extension::named("qos").unwrap()].into()
     );
     for name in ["log", "local_ip"] {
-        let text = format!("[agent]\nextensions = qos,taas,{name}");
+        let text = format!("[agent]\nextensions = qos,sfc,{name}");
         assert_refused(&text, &format!("the {name} extension is not built yet"));
-        assert_refused(&text, "taas is no extension of this agent");
+        assert_refused(&text, "sfc is no extension of this agent");
     }
     let error = load("[agent]\nextensions = qos\n password = hunter2").unwrap_err();
     assert!(!error.to_string().contains("hunter2"), "{error}");

@@ -16,7 +16,7 @@ use super::host_mac::HostMac;
 use super::object::Objects;
 use super::placement::Placement;
 use super::resource_type::{ResourceType, Version};
-use super::trunk;
+use super::{taas, trunk};
 
 const REPORTS_TOPIC: &str = "q-reports-plugin";
 
@@ -39,6 +39,7 @@ pub enum Request {
         address: IpAddr,
     },
     Trunk(trunk::Request),
+    Taas(taas::Request),
     /// Every host's MAC for distributed routing.
     HostMacs,
     /// This host's. If it has none, the server makes one and tells every agent.
@@ -53,6 +54,8 @@ pub enum Filter {
     DownOnNetwork(NetworkId),
     /// The active ports that have a binding on the asking host. Only their ids can be relied on.
     ActiveOnHost,
+    /// The networks with one of these segmentation ids. An old server answers with all networks.
+    SegmentationIds(Vec<u32>),
 }
 
 /// An agent's tunnel address.
@@ -113,6 +116,8 @@ pub enum Reply {
     /// Every endpoint of the type, this host's too.
     Tunnels(Vec<Endpoint>),
     Trunk(trunk::Reply),
+    /// From a method that returns nothing.
+    Done,
     HostMacs(Vec<HostMac>),
 }
 
@@ -132,8 +137,17 @@ impl Request {
             Self::UpdateDevices { .. } => "update_device_list",
             Self::TunnelSync { .. } => "tunnel_sync",
             Self::Trunk(request) => request.method(),
+            Self::Taas(request) => request.method(),
             Self::HostMacs => "get_dvr_mac_address_list",
             Self::OwnHostMac => "get_dvr_mac_address_by_host",
+        }
+    }
+
+    /// The host whose agent is called, if the server is not.
+    pub fn addressee(&self) -> Option<&str> {
+        match self {
+            Self::Taas(taas::Request::HandOver { host, .. }) => Some(host),
+            _ => None,
         }
     }
 
@@ -143,6 +157,7 @@ impl Request {
         let (mut topic, mut timeout) = (PLUGIN_TOPIC, None);
         let (version, args) = match self {
             Self::Trunk(request) => return request.to_call(),
+            Self::Taas(request) => return request.to_call(host),
             Self::ReportState(report) => {
                 topic = REPORTS_TOPIC;
                 timeout = Some(report.timeout);
@@ -160,6 +175,9 @@ impl Request {
                         json!({"network_id": [id], "status": ["ACTIVE"]})
                     }
                     Filter::DownOnNetwork(id) => json!({"network_id": [id], "status": ["DOWN"]}),
+                    Filter::SegmentationIds(ids) => {
+                        json!({"provider:segmentation_id": ids, "validate_filters": false})
+                    }
                     // The host is no field of a Port object, but ML2 adds it to the database query.
                     Filter::ActiveOnHost => json!({
                         "binding:host_id": [host],
@@ -221,6 +239,7 @@ impl Request {
 
         Ok(match self {
             Self::Trunk(request) => Reply::Trunk(request.read_reply(reply)?),
+            Self::Taas(_) => Reply::Done,
             Self::ReportState(_) => Reply::State(serde_json::from_str(reply.get())?),
             Self::Pull { kind, .. } => Reply::Objects(Objects::read(*kind, reply)?),
             Self::UpdateDevices { .. } => {

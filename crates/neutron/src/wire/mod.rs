@@ -14,6 +14,7 @@ mod prefix;
 pub mod resource_type;
 pub mod security_group;
 pub mod segment;
+pub mod taas;
 pub mod topics;
 pub mod trunk;
 pub mod versions;

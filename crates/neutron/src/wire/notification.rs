@@ -8,13 +8,14 @@ use super::host_mac::HostMac;
 use super::l2population::{read_changes, read_entries};
 use super::object::{Objects, Wrapped};
 use super::resource_type::ResourceType;
-use super::{topics, trunk};
+use super::{taas, topics, trunk};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Notification {
     /// Created, updated or deleted resources. A deleted one is absent.
     Push(Objects),
     Trunks(trunk::TrunkPush),
+    Tap(Box<taas::Cast>),
     TunnelUpdate(Peer),
     TunnelDelete(Peer),
     /// Whole tables, which the server sends to one host.
@@ -46,6 +47,11 @@ impl Notification {
             && let Some(push) = trunk::TrunkPush::read(topic, args)
         {
             return Ok(Self::Trunks(push?));
+        }
+        if topic == taas::AGENT_TOPIC
+            && let Some(cast) = taas::Cast::read(method, args)
+        {
+            return Ok(Self::Tap(cast?.into()));
         }
         Ok(match (method, topics::pushed_type(topic)) {
             ("push", Some(kind)) => Self::Push(pushed(kind, args)?),

@@ -186,7 +186,8 @@ impl Planner {
         match owner {
             &Owner::Bridge(bridge) if let Some(name) = view.config().bridge_name(bridge) => {
                 plan.add_bridge(name, bridge);
-                for feature in features {
+                // The tap bridge is for one feature alone.
+                for feature in features.iter().filter(|_| bridge != crate::BridgeId::Tap) {
                     feature.plan_bridge(view, bridge, &mut plan);
                 }
             }

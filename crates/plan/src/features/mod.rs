@@ -12,6 +12,7 @@ mod provider;
 mod qos;
 pub(crate) mod services;
 pub(crate) mod snooping;
+mod taas;
 mod trunks;
 pub(crate) mod tunnels;
 
@@ -40,6 +41,7 @@ const REGISTRY: &[Registration] = &[
     Registration::of::<services::MetadataPath>(),
     Registration::of::<dvr::Dvr>(),
     Registration::of::<trunks::Trunks>(),
+    Registration::of::<taas::Taas>(),
     Registration::of::<ancillary::Ancillary>(),
     Registration::of::<qos::Qos>(),
     Registration::of::<fdb::Fdb>(),

@@ -94,6 +94,7 @@ impl<'a> FoundFlow<'a> {
             BridgeKind::Integration => Some(self.port().map_or(HoldScope::Shared, HoldScope::Port)),
             BridgeKind::Physical => self.matched_vlan().map(HoldScope::Vlan),
             BridgeKind::Tunnel => self.set_vlan().map(HoldScope::Vlan),
+            BridgeKind::Tap => None,
         }
     }
 

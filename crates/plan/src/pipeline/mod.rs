@@ -19,7 +19,7 @@ use openflow::InstalledFlow;
 pub(crate) use self::packets::*;
 pub(crate) use self::priority::Priority;
 pub use self::registers::*;
-pub use self::tables::{BridgeKind, Table, integration, physical, tunnel};
+pub use self::tables::{BridgeKind, Table, integration, physical, tap, tunnel};
 
 /// Every flow's cookie. It never changes, so that a restart has nothing to rewrite.
 pub const COOKIE: u64 = 0xfe22_01e0;
@@ -57,6 +57,13 @@ pub fn is_ingress(table: u8, packet: &openflow::trace::Packet) -> bool {
     table == integration::INGRESS_BASE
         || table == integration::INGRESS_RULES
         || reason == Some(model::DropReason::IngressRule)
+}
+
+/// Whether a flow only copies frames for taps. Without it, they would go the same way.
+pub fn makes_copies(bridge: BridgeId, flow: &openflow::Flow) -> bool {
+    let look_up = integration::COPIES.resubmit();
+    bridge == BridgeId::Integration
+        && matches!(flow.actions.first(), Some(openflow::Action::Clone(it)) if it.contains(&look_up))
 }
 
 /// Why a packet whose last flow was this one went no further, in Neutron's terms.

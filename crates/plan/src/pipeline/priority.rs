@@ -75,6 +75,27 @@ pub const QOS_MARKED: Priority = Priority(91);
 pub const QOS_SENDER: Priority = Priority(90);
 pub const QOS_ADDRESSEE: Priority = Priority(80);
 
+// Taps, in ENTRY.
+pub const TO_MONITOR: Priority = Priority(25);
+pub const STRAY_COPY: Priority = Priority(24);
+/// In SWITCHING and EGRESS_SWITCHING, above whatever forwards.
+pub const TAP_SENDER: Priority = Priority(161);
+pub const TAP_UPLINK: Priority = Priority(160);
+pub const TAP_FILTERED: Priority = Priority(160);
+/// In SWITCHING, for frames that will not come to EGRESS_SWITCHING.
+pub const TAP_BEFORE_NORMAL: Priority = Priority(2);
+/// In COPIES, above the stock agent's flows.
+pub const UNCOPIED_PROBE: Priority = Priority(104);
+pub const UNTAG_COPY: Priority = Priority(103);
+pub const TAPPED: Priority = Priority(102);
+pub const TAPPED_MULTICAST: Priority = Priority(101);
+pub const NOT_TAPPED: Priority = Priority(100);
+/// In OUTBOUND. The second is learned, as MIGRATED is.
+pub const OFFER_COPY: Priority = Priority(2);
+pub const DIRECT_COPY: Priority = MIGRATED;
+/// In the tables of the tunnel types.
+pub const COPY_FROM_HOST: Priority = Priority(120);
+
 // Snooping's part of SWITCHING, above whatever forwards.
 pub const MUTE_REPORTS: Priority = Priority(131);
 pub const COPY_REPORTS: Priority = Priority(130);

@@ -14,6 +14,9 @@ pub(crate) const INGRESS_OPENERS_REGISTER: Register = reg(2);
 /// In ENTRY, that a frame has its queue: on the integration bridge, and on a physical one.
 pub(crate) const DEFAULT_QUEUE_REGISTER: Register = reg(3);
 pub(crate) const UPLINK_QUEUE_REGISTER: Register = reg(4);
+/// The same register, for taps: on the integration bridge which have seen a frame, and on the tunnel
+/// bridge which way a copy goes.
+pub(crate) const TAP_REGISTER: Register = reg(4);
 /// The ofport whose filter a packet is in. In BANDWIDTH, that its sender has been metered.
 pub const PORT_REGISTER: Register = reg(5);
 /// The packet's local VLAN, which is also its conntrack zone. In PACKET_RATE, that its sender has

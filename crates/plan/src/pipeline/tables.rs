@@ -14,6 +14,7 @@ pub enum BridgeKind {
     Integration,
     Tunnel,
     Physical,
+    Tap,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,7 +54,7 @@ pub mod integration {
     const ANSWERED_HERE: &str = "this host's agent takes it, and answers it itself";
 
     tables! {
-        Integration, unused: [31, 61, 62, 91, 92];
+        Integration, unused: [31, 61, 91, 92];
         ENTRY = 0, "entry", CLOSED_PORT => "the sender's port is down";
         ROUTED_BY_TUNNEL = 1, "routed_by_tunnel";
         ROUTED_BY_PROVIDER = 2, "routed_by_provider";
@@ -68,6 +69,7 @@ pub mod integration {
         SWITCHING = 60, "switching",
             NOT_FROM_UPLINK => "it has the network's tag, and is not from its uplink",
             DEFAULT => NO_PORT;
+        COPIES = 62, "copies";
         EGRESS_BASE = 71, "egress_base";
         EGRESS_RULES = 72, "egress_rules";
         EGRESS_SWITCHING = 73, "egress_switching", DEFAULT => NO_PORT;
@@ -88,7 +90,7 @@ pub mod tunnel {
     use super::*;
 
     tables! {
-        Tunnel, unused: [];
+        Tunnel, unused: [30, 31, 35, 36, 37, 38, 39];
         ENTRY = 0, "entry";
         FROM_ROUTER = 1, "from_router";
         OUTBOUND = 2, "outbound";
@@ -124,6 +126,15 @@ pub mod physical {
     }
 }
 
+pub mod tap {
+    use super::*;
+
+    tables! {
+        Tap, unused: [1, 2];
+        ENTRY = 0, "entry";
+    }
+}
+
 impl Table {
     /// `None` if no agent uses the table.
     pub fn of(bridge: BridgeId, number: u8) -> Option<Self> {
@@ -135,6 +146,7 @@ impl Table {
             ),
             BridgeId::Tunnel => (BridgeKind::Tunnel, tunnel::ALL, tunnel::UNUSED),
             BridgeId::Physical(_) => (BridgeKind::Physical, physical::ALL, physical::UNUSED),
+            BridgeId::Tap => (BridgeKind::Tap, tap::ALL, tap::UNUSED),
         };
         if unused.contains(&number) {
             return Some(Self {

@@ -33,6 +33,7 @@ pub enum Mode {
     Qos,
     /// `dhcp`, `dns_forwarder` and `metadata_path`.
     Services,
+    Taas,
 }
 
 pub fn config(mode: Mode) -> Config {
@@ -54,6 +55,7 @@ pub fn config(mode: Mode) -> Config {
         extensions: (mode == Mode::Qos)
             .then_some(plan::Extension::named("qos").unwrap())
             .into_iter()
+            .chain(plan::Extension::named("taas").filter(|_| mode == Mode::Taas))
             .collect(),
         qos_meter_bandwidth: false,
         fdb_devices: [].into(),

@@ -26,6 +26,7 @@ fn absent_owners() -> Vec<Owner> {
         Owner::RemoteMac(local(1), mac(9)),
         Owner::ArpEntry(local(1), [10, 0, 0, 9].into()),
         Owner::DvrHost(host_mac(9)),
+        Owner::Taps,
         Owner::Multicast(local(1), [239, 0, 0, 9].into()),
     ]
 }

@@ -111,7 +111,10 @@ impl Host {
             for (name, row) in &plan.rows {
                 let old = self.switch.get(name).cloned();
                 let new = match (row, owner) {
-                    (Row::Bridge(_) | Row::Veth { .. }, _) => continue,
+                    (Row::Bridge(_) | Row::Veth { .. } | Row::TapRecord(_), _) => continue,
+                    (Row::DeadPatch { .. } | Row::Mirror { .. }, _) => {
+                        Some(crate::taas::made(self, name, row))
+                    }
                     (Row::Trunk(wiring), _) => {
                         changes.extend(crate::trunks::wired(self, name, wiring));
                         continue;

@@ -18,4 +18,5 @@ mod routing;
 mod services;
 mod snooping;
 mod switching;
+mod taas;
 mod trunks;

@@ -4,6 +4,7 @@ pub mod notice;
 mod ports;
 mod side_bridges;
 pub mod snooping;
+pub mod taps;
 
 use neutron::api::Capabilities;
 
@@ -105,6 +106,8 @@ impl Switch {
             self.notices.push(SwitchNotice::Identified(
                 self.identity(config, options.mark),
             ));
+            let record = config.has_taas().then(|| taps::record(self.replica()));
+            self.notices.extend(record.map(SwitchNotice::Taps));
         }
         self.database = Database::Connected;
         self.log_bridges(&changes, config);
@@ -194,6 +197,9 @@ impl Switch {
         let installed = || flows.installed_flows(dump.bridge);
         if dump.reason == DumpReason::Start {
             inherit_flows(dump.bridge, flows, config, cx);
+            let found = taps::in_flows(dump.bridge, installed(), self.replica(), config);
+            self.notices
+                .extend(found.into_iter().map(SwitchNotice::Taps));
         }
         if dump.bridge != BridgeId::Integration {
             return;

@@ -7,6 +7,7 @@ pub(crate) enum SwitchNotice {
     Blank,
     /// It has lost the flows that this agent gave it.
     Restarted,
+    Taps(super::taps::FoundTaps),
 }
 
 pub(crate) struct SwitchIdentity {

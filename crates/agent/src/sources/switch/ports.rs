@@ -208,7 +208,7 @@ impl SwitchPorts {
         let role = match bridge {
             BridgeId::Integration => vif().or_else(|| veth(&self.replica, interface)),
             BridgeId::Tunnel => tunnel(name, interface),
-            BridgeId::Physical(_) => None,
+            BridgeId::Physical(_) | BridgeId::Tap => None,
         };
         let role = role.or_else(|| patch(interface)).unwrap_or(PortRole::Other);
         Some(SwitchPort {

@@ -7,6 +7,7 @@ mod qos_edits;
 mod qos_layout;
 mod row_edits;
 mod rows;
+mod tap_edits;
 mod trunk_edits;
 
 use std::collections::BTreeMap;

@@ -24,6 +24,9 @@ impl RowEditor<'_> {
             Row::Patch { bridge, peer } => self.patch(*bridge, peer),
             Row::Veth { bridge, peer } => self.veth(*bridge, peer),
             Row::Tunnel { kind, options } => self.interface(BridgeId::Tunnel, kind, options),
+            Row::DeadPatch { peer } => self.dead_patch(peer),
+            Row::Mirror { kind, options } => self.interface(BridgeId::Tap, kind, options),
+            Row::TapRecord(taps) => self.tap_record(taps),
             Row::Absent => self.remove(),
             Row::Access {
                 id,
@@ -102,6 +105,9 @@ impl RowEditor<'_> {
         settings
             .fail_mode
             .take_if(|mode| bridge.fail_mode.as_ref() == Some(mode));
+        // A new mode flushes a bridge without a primary controller, so its flows are read first.
+        let is_unread = id == BridgeId::Tap && !self.flows_are_in;
+        let is_put_off = settings.fail_mode.take_if(|_| is_unread).is_some();
         settings
             .datapath_type
             .take_if(|wanted| wanted == datapath_type);
@@ -136,10 +142,18 @@ impl RowEditor<'_> {
                     edited = true;
                 }
             }
+            // The stock agent's flows there tell of its mirrors, and another kind would flush them.
+            None if id == BridgeId::Tap && bridge.controller.is_empty() => {
+                self.transaction.add_service_controller(uuid, controller);
+                edited = true;
+            }
             None => {
                 self.transaction.add_controller(uuid, controller);
                 edited = true;
             }
+        }
+        if is_put_off {
+            return Some(RowState { edited, ..WAITING });
         }
         Some(if edited { EDITED } else { RIGHT })
     }

@@ -46,6 +46,9 @@ impl Inspector {
                 let switch = self.switch_of(plan.bridges[index].connection)?;
                 let mut flows = switch.count_flows(Some(table)).await.map_err(text)?;
                 flows.retain(|it| !watch::has_cookie(it.installed.cookie));
+                // A tap's copies say nothing of where the packet itself goes.
+                let bridge = plan.bridges[index].id;
+                flows.retain(|it| !plan::pipeline::makes_copies(bridge, &it.installed.flow));
                 bridges[index].add_table(table, flows);
             }
         }

@@ -4,9 +4,11 @@ mod dhcp;
 mod dns;
 mod metadata;
 mod services;
+mod taas;
 
 pub fn tests() -> Vec<lab::Test> {
     let topics = [
+        taas::tests(),
         services::tests(),
         dhcp::tests(),
         dns::tests(),

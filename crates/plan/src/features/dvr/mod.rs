@@ -29,7 +29,7 @@ struct Uplink {
 impl Uplink {
     fn of(bridge: BridgeId) -> Option<Self> {
         match bridge {
-            BridgeId::Integration => None,
+            BridgeId::Integration | BridgeId::Tap => None,
             BridgeId::Tunnel => Some(Self {
                 from_router: tunnel::FROM_ROUTER,
                 outbound: tunnel::OUTBOUND,

@@ -21,6 +21,8 @@ pub(crate) struct L2population {
     fdb: Fdb,
     /// The other ends of migrations, which no table may name yet.
     migration_peers: BTreeSet<Peer>,
+    /// The other ends of tap flows.
+    tap_peers: BTreeSet<Peer>,
 }
 
 impl Feature for L2population {
@@ -32,6 +34,11 @@ impl Feature for L2population {
         self.ports.learn(fact, stale);
         if let Some(tunnels) = &config.tunnels {
             self.fdb.learn(fact, tunnels, stale);
+            if let Fact::Taps(taps) = fact {
+                let old = std::mem::replace(&mut self.tap_peers, taps.peers(tunnels));
+                let changed = old.symmetric_difference(&self.tap_peers);
+                stale.owners.extend(changed.copied().map(Owner::Peer));
+            }
         }
     }
 
@@ -100,8 +107,9 @@ impl Feature for L2population {
     fn plan_owner(&self, view: &View<'_>, _: &Features, owner: &Owner, plan: &mut OwnerPlan) {
         match *owner {
             Owner::Peer(peer) => {
-                let is_wanted =
-                    self.fdb.peers.contains(&peer) || self.migration_peers.contains(&peer);
+                let is_wanted = self.fdb.peers.contains(&peer)
+                    || self.migration_peers.contains(&peer)
+                    || self.tap_peers.contains(&peer);
                 self.ports.plan_peer(view, peer, is_wanted, || false, plan);
             }
             Owner::RemoteMac(vlan, mac) => {
@@ -123,7 +131,8 @@ impl Feature for L2population {
             .ports
             .by_peer
             .keys()
-            .chain(self.fdb.peers.keys().chain(&self.migration_peers).copied());
+            .chain(self.fdb.peers.keys().chain(&self.migration_peers).copied())
+            .chain(self.tap_peers.iter().copied());
         let entries = self.fdb.tables.values().flat_map(FdbTable::owners);
         peers.map(Owner::Peer).chain(entries).collect()
     }

@@ -95,6 +95,9 @@ impl History {
                 Owner::Member(..) => Some("member"),
                 _ if plan.flows.is_empty() => None,
                 Owner::DvrHost(_) => Some("host"),
+                Owner::Taps => (plan.flows.iter()).find_map(|(bridge, flow)| {
+                    plan::pipeline::makes_copies(*bridge, flow).then_some("tapped")
+                }),
                 Owner::Peer(_) => Some("tunnel"),
                 Owner::RemoteMac(..) => Some("station"),
                 Owner::ArpEntry(..) => Some("neighbour"),
@@ -212,10 +215,10 @@ impl History {
         }
         let rejected = self.rejected.iter().cloned();
         facts.extend(rejected.map(|owner| Fact::Rejected(owner, None)));
-        facts.push(host_macs(&[]));
+        facts.extend([host_macs(&[]), crate::taas::no_taps()]);
         self.host.hear(facts);
         let mut unused = Host::new(mode);
-        unused.hear([host_macs(&[])]);
+        unused.hear([host_macs(&[]), crate::taas::no_taps()]);
         assert_eq!(self.host.plans, unused.plans);
         assert_eq!(self.host.planner.incomplete_fdb_tables().count(), 0);
     }
@@ -232,7 +235,11 @@ fn run_histories(mode: Mode, must_reach: &[&str]) {
     }
     let then = prop_oneof![Just(Then::Wait), Just(Then::Replan), Just(Then::Apply)];
     let reached = RefCell::new(BTreeSet::new());
-    let outcome = TestRunner::new(config).run(&vec((facts::fact(), then), 0..600), |steps| {
+    let fact = match mode {
+        Mode::Taas => prop_oneof![15 => facts::fact(), 1 => crate::taas::any_taps()].boxed(),
+        _ => facts::fact().boxed(),
+    };
+    let outcome = TestRunner::new(config).run(&vec((fact, then), 0..600), |steps| {
         let mut history = History {
             host: Host::starting(mode),
             ports: BTreeMap::new(),
@@ -310,6 +317,14 @@ fn with_either_firewall() {
             &["tunnel", "station", "inherited table", "rules", "member"],
         );
     }
+}
+
+#[test]
+fn with_taps() {
+    run_histories(
+        Mode::Taas,
+        &["tunnel", "station", "inherited table", "tapped"],
+    );
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Making changes to network devices, with whatever rights this process has.
 
 mod fdb;
+mod hub;
 mod netlink;
 mod veth;
 
@@ -22,6 +23,7 @@ pub(super) async fn apply(changes: &[HostChange]) -> io::Result<Vec<io::Result<b
                     mtu,
                     may_create,
                 } => veth::ensure(&netlink, ends, *mtu, *may_create).await,
+                HostItem::Hub { bridge } => hub::ensure(&netlink, bridge).await,
                 HostItem::FdbEntry { device, mac } => {
                     fdb.set(&netlink, device, *mac, change.is_wanted).await
                 }

@@ -1,0 +1,169 @@
+//! The taps that are known.
+//!
+//! Those with an end on this host are carried and recorded. Other hosts' services and flows are only
+//! a reason to ask the server when their port comes here.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Instant;
+
+use model::{PortId, Tap, TapKey, TapRole, Uuid};
+use plan::taps::short_id;
+
+const MOST_OF_OTHER_HOSTS: usize = 4096;
+const DELETIONS_REMEMBERED: usize = 512;
+
+#[derive(Default)]
+pub(super) struct Book {
+    pub taps: BTreeMap<Uuid, Tap>,
+    /// When the server last told of each. An earlier run's are missing.
+    heard: BTreeMap<Uuid, Instant>,
+    /// What the server repeats, or a host hands over, can be older than its deletion.
+    deleted: VecDeque<Uuid>,
+    /// What the stock agent copied, and the server has yet to describe.
+    pub sought: BTreeSet<(PortId, TapKey)>,
+    pub is_changed: bool,
+}
+
+/// The service that a tap is, or belongs to.
+fn service_of(id: Uuid, tap: &Tap) -> Uuid {
+    match &tap.role {
+        TapRole::Flow(flow) => flow.service,
+        _ => id,
+    }
+}
+
+/// Whether they have one key for two services, so that one of them is deleted.
+fn contradict((id, tap): (Uuid, &Tap), (other_id, other): (Uuid, &Tap)) -> bool {
+    tap.key().is_some()
+        && tap.key() == other.key()
+        && service_of(id, tap) != service_of(other_id, other)
+}
+
+impl Book {
+    fn is_deleted(&self, id: Uuid, tap: &Tap) -> bool {
+        let service = service_of(id, tap);
+        let is_it = |&gone: &Uuid| gone == id || gone == service || short_id(gone) == id;
+        self.deleted.iter().any(is_it)
+    }
+
+    /// The mirror whose ports have the names that those of `id` would have.
+    fn namesake(&self, id: Uuid) -> Option<Uuid> {
+        let is_it =
+            |(other, tap): &(&Uuid, &Tap)| tap.key().is_none() && short_id(**other) == short_id(id);
+        Some(*self.taps.iter().find(is_it)?.0)
+    }
+
+    /// Takes what an earlier agent left, unless the server has said otherwise since.
+    pub fn inherit(&mut self, id: Uuid, tap: Tap) {
+        let is_known =
+            self.taps.contains_key(&id) || (tap.key().is_none() && self.namesake(id).is_some());
+        let mut others = self.taps.iter();
+        if !is_known
+            && !self.is_deleted(id, &tap)
+            && !others.any(|(&other, it)| contradict((id, &tap), (other, it)))
+        {
+            tracing::info!("Resuming {} {id} on port {}", tap.noun(), tap.port);
+            self.taps.insert(id, tap);
+            self.is_changed = true;
+        }
+    }
+
+    pub fn seek(&mut self, wanted: impl IntoIterator<Item = (PortId, TapKey)>) {
+        let is_known = |(port, key): &(PortId, TapKey)| {
+            (self.taps.values()).any(|it| it.port == *port && it.key() == Some(*key))
+        };
+        (self.sought).extend(wanted.into_iter().filter(|it| !is_known(it)));
+        self.is_changed = true;
+    }
+
+    pub fn created(&mut self, id: Uuid, mut tap: Tap, host: &str, now: Instant) {
+        if self.is_deleted(id, &tap) {
+            return;
+        }
+        let reason = "its key is another service's now";
+        self.remove(host, reason, |other, it| {
+            contradict((id, &tap), (other, it))
+        });
+        let old = self.taps.get(&id);
+        // While a port is bound nowhere, its last host keeps the tap.
+        if tap.host.is_empty()
+            && let Some(old) = old
+        {
+            tap.host.clone_from(&old.host);
+        }
+        let (was_ours, is_ours) = (old.is_some_and(|it| it.concerns(host)), tap.concerns(host));
+        let is_mirror = tap.key().is_none();
+        if !is_ours && old.is_none() && (is_mirror || self.taps.len() >= MOST_OF_OTHER_HOSTS) {
+            return;
+        }
+        if is_mirror && let Some(other) = self.namesake(id).filter(|&it| it != id) {
+            return tracing::error!(
+                "Tap mirror {id} is left out, since its ports would have the names of those of {other}: make it anew"
+            );
+        }
+        match (was_ours, is_ours) {
+            (false, true) => tracing::info!("Starting {} {id} on port {}", tap.noun(), tap.port),
+            (true, false) => tracing::info!("Ending {} {id}: it has left this host", tap.noun()),
+            _ => {}
+        }
+        if let Some(key) = tap.key() {
+            self.sought.remove(&(tap.port, key));
+        }
+        self.heard.insert(id, now);
+        self.taps.insert(id, tap);
+        self.is_changed = true;
+    }
+
+    /// A service takes its flows with it. Of the stock agent's mirrors only the short id is known.
+    pub fn deleted(&mut self, id: Uuid, port: PortId, host: &str) {
+        self.remove(host, "it is deleted", |other, tap| {
+            other == id
+                || service_of(other, tap) == id
+                || (other == short_id(id) && tap.port == port)
+        });
+        if self.deleted.len() == DELETIONS_REMEMBERED {
+            self.deleted.pop_front();
+        }
+        self.deleted.push_back(id);
+    }
+
+    pub fn port_deleted(&mut self, port: PortId, host: &str) {
+        self.remove(host, "its port is deleted", |_, tap| {
+            tap.port == port || tap.monitor().is_some_and(|it| it.0 == port)
+        });
+    }
+
+    /// The server lists taps by the host of their service's port.
+    pub fn monitor_is_on(&mut self, port: PortId, home: &str) {
+        for tap in self.taps.values_mut() {
+            let host = match &mut tap.role {
+                TapRole::Service(_) if tap.port == port => &mut tap.host,
+                TapRole::Flow(flow) if flow.service_port == port => &mut flow.service_host,
+                _ => continue,
+            };
+            if host != home {
+                home.clone_into(host);
+                self.is_changed = true;
+            }
+        }
+    }
+
+    pub fn remove(&mut self, host: &str, reason: &str, is_gone: impl Fn(Uuid, &Tap) -> bool) {
+        for (id, tap) in self.taps.extract_if(.., |&id, tap| is_gone(id, tap)) {
+            if tap.concerns(host) {
+                tracing::info!("Ending {} {id}: {reason}", tap.noun());
+            }
+            self.heard.remove(&id);
+            self.is_changed = true;
+        }
+    }
+
+    pub fn last_heard(&self, id: Uuid) -> Option<Instant> {
+        self.heard.get(&id).copied()
+    }
+
+    pub fn ours<'a>(&'a self, host: &'a str) -> impl Iterator<Item = (Uuid, &'a Tap)> {
+        let all = self.taps.iter().map(|(&id, tap)| (id, tap));
+        all.filter(move |(_, tap)| tap.concerns(host))
+    }
+}

@@ -1,0 +1,246 @@
+//! The taps of the `taas` extension, from the server's casts and the switch's record.
+
+mod book;
+mod checks;
+mod statuses;
+#[cfg(test)]
+mod tests;
+mod ways;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use model::{Known, PortId, Taps};
+use neutron::taas::{self, Cast, Kind};
+use neutron::{Body, Notification, Object, ResourceType};
+use plan::taps::TapFacts;
+use plan::{Config, Fact, Generation, Owner, Planner};
+
+use self::book::Book;
+use self::checks::Checks;
+use self::statuses::Statuses;
+use self::ways::Ways;
+use super::resync::Resync;
+use super::source::{Shared, Source};
+use super::switch::taps::FoundTaps;
+use crate::messages::CallError;
+use crate::support::answer::Answer;
+use crate::support::context::StepContext;
+use crate::targets::target::PlanChange;
+
+pub(super) struct Taas {
+    book: Book,
+    checks: Checks,
+    statuses: Statuses,
+    ways: Ways,
+    has_record: bool,
+    knows_all_mirrors: bool,
+    told: Option<Arc<TapFacts>>,
+    /// The last generation in which the taps' plan changed.
+    planned: Generation,
+}
+
+/// The server's two plug-ins share one queue, and the mirrors' fails on what is meant for the other.
+fn is_misrouted(error: &CallError) -> bool {
+    matches!(error, CallError::Failed(text) if text.contains("TapMirrorPlugin"))
+}
+
+impl Taas {
+    pub fn new() -> Self {
+        Self {
+            book: Book::default(),
+            checks: Checks::new(),
+            statuses: Statuses::new(),
+            ways: Ways::new(),
+            has_record: false,
+            knows_all_mirrors: false,
+            told: None,
+            planned: Generation::default(),
+        }
+    }
+
+    fn on_found(&mut self, found: &FoundTaps, host: &str) {
+        match found {
+            FoundTaps::Record(_) if self.has_record => {}
+            FoundTaps::Record(record) => {
+                self.has_record = true;
+                for (&id, tap) in &record.by_id {
+                    self.book.inherit(id, tap.clone());
+                }
+                self.book.seek(record.sought.iter().copied());
+                for (other, &address) in &record.addresses {
+                    self.ways.addresses.entry(other.clone()).or_insert(address);
+                }
+                self.ways.free_keys.clone_from(&record.free_keys);
+                self.checks.check_all(&self.book, host);
+            }
+            FoundTaps::StockFlows(tapped) => self.book.seek(tapped.iter().copied()),
+            FoundTaps::StockMirrors(mirrors) => {
+                for (&id, tap) in mirrors {
+                    let mut tap = tap.clone();
+                    host.clone_into(&mut tap.host);
+                    self.book.inherit(id, tap);
+                }
+                (self.knows_all_mirrors, self.book.is_changed) = (true, true);
+            }
+        }
+    }
+
+    fn on_cast(&mut self, cast: &Cast, host: &str, cx: &StepContext) {
+        let (id, is_created) = (cast.id, cast.role.is_some());
+        // The server names no host for a port that is bound nowhere.
+        let is_ours_to_report = match cast.host.as_deref() {
+            Some("") => !is_created && self.book.taps.get(&id).is_some_and(|it| it.concerns(host)),
+            named => named == Some(host),
+        };
+        if let Some(tap) = cast.tap() {
+            self.book.created(id, tap, host, cx.now);
+        } else if !is_created {
+            self.book.deleted(id, cast.port, host);
+        }
+        let is_news = !is_created || (!cast.is_active && self.book.taps.contains_key(&id));
+        if is_ours_to_report && is_news && cast.kind != Kind::Mirror {
+            self.statuses.report(cast.kind, id, is_created, cx.now);
+        }
+    }
+
+    fn on_push(&mut self, object: &Object, host: &str) {
+        match &object.body {
+            Body::Port(Known::Is(port)) => self.checks.port_pushed(port, &self.book, host),
+            Body::Port(Known::Absent) => self.book.port_deleted(PortId(object.id), host),
+            body if body.resource_type() == ResourceType::Network => {
+                self.ways.network_pushed(object);
+            }
+            _ => {}
+        }
+    }
+
+    fn on_answer(&mut self, answer: &Answer, host: &str, cx: &mut StepContext) {
+        self.checks.answered(answer, &mut self.book, host, cx);
+        self.ways.answered(answer, cx);
+        if let Some(unknown) = self.statuses.answered(answer, cx) {
+            (self.book).remove(host, "the server does not have it", |id, _| id == unknown);
+        }
+    }
+
+    fn publish(&mut self, host: &str, cx: &mut StepContext) {
+        let Self { book, ways, .. } = self;
+        if !self.has_record || !(book.is_changed || ways.is_changed) {
+            return;
+        }
+        (book.is_changed, ways.is_changed) = (false, false);
+        let travelling = || {
+            book.ours(host)
+                .filter_map(|(_, it)| it.far_host(host).zip(it.key()))
+        };
+        let hosts = BTreeSet::from_iter(travelling().map(|it| it.0));
+        ways.need(&hosts, travelling().map(|it| it.1).collect());
+        let address_of = |other: &str| Some((other.to_owned(), *ways.addresses.get(other)?));
+        let ids = book.ours(host).map(|(id, _)| id);
+        let facts = TapFacts {
+            host: host.to_owned(),
+            taps: Taps {
+                by_id: book.ours(host).map(|(id, it)| (id, it.clone())).collect(),
+                addresses: hosts.into_iter().filter_map(address_of).collect(),
+                free_keys: ways.free_keys.clone(),
+                sought: book.sought.clone(),
+            },
+            unconfirmed: ids.filter(|&id| book.last_heard(id).is_none()).collect(),
+            keys_in_use: book.taps.values().filter_map(|it| it.key()).collect(),
+            knows_all_mirrors: self.knows_all_mirrors,
+        };
+        if self.told.as_deref() != Some(&facts) {
+            cx.learn(Fact::Taps(self.told.insert(facts.into()).clone()));
+        }
+    }
+
+    /// The hosts that the stock agent's copies can have gone to. `None` until their names are known.
+    fn neighbours(ways: &mut Ways, planner: &Planner) -> Option<Vec<String>> {
+        let tunnels = BTreeSet::from_iter(planner.tunnels().map(|(peer, _)| peer.address));
+        if !tunnels.is_empty() && !ways.has_listing {
+            ways.list();
+            return None;
+        }
+        let hosts = ways.addresses.iter().filter(|it| tunnels.contains(it.1));
+        Some(hosts.map(|(host, _)| host.clone()).collect())
+    }
+}
+
+impl Source for Taas {
+    fn topics(&self, config: &Config) -> Vec<String> {
+        Vec::from_iter(config.has_taas().then(|| taas::AGENT_TOPIC.into()))
+    }
+
+    fn taps_found(&mut self, found: &FoundTaps, shared: &Shared<'_>) {
+        self.on_found(found, shared.host);
+    }
+
+    fn notified(&mut self, cast: &Notification, shared: &mut Shared<'_>, cx: &mut StepContext) {
+        match cast {
+            _ if !shared.planner.config().has_taas() => {}
+            Notification::Tap(cast) => self.on_cast(cast, shared.host, cx),
+            Notification::Push(objects) => {
+                (objects.0.iter()).for_each(|it| self.on_push(it, shared.host));
+            }
+            Notification::TunnelUpdate(peer) => self.ways.endpoint_announced(peer.address),
+            Notification::TunnelDelete(peer) => self.ways.endpoint_deleted(peer.address),
+            _ => {}
+        }
+    }
+
+    fn answered(&mut self, answer: &Answer, shared: &mut Shared<'_>, cx: &mut StepContext) {
+        if shared.planner.config().has_taas() {
+            self.on_answer(answer, shared.host, cx);
+        }
+    }
+
+    fn plan_changed(&mut self, change: &PlanChange<'_>, _: &mut Shared<'_>, _: &mut StepContext) {
+        if *change.owner == Owner::Taps {
+            self.planned = change.generation;
+        }
+    }
+
+    fn derive_facts(&mut self, shared: &mut Shared<'_>, cx: &mut StepContext) {
+        self.publish(shared.host, cx);
+    }
+
+    fn step(&mut self, shared: &mut Shared<'_>, cx: &mut StepContext) {
+        if !self.has_record || !shared.is_registered {
+            return;
+        }
+        let (book, planner) = (&mut self.book, shared.planner);
+        // A service's key is given out again as soon as it is reported gone.
+        if !book.is_changed && shared.installed >= self.planned {
+            self.statuses.step(cx);
+        }
+        (self.checks).search(book, || Self::neighbours(&mut self.ways, planner));
+        self.checks.step(book, &self.statuses, shared.host, cx);
+        if let Some(tunnels) = &planner.config().tunnels {
+            self.ways.step(tunnels, cx);
+        }
+        if book.is_changed {
+            cx.timer(std::time::Duration::ZERO);
+        }
+    }
+
+    fn reset_backoff(&mut self) {
+        self.checks.reset_backoff();
+        self.statuses.reset_backoff();
+        self.ways.reset_backoff();
+    }
+
+    /// Not at an audit: the server tells every agent of every tap that is asked for.
+    fn resync(&mut self, resync: Resync, shared: &mut Shared<'_>, _: &mut StepContext) {
+        if resync == Resync::Rest && self.has_record {
+            self.checks.check_all(&self.book, shared.host);
+            self.ways.check_keys();
+        }
+    }
+
+    fn replay(&mut self, _: &Planner, shared: &mut Shared<'_>, cx: &mut StepContext) {
+        if !shared.planner.config().has_taas() {
+            *self = Self::new();
+        }
+        cx.facts.extend(self.told.clone().map(Fact::Taps));
+    }
+}

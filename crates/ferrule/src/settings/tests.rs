@@ -174,6 +174,8 @@ fn extensions_are_loaded_or_refused_by_name() {
         assert_refused(&text, &format!("the {name} extension is not built yet"));
         assert_refused(&text, "sfc is no extension of this agent");
     }
+    let mapped = "[agent]\nextensions = taas\n[ovs]\nbridge_mappings = physnet1:br-tap";
+    assert_refused(mapped, "br-tap is the taas extension's bridge");
     let error = load("[agent]\nextensions = qos\n password = hunter2").unwrap_err();
     assert!(!error.to_string().contains("hunter2"), "{error}");
 }

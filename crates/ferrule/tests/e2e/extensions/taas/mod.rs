@@ -10,7 +10,9 @@ use lab::{
 
 use self::api::*;
 use crate::operators::says;
-use crate::support::{Log, STRANGER, all_flows, bare, replace_agent, same, settle, wait_for_flows};
+use crate::support::{
+    Log, STRANGER, all_flows, bare, replace_agent, same, settle, vsctl, wait_for_flows,
+};
 
 pub fn tests() -> Vec<Test> {
     let tests = [
@@ -172,6 +174,8 @@ fn migrate(cloud: &Cloud, guest: &Guest, from: &Hypervisor, to: &Hypervisor) -> 
     neutron.activate_binding(port, to.name())?;
     from.del_ovs_port(port)?;
     neutron.delete_binding(port, from.name())?;
+    // A stock target can leave the port DOWN until its next change.
+    neutron.update_port(port, json!({"name": to.name()}))?;
     neutron.wait_for_status(port, "ACTIVE")?;
     Ok(moved)
 }
@@ -301,6 +305,9 @@ fn a_stock_host_exchanges_copies_and_is_taken_over_and_back(cloud: &Cloud) -> Re
     ours.kill_agent();
     ours.start_agent()?;
     copies_cross().context("after the hand-back")?;
+
+    let trunks = vsctl(&theirs, "get Port patch-int-copy trunks")?;
+    same("what may enter the link that is left", trunks, "[4095]")?;
 
     let moved = migrate(cloud, &at_ours, &ours, &theirs)?;
     sees(&their_monitor, &moved, &peer)

@@ -1,5 +1,7 @@
 //! What a flow does with a packet.
 
+use std::net::Ipv4Addr;
+
 use crate::field::{VLAN_ID_MASK, VLAN_PRESENT, mac_number, number_mac};
 use crate::{Field, MacAddr, MeterId, OfPort, Subfield};
 
@@ -42,6 +44,9 @@ pub enum Action {
     },
     Ct(Box<Ct>),
     CtClear,
+    /// Only first in [`Ct::exec`]. Translates the packet as its connection says. With an address,
+    /// a connection that is committed now gets that destination.
+    Nat(Option<Ipv4Addr>),
     /// Runs the actions on a copy of the packet and its registers. None may be a clone.
     Clone(Box<[Action]>),
     /// Picks the queue of whichever port the packet leaves by.

@@ -239,6 +239,8 @@ impl Display for Action {
             Self::MeteredController(id, meter) => {
                 write!(f, "controller(id={id},meter_id={meter})")
             }
+            Self::Nat(None) => f.write_str("nat"),
+            Self::Nat(Some(address)) => write!(f, "nat(dst={address})"),
             Self::CtClear => f.write_str("ct_clear"),
             Self::Clone(actions) => write!(f, "clone({})", joined(actions)),
             Self::SetQueue(queue) => write!(f, "set_queue:{queue}"),
@@ -263,8 +265,12 @@ impl Display for Ct {
             CtZone::Value(zone) => list.item_if(zone != 0, format_args!("zone={zone}"))?,
             CtZone::Field(zone) => list.item(format_args!("zone={zone}"))?,
         }
-        let exec = joined(&self.exec);
-        list.item_if(!self.exec.is_empty(), format_args!("exec({exec})"))
+        let mut exec = &self.exec[..];
+        if let [nat @ Action::Nat(_), rest @ ..] = exec {
+            list.item(nat)?;
+            exec = rest;
+        }
+        list.item_if(!exec.is_empty(), format_args!("exec({})", joined(exec)))
     }
 }
 

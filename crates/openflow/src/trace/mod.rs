@@ -124,12 +124,14 @@ impl Run<'_, '_> {
                     self.table(bridge, table, packet)
                 }
                 Action::Clone(ref actions) => self.apply(step, actions, &mut packet.clone()),
+                Action::Nat(Some(address)) => packet.set(Field::Ipv4Dst, address.to_bits().into()),
                 Action::CtClear => packet.untrack(),
                 Action::Ct(ref ct) => self.track(step, ct, packet),
                 Action::Unknown(_) | Action::UnknownInstruction(_) => self.trace.doubts.push(step),
                 // A meter lets a first packet pass.
                 Action::Meter(_)
                 | Action::SetQueue(_)
+                | Action::Nat(None)
                 | Action::Learn(_)
                 | Action::Conjunction { .. }
                 | Action::Controller(_)

@@ -120,6 +120,13 @@ fn nicira(subtype: u16, mut body: Reader, place: Place) -> Option<Action> {
             push_actions(&mut actions, body.0.get(6..)?, Place::Nested);
             Some(Action::Clone(actions.into()))
         }
+        nicira_action::NAT => match (body.u16()?, body.u16()?, body.u16()?) {
+            (0, 0, 0) => Some(Action::Nat(None)),
+            (0, super::nat::DESTINATION, super::nat::ONE_IPV4_ADDRESS) => {
+                Some(Action::Nat(Some(body.u32()?.into())))
+            }
+            _ => None,
+        },
         nicira_action::CT_CLEAR => Some(Action::CtClear),
         _ => None,
     }

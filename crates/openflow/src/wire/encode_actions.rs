@@ -150,6 +150,15 @@ pub(super) fn put_action(out: &mut Vec<u8>, action: &Action) -> Result {
         }
         Action::Ct(ref ct) => put_ct(out, ct)?,
         Action::CtClear => begin_nicira(out, nicira_action::CT_CLEAR),
+        Action::Nat(destination) => {
+            begin_nicira(out, nicira_action::NAT);
+            out.put_u16(0);
+            if let Some(address) = destination {
+                out.put_u16(super::nat::DESTINATION);
+                out.put_u16(super::nat::ONE_IPV4_ADDRESS);
+                out.put_u32(address.to_bits());
+            }
+        }
         Action::Clone(ref actions) => {
             begin_nicira(out, nicira_action::CLONE);
             out.pad_from(start);

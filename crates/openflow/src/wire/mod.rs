@@ -31,6 +31,11 @@ mod action_type {
     pub const EXPERIMENTER: u16 = 0xffff;
 }
 
+mod nat {
+    pub const DESTINATION: u16 = 2;
+    pub const ONE_IPV4_ADDRESS: u16 = 1;
+}
+
 mod nicira_action {
     pub const MOVE: u16 = 6;
     pub const LOAD: u16 = 7;
@@ -41,6 +46,7 @@ mod nicira_action {
     pub const LOAD_MASKED: u16 = 33;
     pub const CONJUNCTION: u16 = 34;
     pub const CT: u16 = 35;
+    pub const NAT: u16 = 36;
     pub const CONTROLLER2: u16 = 37;
     pub const LEARN_WITH_LIMIT: u16 = 45;
     pub const CLONE: u16 = 42;

@@ -226,12 +226,16 @@ fn ct(rng: &mut Rng) -> Ct {
         value: 1,
         dst: part_of(rng, field),
     };
+    let nat = rng.bool().then_some(Action::Nat(None));
     Ct {
         commit,
         force: commit && rng.bool(),
         table: rng.bool().then(|| rng.u8(..254)),
         zone: pick(rng, &zones),
-        exec: Vec::from_iter((commit && rng.bool()).then_some(mark)),
+        exec: nat
+            .into_iter()
+            .chain((commit && rng.bool()).then_some(mark))
+            .collect(),
     }
 }
 

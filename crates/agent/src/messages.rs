@@ -191,8 +191,6 @@ pub enum Refusal {
          delete the old tunnel bridge (ovs-vsctl del-br {bridge}) or correct the option"
     )]
     OldTunnelBridge { port: String, bridge: String },
-    #[error("Open vSwitch has other_config:hw-offload=true, and hardware offload is not supported")]
-    HardwareOffload,
     #[error("another agent runs on this switch ({0}): stop it first")]
     SecondAgent(String),
     #[error(

@@ -7,6 +7,7 @@ mod drop_reason;
 mod fdb;
 mod ids;
 mod known;
+mod local_ip;
 mod mac;
 mod network;
 mod packet;
@@ -28,10 +29,11 @@ pub use ids::{
     AddressGroupId, GroupId, NetworkId, PortId, QosPolicyId, RuleId, SegmentId, SubnetId, TrunkId,
 };
 pub use known::Known;
+pub use local_ip::{LocalIp, LocalIps};
 pub use mac::{MacAddr, parse_mac};
 pub use network::{Network, Segment, SegmentType};
 pub use packet::{Packet, Probe, protocol_name};
-pub use port::{AddressPair, Binding, BindingLevel, Labels, Port, TxSteering, VifType};
+pub use port::{AddressPair, Binding, BindingLevel, Labels, Port, TxSteering, VifType, Vnic};
 pub use qos::{Limit, QosPolicy};
 pub use resource::{Resource, ResourceKey, Resources, Update};
 pub use security_group::{

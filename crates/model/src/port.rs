@@ -58,6 +58,18 @@ pub struct Binding {
     pub active: bool,
     pub migrating_to: Option<String>,
     pub vif_type: VifType,
+    pub vnic: Vnic,
+}
+
+/// What stands for the port on the switch.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Vnic {
+    #[default]
+    Normal,
+    /// The representor of a virtual function, which Nova plugs: `direct` or `vdpa`.
+    Function,
+    /// A smart NIC's representor, which the agent plugs. Its name is as the profile has it, unchecked.
+    SmartNic(Option<String>),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -29,6 +29,7 @@ impl Query {
 
     pub fn filter(self, ids: Vec<Uuid>) -> Filter {
         match self {
+            Self::ById(kind) if let Some(field) = kind.listed_by() => Filter::By(field, ids),
             Self::ById(_) => Filter::Ids(ids),
             Self::Members => Filter::InGroups(ids),
         }

@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use model::{
     AddressPair, Binding, BindingLevel, Family, FdbEntries, FdbEntry, Group, GroupId, Known,
     Labels, Member, Network, NetworkId, PolicyChange, Port, PortDhcp, PortId, Rule, RuleId,
-    RuleSpec, SavedPort, SegmentType, SetId, Subnets, TunnelType, Update, VifType, parse_mac,
+    RuleSpec, SavedPort, SegmentType, SetId, Subnets, TunnelType, Update, VifType, Vnic, parse_mac,
 };
 use serde::de::Error as _;
 use serde::{Deserialize, Serialize};
@@ -312,6 +312,33 @@ fn status(active: bool) -> &'static str {
     if active { "ACTIVE" } else { "DOWN" }
 }
 
+fn write_binding(binding: &Binding) -> Value {
+    let Binding {
+        host,
+        active,
+        migrating_to,
+        vif_type,
+        vnic,
+    } = binding;
+    let vif_type = match vif_type {
+        VifType::Unbound => "unbound",
+        VifType::Ovs => "ovs",
+        VifType::Other => "other",
+    };
+    let mut written = json!({"host": host, "status": status(*active), "vif_type": vif_type});
+    let mut profile = json!({"migrating_to": migrating_to});
+    match vnic {
+        Vnic::Normal => {}
+        Vnic::Function => written["vnic_type"] = "direct".into(),
+        Vnic::SmartNic(device) => {
+            written["vnic_type"] = "smart-nic".into();
+            profile["local_link_information"] = json!([{"port_id": device}]);
+        }
+    }
+    written["profile"] = profile.to_string().into();
+    written
+}
+
 /// The patterns name every field, so that a new one cannot be forgotten here.
 fn write_port(port: &Arc<Port>) -> Value {
     let Port {
@@ -358,15 +385,7 @@ fn write_port(port: &Arc<Port>) -> Value {
         "security_group_ids": security_groups,
         "hints": hints,
         "qos_policy_id": qos_policy,
-        "bindings": write_children(bindings, |Binding { host, active, migrating_to, vif_type }| {
-            let profile = json!({"migrating_to": migrating_to}).to_string();
-            let vif_type = match vif_type {
-                VifType::Unbound => "unbound",
-                VifType::Ovs => "ovs",
-                VifType::Other => "other",
-            };
-            json!({"host": host, "status": status(*active), "profile": profile, "vif_type": vif_type})
-        }),
+        "bindings": write_children(bindings, write_binding),
         "binding_levels": write_children(levels, |BindingLevel { host, level, segment }| {
             let segment = segment.as_ref().map(write_segment).map(write_child);
             json!({"host": host, "level": level, "segment": segment})

@@ -118,6 +118,7 @@ row! {
         /// `up` or `down`. A change of this or of `mtu` alone is not among [`crate::Changes`].
         link_state: Option<String>,
         mtu: Option<i64>,
+        mtu_request: Option<i64>,
         /// The most that the switch takes from the interface, in kilobits a second; 0 is no limit.
         policing_rate as "ingress_policing_rate": i64,
         /// In kilobits.

@@ -109,11 +109,25 @@ impl Transaction {
 
     /// Creates a port for the device of this name, which carries only `vlan`.
     pub fn add_trunk_port(&mut self, bridge: Uuid, name: &str, vlan: u16) {
-        let interface = self.insert::<Interface>(json!({"name": name}));
+        self.insert_trunk_port(bridge, name, vlan, json!({"name": name}));
+    }
+
+    fn insert_trunk_port(&mut self, bridge: Uuid, name: &str, vlan: u16, interface: Value) {
+        let interface = self.insert::<Interface>(interface);
         let port = self.insert::<Port>(json!({
             "name": name, "interfaces": interface, "tag": vlan, "vlan_mode": "trunk", "trunks": vlan,
         }));
         self.mutate::<Bridge>(bridge, json!([["ports", "insert", port]]));
+    }
+
+    /// As [`Self::add_trunk_port`], with these `external_ids` and this MTU.
+    pub fn add_vif(&mut self, bridge: Uuid, name: &str, vlan: u16, ids: &Map, mtu: Option<i64>) {
+        let columns = json!({"name": name, "external_ids": map(ids), "mtu_request": set(mtu)});
+        self.insert_trunk_port(bridge, name, vlan, columns);
+    }
+
+    pub fn request_mtu(&mut self, interface: Uuid, mtu: i64) {
+        self.update::<Interface>(interface, json!({"mtu_request": mtu}));
     }
 
     /// Deletes a port and its interfaces.

@@ -39,6 +39,10 @@ pub struct Config {
     /// For `fdb`, the NICs that each physical network shares with SR-IOV guests.
     pub fdb_devices: BTreeMap<String, BTreeSet<String>>,
     pub services: ServiceConfig,
+    /// Whether `local_ip` translates without conntrack for every port.
+    pub static_nat: bool,
+    /// `baremetal_smartnic`.
+    pub smart_nic: bool,
     /// With tunnels, only ever true together with their `arp_responder`.
     pub distributed_routing: bool,
 }

@@ -71,6 +71,10 @@ pub enum Fact {
     BridgeLags(BridgeId, bool),
     /// The VLANs that cannot reach any bridge which still has an earlier agent's flows.
     Fenced(BTreeSet<LocalVlan>),
+    /// Whether the switch hands its datapath's flows to a NIC.
+    HardwareOffload(bool),
+    /// Whether the host has this device, and no use for it. It answers [`crate::HostItem::SpareDevice`].
+    SpareDevice(PortName, bool),
     /// No conntrack zone has been used since the host booted.
     ZonesUnused,
     ZoneFlushed(LocalVlan),

@@ -20,12 +20,17 @@ pub enum HostItem {
     FdbEntry { device: String, mac: [u8; 6] },
     /// The Linux bridge learns no MACs. It stays so, as os-vif means it to be anyway.
     Hub { bridge: String },
+    /// The device exists, and the host has no use for it. This is only looked at, never brought about.
+    SpareDevice { device: String },
 }
 
 impl HostItem {
     /// Whether it stays when no plan wants it.
     pub fn is_permanent(&self) -> bool {
-        matches!(self, Self::Veth { .. } | Self::Hub { .. })
+        matches!(
+            self,
+            Self::Veth { .. } | Self::Hub { .. } | Self::SpareDevice { .. }
+        )
     }
 }
 
@@ -34,6 +39,7 @@ impl fmt::Display for HostItem {
         match self {
             Self::Veth { ends, mtu, .. } => write!(f, "the veth pair {ends:?} with MTU {mtu}"),
             Self::Hub { bridge } => write!(f, "the ageing time of 0 on {bridge}"),
+            Self::SpareDevice { device } => write!(f, "device {device} into a representor's port"),
             Self::FdbEntry { device, mac } => {
                 let mac = MacAddr::from(*mac).to_string().to_lowercase();
                 write!(f, "the FDB entry for {mac} on {device}")

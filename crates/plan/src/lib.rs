@@ -39,7 +39,7 @@ pub use host::HostItem;
 pub use migration::{Migration, MigrationEnd};
 pub use names::{PHYSICAL_PREFIX, far_end, is_tunnel_name, link_ends, near_end};
 pub use owner::Owner;
-pub use owner_plan::{BridgeRow, OwnerPlan, Row};
+pub use owner_plan::{BridgeRow, OwnerPlan, Representor, Row};
 pub use pipeline::hold::HoldScope;
 pub use pipeline::merge::{is_conjunctive, merge};
 pub use port::life_cycle::lost_filters;

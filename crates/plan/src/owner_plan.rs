@@ -102,12 +102,26 @@ pub enum Row {
         tx_steering: Option<model::TxSteering>,
         /// Whether the row says that the port came by live migration.
         migrated: bool,
+        /// If it is a smart NIC's, what its interface is to say.
+        representor: Option<Box<Representor>>,
     },
     Dead,
+    /// The device is added to the integration bridge, on the dead VLAN, unless its name is in use.
+    Representor(Box<Representor>),
     /// The trunk bridge has just these patch pairs. A new one ends on the dead VLAN.
     Trunk(trunk::Wiring),
     /// The trunk bridge is deleted, unless it gains a port first.
     NoTrunkBridge,
+}
+
+/// The interface that stands for a port of a bare-metal server.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Representor {
+    pub id: PortId,
+    pub mac: model::MacAddr,
+    /// The port's `device_id`.
+    pub server: String,
+    pub mtu: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

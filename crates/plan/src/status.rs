@@ -96,6 +96,8 @@ pub enum DownReason {
     GuestExpected,
     #[error("it is no longer part of a trunk on this host, and is removed")]
     LeftTrunk,
+    #[error("no smart NIC binding on this host names its device any more, and it is removed")]
+    LeftSmartNic,
     #[error("another port's patch port has the name {0}")]
     NameTaken(PortName),
     #[error("its iface-id is not a UUID")]

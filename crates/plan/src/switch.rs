@@ -112,11 +112,15 @@ pub struct Vif {
     pub inherited: bool,
     /// Its row has [`Self::MIGRATED_KEY`].
     pub migrated: bool,
+    /// Its interface has [`Self::REPRESENTOR_KEY`].
+    pub is_representor: bool,
 }
 
 impl Vif {
     /// In `other_config`, the id of a port that came to this host by live migration.
     pub const MIGRATED_KEY: &str = "live_migrated";
+    /// In `external_ids`, the id of the smart NIC port that the agent plugged the interface for.
+    pub const REPRESENTOR_KEY: &str = "smartnic-port";
 }
 
 /// A Neutron port on an ancillary bridge: one that is not managed, and has its own name as its

@@ -182,6 +182,7 @@ fn configurations(options: &Options) -> Configurations {
             .iter()
             .map(|it| it.name().into())
             .collect(),
+        baremetal_smartnic: config.smart_nic,
         implementation: "ferrule",
         implementation_version: env!("CARGO_PKG_VERSION"),
         placement: options.placement.clone(),

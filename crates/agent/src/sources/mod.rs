@@ -5,6 +5,7 @@ mod migrations;
 pub mod objects;
 pub mod resync;
 pub mod saved_facts;
+mod smart_nic;
 pub mod source;
 pub mod switch;
 mod taas;
@@ -23,6 +24,7 @@ pub fn all() -> Vec<Box<dyn Source>> {
         Box::new(trunks::Trunks::new()),
         Box::new(taas::Taas::new()),
         Box::<migrations::Migrations>::default(),
+        Box::new(smart_nic::SmartNicPorts::new()),
         Box::new(unplugged::Unplugged::new()),
     ]
 }

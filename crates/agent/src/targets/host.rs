@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use plan::{HostItem, OwnerPlan, Planner};
+use plan::{Fact, HostItem, OwnerPlan, Planner};
 
 use super::target::{Inputs, PlanChange, Target};
 use crate::messages::{Effect, HostChange, HostEvent};
@@ -51,7 +51,12 @@ impl Host {
         let mut failures = BTreeMap::<_, Vec<_>>::new();
         batch.retain(|item| {
             let was_right = self.verified.remove(item);
-            match outcomes.next() {
+            let outcome = outcomes.next();
+            if let HostItem::SpareDevice { device } = item {
+                let is_spare = matches!(outcome, Some(Ok(_)));
+                cx.learn(Fact::SpareDevice(device.as_str().into(), is_spare));
+            }
+            match outcome {
                 Some(Ok(true)) if was_right => drift::log(item, "it was changed or deleted", false),
                 Some(Ok(_)) => {}
                 Some(Err(error)) => {
@@ -113,10 +118,11 @@ impl Target for Host {
         if !self.inspection.is_set() && !self.verified.is_empty() {
             self.inspection = cx.jittered_timer(INSPECTION_INTERVAL);
         }
-        // A permanent item follows no port, so to make one now would be a repair.
+        // A veth pair follows no port, so to make one now would be a repair.
+        let is_repair = |item: &HostItem| matches!(item, HostItem::Veth { .. });
         while let Some(mut batch) = self
             .unchecked
-            .take(cx, ITEMS_AT_ONCE, |it| !(is_paused && it.is_permanent()))
+            .take(cx, ITEMS_AT_ONCE, |it| !(is_paused && is_repair(it)))
         {
             batch.retain(|item| self.wanted.contains(item) || !item.is_permanent());
             if !batch.is_empty() {

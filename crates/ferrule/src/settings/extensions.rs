@@ -8,7 +8,7 @@ use super::options::{self, EXTENSIONS};
 use super::reader::Reader;
 
 /// The stock agent's own, besides those that are built.
-const UNBUILT: [&str; 2] = ["local_ip", "log"];
+const UNBUILT: [&str; 1] = ["log"];
 
 /// Every other field has its default.
 pub(super) fn read(reader: &mut Reader) -> Config {
@@ -22,6 +22,7 @@ pub(super) fn read(reader: &mut Reader) -> Config {
         },
         qos_meter_bandwidth: reader.is_on(&options::QOS_METER_BANDWIDTH),
         services: super::services::plan(reader, is_on),
+        static_nat: reader.is_on(&options::STATIC_NAT),
         extensions,
         ..Config::default()
     }

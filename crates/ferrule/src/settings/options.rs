@@ -234,7 +234,7 @@ options! {
     METRICS_ADDRESS = "metrics_address", Text, Unset, Works, "`ADDRESS:PORT` on which to serve [metrics and health](monitoring.md#metrics); the stock agent has no such option";
     EXTENSIONS = "extensions", List, Is(""), Works, "[`qos`](qos.md), [`fdb`](fdb.md) and [six more](extensions.md); any other name is refused";
     ENABLE_DISTRIBUTED_ROUTING = "enable_distributed_routing", Bool, Is("false"), Works, "[Distributed routing](routing.md); with tunnels it needs `l2_population` and turns `arp_responder` on";
-    BAREMETAL_SMARTNIC = "baremetal_smartnic", Bool, Is("false"), Refused, "Wiring smart NIC ports";
+    BAREMETAL_SMARTNIC = "baremetal_smartnic", Bool, Is("false"), Works, "Plug the representors that [smart NIC](extensions.md#smart-nics) ports name";
     EXPLICITLY_EGRESS_DIRECT = "explicitly_egress_direct", Bool, Is("false"), Works, "Changes nothing under a firewall, which never floods unicast to filtered ports; refused without one";
     PREVENT_ARP_SPOOFING = "prevent_arp_spoofing", Bool, Is("true"), Works, "When false, the switch checks no port's ARP, neighbour advertisements or source MAC; the `openvswitch` firewall always does";
     VETH_MTU = "veth_mtu", Text, Is("9000"), Works, "The MTU of the pairs of `use_veth_interconnection`, from 68 to 65535";
@@ -279,6 +279,9 @@ options! {
 
     ["fdb"]
     FDB_MAPPINGS = "shared_physical_device_mappings", List, Is(""), Works, "For the [`fdb` extension](fdb.md), `physnet:device` pairs; a physical network may repeat";
+
+    ["local_ip"]
+    STATIC_NAT = "static_nat", Bool, Is("false"), Works, "Translate [local IPs](extensions.md#local_ip) without conntrack, as is always done for ports that flows filter";
 
     ["ml2"]
     RP_TUNNELLED_NAME = "tunnelled_network_rp_name", Text, Is("rp_tunnelled"), Works, "Stands for the tunnels in `resource_provider_bandwidths`; it must equal the server's";

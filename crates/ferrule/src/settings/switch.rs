@@ -55,6 +55,7 @@ pub(super) fn plan(reader: &mut Reader, of_listen: SocketAddr) -> Config {
             reader.text(&options::INT_PEER_PATCH_PORT),
             reader.text(&options::TUN_PEER_PATCH_PORT),
         ),
+        smart_nic: reader.is_on(&options::BAREMETAL_SMARTNIC),
         trunks: reader.is_on(&options::TRUNK_ENABLED),
         firewall: super::firewall::read(reader),
         igmp: reader

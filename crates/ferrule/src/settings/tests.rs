@@ -169,7 +169,7 @@ fn extensions_are_loaded_or_refused_by_name() {
         settings.agent.plan.extensions,
         [plan::Extension::named("qos").unwrap()].into()
     );
-    for name in ["log", "local_ip"] {
+    for name in ["log"] {
         let text = format!("[agent]\nextensions = qos,sfc,{name}");
         assert_refused(&text, &format!("the {name} extension is not built yet"));
         assert_refused(&text, "sfc is no extension of this agent");

@@ -124,11 +124,17 @@ impl Section for ById {
         }
     }
 
-    fn pushed(&mut self, object: &Object, now: Stamp, _: &mut Vec<Change>) {
-        if let Body::Registered(name, body) = &object.body
-            && *name == self.name()
-            && (self.store).pushed(object.id, object.revision, body.clone(), now)
-        {
+    fn pushed(&mut self, object: &Object, now: Stamp, changes: &mut Vec<Change>) {
+        let body = match &object.body {
+            Body::Registered(name, body) if *name == self.name() => body,
+            _ => return,
+        };
+        if self.kind.listed_by.is_some() {
+            // It tells of a part of the list, and nothing puts such pushes in order.
+            if self.store.get(object.id).is_some() {
+                changes.push(Change::Missing(self.query(), object.id));
+            }
+        } else if (self.store).pushed(object.id, object.revision, body.clone(), now) {
             self.object_changed(object.id);
         }
     }

@@ -20,6 +20,7 @@ fn bound_to(host: &str, revision: u64) -> Objects {
         security_groups: BTreeSet::new(),
         qos_policy: None,
         bindings: vec![Binding {
+            vnic: model::Vnic::Normal,
             host: host.into(),
             active: true,
             migrating_to: None,

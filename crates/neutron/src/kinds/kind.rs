@@ -20,6 +20,9 @@ pub trait Kind: Sized + Debug + PartialEq + Send + Sync + 'static {
     const EXTENSION: Option<&str>;
     const SAVED_AS: SavedAs;
     const PUBLISHED_BY: PublishedBy;
+    /// For objects with no id or revision of their own, the field that they are pulled by. All that
+    /// share its value are then one object with that id, and are decoded as a list.
+    const LISTED_BY: Option<&str> = None;
     type Published: Resource;
 
     /// Reads the data of a versioned object, or what [`Self::encode`] wrote.
@@ -58,6 +61,7 @@ pub struct AnyKind {
     pub extension: Option<&'static str>,
     pub saved_as: SavedAs,
     pub published_by: PublishedBy,
+    pub listed_by: Option<&'static str>,
     pub decode: fn(&RawValue) -> serde_json::Result<AnyObject>,
     pub needed_by: fn(&Port, Option<&Network>) -> Option<Vec<Uuid>>,
     pub publish: fn(Uuid, &[Known<AnyObject>]) -> Update,
@@ -75,6 +79,7 @@ impl AnyKind {
             extension: K::EXTENSION,
             saved_as: K::SAVED_AS,
             published_by: K::PUBLISHED_BY,
+            listed_by: K::LISTED_BY,
             decode: |data| Ok(AnyObject(Arc::new(K::decode(data)?))),
             needed_by: K::needed_by,
             publish: |id, objects| {

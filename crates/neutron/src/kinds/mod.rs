@@ -1,6 +1,7 @@
 //! The kinds of object that ports need by id. A new one is a file here and a line in [`REGISTRY`].
 
 pub mod kind;
+mod local_ip;
 mod network;
 mod qos;
 pub(crate) mod subnet;
@@ -13,6 +14,7 @@ pub static REGISTRY: &[AnyKind] = &[
     NETWORK,
     AnyKind::of::<model::QosPolicy>(),
     SUBNET,
+    AnyKind::of::<model::LocalIps>(),
     #[cfg(test)]
     AnyKind::of::<tests::Pool>(),
 ];

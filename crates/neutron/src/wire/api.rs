@@ -49,6 +49,8 @@ pub enum Request {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Filter {
     Ids(Vec<Uuid>),
+    /// Those with one of the ids in this field.
+    By(&'static str, Vec<Uuid>),
     InGroups(Vec<Uuid>),
     ActiveOnNetwork(NetworkId),
     DownOnNetwork(NetworkId),
@@ -56,6 +58,8 @@ pub enum Filter {
     ActiveOnHost,
     /// The networks with one of these segmentation ids. An old server answers with all networks.
     SegmentationIds(Vec<u32>),
+    /// The same, whatever their status.
+    OnHost,
 }
 
 /// An agent's tunnel address.
@@ -170,6 +174,7 @@ impl Request {
             } => {
                 let filter = match filter {
                     Filter::Ids(ids) => json!({"id": ids}),
+                    Filter::By(field, ids) => json!({*field: ids}),
                     Filter::InGroups(ids) => json!({"security_group_ids": ids}),
                     Filter::ActiveOnNetwork(id) => {
                         json!({"network_id": [id], "status": ["ACTIVE"]})
@@ -182,6 +187,11 @@ impl Request {
                     Filter::ActiveOnHost => json!({
                         "binding:host_id": [host],
                         "status": ["ACTIVE"],
+                        "validate_filters": false,
+                        "fields": ["id"],
+                    }),
+                    Filter::OnHost => json!({
+                        "binding:host_id": [host],
                         "validate_filters": false,
                         "fields": ["id"],
                     }),

@@ -75,6 +75,9 @@ fn pushed(kind: ResourceType, args: &RawValue) -> serde_json::Result<Objects> {
         event_type: String,
     }
     let args: Args<'_> = serde_json::from_str(args.get())?;
+    if let Some(field) = kind.listed_by() {
+        return Objects::gather(kind, field, &args.resource_list);
+    }
     let objects = (args.resource_list.iter()).map(|object| match &*args.event_type {
         "deleted" => object.read_as_deleted(kind),
         _ => object.read(kind),

@@ -1,5 +1,6 @@
 //! Versioned objects: the form in which the server pushes resources and answers pulls.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use model::{Known, Port, Rule};
@@ -107,7 +108,38 @@ impl Objects {
     /// Fails only if an object cannot even be named: then its absence from the list would be a lie.
     pub fn read(kind: ResourceType, list: &RawValue) -> serde_json::Result<Self> {
         let list: Vec<Wrapped<'_>> = serde_json::from_str(list.get())?;
+        if let Some(field) = kind.listed_by() {
+            return Self::gather(kind, field, &list);
+        }
         let objects = list.iter().map(|object| object.read(kind));
+        objects.collect::<Result<_, _>>().map(Self)
+    }
+
+    /// Makes one object of all that have the same id in `field`.
+    pub(crate) fn gather(
+        kind: ResourceType,
+        field: &'static str,
+        list: &[Wrapped<'_>],
+    ) -> serde_json::Result<Self> {
+        let mut lists = BTreeMap::<Uuid, (Version, Vec<&RawValue>)>::new();
+        for object in list {
+            let fields = BTreeMap::<String, &RawValue>::deserialize(object.data)?;
+            let id = fields.get(field);
+            let id =
+                id.ok_or_else(|| <serde_json::Error as serde::de::Error>::missing_field(field))?;
+            let entry = lists.entry(Uuid::deserialize(*id)?);
+            let (_, members) = entry.or_insert((object.version, Vec::new()));
+            members.push(object.data);
+        }
+        let objects = lists.into_iter().map(|(id, (version, members))| {
+            let members = serde_json::value::to_raw_value(&members)?;
+            Ok(Object {
+                id,
+                version,
+                revision: 0,
+                body: Body::read(kind, Some(&members)),
+            })
+        });
         objects.collect::<Result<_, _>>().map(Self)
     }
 }

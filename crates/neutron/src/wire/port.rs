@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use model::{
     AddressPair, Binding, BindingLevel, DeviceOwner, ExtraDhcpOption, Family, FixedIps, GroupId,
     Labels, MacAddr, NetworkId, Port, PortDhcp, PortId, QosPolicyId, SubnetId, TxSteering, VifType,
-    parse_mac,
+    Vnic, parse_mac,
 };
 use serde::{Deserialize, Deserializer};
 use serde_with::{DefaultOnError, DefaultOnNull, FromInto, serde_as, serde_conv};
@@ -129,19 +129,25 @@ struct WireBinding {
     host: String,
     #[serde(deserialize_with = "is_active")]
     status: bool,
-    #[serde(default, deserialize_with = "migrating_to")]
     profile: Option<String>,
     #[serde(default, deserialize_with = "vif_type")]
     vif_type: VifType,
+    vnic_type: Option<String>,
 }
 
 impl From<WireBinding> for Binding {
     fn from(wire: WireBinding) -> Self {
+        let profile = wire.profile.as_deref();
         Self {
             host: wire.host,
             active: wire.status,
-            migrating_to: wire.profile,
+            migrating_to: profile.and_then(migrating_to),
             vif_type: wire.vif_type,
+            vnic: match wire.vnic_type.as_deref() {
+                Some("direct" | "vdpa") => Vnic::Function,
+                Some("smart-nic") => Vnic::SmartNic(profile.and_then(representor)),
+                _ => Vnic::Normal,
+            },
         }
     }
 }
@@ -243,13 +249,19 @@ fn tx_steering<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<TxSt
 }
 
 /// The profile is free-form JSON in a string, so one that cannot be read only names no host.
-fn migrating_to<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+fn migrating_to(profile: &str) -> Option<String> {
     #[derive(Deserialize)]
     struct Profile {
         migrating_to: Option<String>,
     }
-    let text = Option::<String>::deserialize(deserializer)?;
-    Ok(text.and_then(|text| serde_json::from_str::<Profile>(&text).ok()?.migrating_to))
+    serde_json::from_str::<Profile>(profile).ok()?.migrating_to
+}
+
+/// The device of the profile's first link.
+fn representor(profile: &str) -> Option<String> {
+    let profile: serde_json::Value = serde_json::from_str(profile).ok()?;
+    let name = profile["local_link_information"][0]["port_id"].as_str()?;
+    Some(name.chars().take(Labels::LONGEST).collect())
 }
 
 #[cfg(test)]
@@ -338,6 +350,36 @@ mod tests {
         port["versioned_object.data"]["bindings"] = json!([wrap(binding)]);
         let bodies = read(json!([port]));
         assert!(matches!(&bodies[..], [Body::Port(Known::Is(port))] if port.concerns("h2")));
+    }
+
+    #[test]
+    fn a_smart_nic_binding_names_a_device_or_none() {
+        for (links, device) in [
+            (
+                json!([{"port_id": "rep0"}, {"port_id": "rep1"}]),
+                Some("rep0"),
+            ),
+            (json!([{"port_id": 7}]), None),
+            (json!("junk"), None),
+        ] {
+            let profile = json!({"local_link_information": links}).to_string();
+            let binding = json!({"host": "h1", "status": "ACTIVE", "vnic_type": "smart-nic", "profile": profile});
+            let mut port = port("192.0.2.9");
+            port["versioned_object.data"]["bindings"] = json!([wrap(binding)]);
+            let [Body::Port(Known::Is(port))] = &read(json!([port]))[..] else {
+                panic!("not one valid port");
+            };
+            assert_eq!(
+                port.bindings[0].vnic,
+                model::Vnic::SmartNic(device.map(Into::into))
+            );
+            let snapshot = crate::Snapshot {
+                ports: [(port.id, port.clone())].into(),
+                ..Default::default()
+            };
+            let saved = serde_json::from_value::<crate::Snapshot>(json!(snapshot)).unwrap();
+            assert_eq!(saved, snapshot);
+        }
     }
 
     #[test]

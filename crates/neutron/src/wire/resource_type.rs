@@ -66,6 +66,14 @@ impl ResourceType {
         }
     }
 
+    /// See [`Kind::LISTED_BY`].
+    pub(crate) fn listed_by(self) -> Option<&'static str> {
+        match self {
+            Self::Registered(name) => name.kind().listed_by,
+            _ => None,
+        }
+    }
+
     /// The minor versions that servers 21 to 29 have as their own. All majors are 1.
     pub(crate) fn readable_minors(self) -> RangeInclusive<u16> {
         match self {

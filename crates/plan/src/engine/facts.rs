@@ -32,6 +32,7 @@ pub(crate) struct Facts {
     pub sent_tags: Tracked<PortName, Tagging>,
     pub vlans: LocalVlans,
     pub migrations: Migrations,
+    pub offload: Tracked<(), ()>,
     pub lagging: Tracked<BridgeId, ()>,
     pub rejections: Tracked<Owner, Rejection>,
     /// The VLANs on which an earlier agent left ports that the server has yet to describe.
@@ -91,6 +92,9 @@ impl Facts {
             Fact::BridgeLags(bridge, lags) => {
                 self.lagging.set(bridge, lags.then_some(()), stale);
                 stale.topics.insert(LocalVlans::free_vlans());
+            }
+            Fact::HardwareOffload(is_on) => {
+                self.offload.set((), is_on.then_some(()), stale);
             }
             Fact::Fenced(vlans) => self.vlans.set_fenced(vlans, stale),
             Fact::ZonesUnused => (self.vlans.zones).none_was_used(self.vlans.by_vlan.untracked()),

@@ -201,6 +201,11 @@ impl<'a> View<'a> {
         self.read(endpoints, &migration.other_host).copied()
     }
 
+    /// Whether a NIC runs the datapath's flows, and leaves those that it cannot to software.
+    pub fn is_offloaded(&self) -> bool {
+        self.read(&self.facts.offload, &()).is_some()
+    }
+
     pub fn lags(&self, bridge: BridgeId) -> bool {
         self.read(&self.facts.lagging, &bridge).is_some()
     }

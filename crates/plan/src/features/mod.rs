@@ -6,11 +6,13 @@ mod bridges;
 pub(crate) mod dvr;
 mod fdb;
 pub(crate) mod firewall;
+mod local_ip;
 mod port_security;
 mod prelude;
 mod provider;
 mod qos;
 pub(crate) mod services;
+mod smart_nic;
 pub(crate) mod snooping;
 mod taas;
 mod trunks;
@@ -43,6 +45,8 @@ const REGISTRY: &[Registration] = &[
     Registration::of::<trunks::Trunks>(),
     Registration::of::<taas::Taas>(),
     Registration::of::<ancillary::Ancillary>(),
+    Registration::of::<smart_nic::SmartNic>(),
+    Registration::of::<local_ip::LocalIp>(),
     Registration::of::<qos::Qos>(),
     Registration::of::<fdb::Fdb>(),
 ];

@@ -37,7 +37,7 @@ impl Feature for PortSecurity {
             && bound.port.is_filtered()
             && bound.policy_in(Enforcer::Flows).is_none()
         {
-            plan.br_int(flows(&view.config().firewall, bound, *ofport));
+            plan.br_int(flows(view.config(), bound, *ofport));
             plan.br_int(drops::source_counters(*ofport));
         }
     }
@@ -56,10 +56,15 @@ pub(super) fn sources(bound: &BoundPort<'_>) -> BTreeSet<(MacAddr, IpNet)> {
     sources
 }
 
-fn flows(config: &FirewallConfig, bound: &BoundPort<'_>, ofport: OfPort) -> Vec<Flow> {
+fn flows(config: &Config, bound: &BoundPort<'_>, ofport: OfPort) -> Vec<Flow> {
     let sent = || from_port(ofport);
-    let allow = |matches| MAC_CHECK.goto(priority::ALLOWED_SOURCE, matches, PACKET_RATE);
-    if !config.prevent_arp_spoofing {
+    let next = if super::local_ip::LocalIp::is_on(config) {
+        LOCAL_EGRESS
+    } else {
+        PACKET_RATE
+    };
+    let allow = |matches| MAC_CHECK.goto(priority::ALLOWED_SOURCE, matches, next);
+    if !config.firewall.prevent_arp_spoofing {
         // The hybrid firewall's own checks end in this table.
         return vec![allow(sent())];
     }

@@ -5,7 +5,7 @@
 
 use std::num::NonZeroU32;
 
-use model::{Direction, Known, Limit, QosPolicy, SegmentType};
+use model::{Direction, Known, Limit, QosPolicy, SegmentType, Vnic};
 use openflow::{Meter, MeterUnit, eth_type};
 
 use crate::features::prelude::*;
@@ -49,9 +49,13 @@ impl Feature for Qos {
             PACKET_RATE | BANDWIDTH => sender?,
             // Where the stock agent marks.
             ENTRY if found.actions.iter().any(sets_dscp) => sender?,
-            // The mark of a minimum bandwidth is its port's number.
+            // The mark of a minimum bandwidth is its port's number, and so is its queue.
             table if table.bridge == BridgeKind::Physical => {
-                OfPort(found.matches.get_exact(Field::PktMark)?.try_into().ok()?)
+                match (found.matches.get_exact(Field::PktMark), found.actions) {
+                    (Some(mark), _) => OfPort(mark.try_into().ok()?),
+                    (None, &[Action::SetQueue(queue), ..]) => OfPort(queue),
+                    _ => return None,
+                }
             }
             _ => return None,
         };
@@ -74,9 +78,13 @@ impl Feature for Qos {
         }
     }
 
-    /// A port's ingress limit is its queue 0, whatever priority the frame came with.
+    /// A port's ingress limit is its queue 0, whatever priority the frame came with. No NIC can set a
+    /// queue, so under offload that is left to the port's default class.
     fn plan_bridge(&self, view: &View<'_>, bridge: BridgeId, plan: &mut OwnerPlan) {
-        if bridge == BridgeId::Integration && !view.config().qos_meter_bandwidth {
+        if bridge == BridgeId::Integration
+            && !view.config().qos_meter_bandwidth
+            && !view.is_offloaded()
+        {
             let flow = enqueue(ENTRY, Match::any(), DEFAULT_QUEUE_REGISTER, 0);
             plan.add(bridge, [flow]);
         }
@@ -246,6 +254,13 @@ impl PortQos<'_> {
             self.plan.warnings.push(warning.into());
             return None;
         };
+        let binding = self.port.bound.port.active_binding();
+        if view.is_offloaded() && binding.is_some_and(|it| it.vnic != Vnic::Normal) {
+            let warning =
+                "its minimum bandwidth is not enforced: a queue would take its traffic off the NIC";
+            self.plan.warnings.push(warning.into());
+            return None;
+        }
         let bridge = view.config().bridge_of_physnet(physnet)?;
         let OfPort(queue) = self.port.ofport;
         self.limits.guarantee = Some(Guarantee {
@@ -254,11 +269,29 @@ impl PortQos<'_> {
             queue,
             kbps,
         });
-        let flow = view.link_ofports(bridge).1.map(|patch| {
-            let marked = from_port(patch).exact(Field::PktMark, queue.into());
-            enqueue(physical::ENTRY, marked, UPLINK_QUEUE_REGISTER, queue)
-        });
-        self.plan.add(bridge, flow);
-        Some(Action::set(Field::PktMark, queue.into()))
+        // One match on the mark would keep all that leaves by the bridge off the NIC.
+        let (sent, mark) = if view.is_offloaded() {
+            let on_vlan = || Match::any().vlan(self.port.record.vlan.tag());
+            let macs = self.port.bound.own_macs().into_iter();
+            (macs.map(|mac| on_vlan().eth_src(mac)).collect(), None)
+        } else {
+            let marked = Match::any().exact(Field::PktMark, queue.into());
+            (
+                vec![marked],
+                Some(Action::set(Field::PktMark, queue.into())),
+            )
+        };
+        if let Some(patch) = view.link_ofports(bridge).1 {
+            let flow = |it: Match| {
+                enqueue(
+                    physical::ENTRY,
+                    it.in_port(patch),
+                    UPLINK_QUEUE_REGISTER,
+                    queue,
+                )
+            };
+            self.plan.add(bridge, sent.into_iter().map(flow));
+        }
+        mark
     }
 }

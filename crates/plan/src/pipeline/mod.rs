@@ -74,7 +74,9 @@ pub fn drop_reason(bridge: BridgeId, table: u8, priority: u16) -> Option<&'stati
 /// Whether a flow found on `bridge` is an agent's to keep or delete. Learned flows, a watch's,
 /// and flows in tables that no agent uses, are not.
 pub fn is_managed(bridge: BridgeId, found: &InstalledFlow) -> bool {
-    const LEARNED: [(Table, Priority); 7] = [
+    const LEARNED: [(Table, Priority); 9] = [
+        (integration::LOCAL_IP, priority::LEARNED_REPLY),
+        (integration::LOCAL_IP, priority::LEARNED_FRAGMENTS),
         (integration::EGRESS_SWITCHING, priority::LEARNED_MAC),
         (tunnel::UNICAST, priority::LEARNED),
         (integration::CANARY, priority::MIGRATED),

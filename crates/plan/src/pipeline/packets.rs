@@ -16,6 +16,8 @@ pub(crate) const IPV6_LINK_GROUPS: IpNet = ipv6_groups(0xff02, 16);
 const ICMP_NOTED: u32 = 1 << 16;
 /// The switch reads one tag, and takes the next for the frame's type.
 pub(crate) const TAG_TYPES: [u16; 2] = [0x8100, 0x88a8];
+pub(crate) const ARP_REQUEST: u16 = 1;
+const ARP_REPLY: u16 = 2;
 pub(crate) const GROUP_BIT: MacAddr = MacAddr::new(1, 0, 0, 0, 0, 0);
 
 pub(crate) mod icmpv6 {
@@ -65,6 +67,20 @@ pub(crate) fn before_ct(matches: Match) -> Match {
 
 pub(crate) fn from_port(ofport: OfPort) -> Match {
     Match::any().in_port(ofport)
+}
+
+/// Turns a request for `address` into its answer, and sends that back.
+pub(crate) fn answer_arp(address: Ipv4Addr, mac: MacAddr) -> [Action; 8] {
+    [
+        Action::copy(Field::EthSrc, Field::EthDst),
+        Action::copy(Field::ArpSha, Field::ArpTha),
+        Action::copy(Field::ArpSpa, Field::ArpTpa),
+        Action::set_mac(Field::EthSrc, mac),
+        Action::set_mac(Field::ArpSha, mac),
+        Action::set(Field::ArpSpa, address.to_bits().into()),
+        Action::set(Field::ArpOp, ARP_REPLY.into()),
+        Action::Output(OfPort::IN_PORT),
+    ]
 }
 
 #[derive(Clone, Copy)]

@@ -69,6 +69,26 @@ pub const STRAY_ROUTER: Priority = Priority(19);
 pub const ROUTED_TO_PAIR: Priority = Priority(21);
 pub const ROUTED_TO_PORT: Priority = Priority(22);
 
+// Local IPs: the ways in from ENTRY, LOCAL_EGRESS, SWITCHING and EGRESS_SWITCHING.
+pub const TO_LOCAL_EGRESS: Priority = Priority(8);
+pub const STEER: Priority = Priority(11);
+pub const TRANSLATE_WITHOUT_FIREWALL: Priority = Priority(13);
+pub const TRANSLATE: Priority = Priority(135);
+// LOCAL_IP, above the stock agent's flows.
+pub const LEARNED_FRAGMENTS: Priority = Priority(31);
+pub const LEARNED_REPLY: Priority = Priority(30);
+pub const NOT_SERVED: Priority = Priority(29);
+pub const COMMIT_CALL: Priority = Priority(28);
+pub const TRACKED_CALL: Priority = Priority(27);
+pub const SESSION_CALL: Priority = Priority(26);
+pub const CALL: Priority = Priority(25);
+pub const ANSWER: Priority = Priority(24);
+pub const NOT_LEARNED: Priority = Priority(23);
+pub const DAMAGED_ANSWER: Priority = Priority(22);
+pub const DIRECT_ECHO: Priority = Priority(23);
+pub const DIRECT: Priority = Priority(22);
+pub const NEXT_STEP: Priority = Priority(21);
+
 // PACKET_RATE and BANDWIDTH. The stock agent's flows, at 100, win while both are there, so no
 // frame is counted twice.
 pub const QOS_MARKED: Priority = Priority(91);

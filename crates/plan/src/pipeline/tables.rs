@@ -54,7 +54,7 @@ pub mod integration {
     const ANSWERED_HERE: &str = "this host's agent takes it, and answers it itself";
 
     tables! {
-        Integration, unused: [31, 61, 91, 92];
+        Integration, unused: [61, 91, 92];
         ENTRY = 0, "entry", CLOSED_PORT => "the sender's port is down";
         ROUTED_BY_TUNNEL = 1, "routed_by_tunnel";
         ROUTED_BY_PROVIDER = 2, "routed_by_provider";
@@ -64,6 +64,7 @@ pub mod integration {
         NEIGHBOUR_CHECK = 24, "neighbour_check";
         MAC_CHECK = 25, "mac_check";
         LOCAL_EGRESS = 30, "local_egress";
+        LOCAL_IP = 31, "local_ip";
         PACKET_RATE = 58, "packet_rate";
         BANDWIDTH = 59, "bandwidth";
         SWITCHING = 60, "switching",

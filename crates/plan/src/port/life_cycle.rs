@@ -206,6 +206,7 @@ pub(crate) fn plan(view: &View<'_>, port: &PluggedPort<'_>, plan: &mut OwnerPlan
             record: open.record.clone(),
             tx_steering: open.bound.port.tx_steering,
             migrated: open.bound.came_by_migration(view.host()),
+            representor: None,
         }),
         (Held(vlan), _) => {
             plan.holds.extend([

@@ -34,6 +34,8 @@ pub enum Mode {
     /// `dhcp`, `dns_forwarder` and `metadata_path`.
     Services,
     Taas,
+    /// Local IPs and a smart NIC, under the hybrid firewall.
+    Appliance,
 }
 
 pub fn config(mode: Mode) -> Config {
@@ -52,11 +54,14 @@ pub fn config(mode: Mode) -> Config {
         arp_responder: mode == Mode::ArpResponder || distributed_routing,
     };
     let config = Config {
-        extensions: (mode == Mode::Qos)
-            .then_some(plan::Extension::named("qos").unwrap())
-            .into_iter()
-            .chain(plan::Extension::named("taas").filter(|_| mode == Mode::Taas))
-            .collect(),
+        extensions: match mode {
+            Mode::Qos => [plan::Extension::named("qos").unwrap()].into(),
+            Mode::Appliance => [plan::Extension::named("local_ip").unwrap()].into(),
+            Mode::Taas => [plan::Extension::named("taas").unwrap()].into(),
+            _ => [].into(),
+        },
+        static_nat: false,
+        smart_nic: mode == Mode::Appliance,
         qos_meter_bandwidth: false,
         fdb_devices: [].into(),
         integration_bridge: "br-int".into(),
@@ -76,7 +81,7 @@ pub fn config(mode: Mode) -> Config {
         firewall: FirewallConfig {
             driver: match mode {
                 Mode::NativeFirewall | Mode::DistributedNative => FirewallDriver::Native,
-                Mode::HybridFirewall => FirewallDriver::Hybrid,
+                Mode::HybridFirewall | Mode::Appliance => FirewallDriver::Hybrid,
                 _ => FirewallDriver::Noop,
             },
             security_groups: true,
@@ -179,6 +184,7 @@ pub fn binding(host: &str, active: bool, migrating_to: Option<&str>) -> Binding 
         active,
         migrating_to: migrating_to.map(str::to_owned),
         vif_type: model::VifType::Ovs,
+        vnic: model::Vnic::Normal,
     }
 }
 
@@ -234,6 +240,7 @@ fn vif(port: u16, record: Option<VlanRecord>) -> SwitchPort {
         incarnation: 0,
         inherited: record.is_some(),
         migrated: false,
+        is_representor: false,
         record,
     };
     let ofport = 1000 + u32::from(port);

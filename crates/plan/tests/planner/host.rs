@@ -134,6 +134,9 @@ impl Host {
                     }),
                     (Row::Tunnel { .. }, _) => panic!("{owner} plans a tunnel"),
                     (Row::Absent, _) => None,
+                    (Row::Representor(wanted), _) => {
+                        Some(crate::smart_nic::plugged(wanted.mac.into_array()[5].into()))
+                    }
                     (Row::Dead | Row::Access { .. }, _) => old.clone().map(|old| tagged(old, row)),
                 };
                 if new != old {

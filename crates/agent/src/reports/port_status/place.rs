@@ -46,8 +46,10 @@ pub(super) fn log_change(name: &PortName, old: Option<&PortStatus>, new: &PortSt
             tracing::debug!("Port {port} is closed: {down_reason}")
         }
         PortState::Closed(
-            down_reason
-            @ (DownReason::AdminDown | DownReason::OfportFailed | DownReason::LeftTrunk),
+            down_reason @ (DownReason::AdminDown
+            | DownReason::OfportFailed
+            | DownReason::LeftTrunk
+            | DownReason::LeftSmartNic),
         ) => {
             tracing::info!("Port {port} is closed: {down_reason}");
         }

@@ -41,6 +41,7 @@ pub(crate) struct Switch {
     ports: SwitchPorts,
     snooper: Snooper,
     has_read_integration_bridge: bool,
+    is_offloaded: bool,
 }
 
 impl Switch {
@@ -111,12 +112,23 @@ impl Switch {
         }
         self.database = Database::Connected;
         self.log_bridges(&changes, config);
+        self.follow_offload(cx);
         if config.snoops() && !changes.is_empty() {
             self.snooper.observe(self.ports.replica(), config);
         }
         self.ports
             .publish_changed(changes.ports.clone(), config, cx);
         Some(changes)
+    }
+
+    fn follow_offload(&mut self, cx: &mut StepContext) {
+        let root = self.replica().root();
+        let setting = root.and_then(|root| root.other_config.get("hw-offload"));
+        let is_on = setting.is_some_and(|value| value.eq_ignore_ascii_case("true"));
+        if std::mem::replace(&mut self.is_offloaded, is_on) != is_on {
+            tracing::info!("Hardware offload is {}", if is_on { "on" } else { "off" });
+            cx.learn(Fact::HardwareOffload(is_on));
+        }
     }
 
     fn refuse(&mut self, refusal: Refusal, cx: &mut StepContext) {
@@ -126,12 +138,6 @@ impl Switch {
 
     pub fn refusal(&self, config: &Config) -> Option<Refusal> {
         let replica = self.replica();
-        let offload = replica
-            .root()
-            .and_then(|root| root.other_config.get("hw-offload"));
-        if offload.is_some_and(|value| value.eq_ignore_ascii_case("true")) {
-            return Some(Refusal::HardwareOffload);
-        }
         let mut names = replica.ports().map(|(_, port)| port.name.as_str());
         if config.firewall.noop_by_default && names.any(plan::is_hybrid_plug) {
             return Some(Refusal::FirewallUnset("iptables_hybrid"));
@@ -262,6 +268,7 @@ impl Switch {
 
     /// Gives a new planner the switch as a restart would find it.
     pub fn replay(&mut self, flows: &Flows, config: &Config, cx: &mut StepContext) {
+        cx.learn(Fact::HardwareOffload(self.is_offloaded));
         self.ports.replay(config, cx);
         for bridge in flows.dumped_bridges() {
             inherit_flows(bridge, flows, config, cx);

@@ -203,6 +203,7 @@ impl SwitchPorts {
                 inherited: self.inherited.get(name) == Some(&(uuid, interface.ofport)),
                 migrated: (port.other_config.get(Vif::MIGRATED_KEY))
                     .is_some_and(|noted| noted.eq_ignore_ascii_case(id)),
+                is_representor: interface.external_ids.get(Vif::REPRESENTOR_KEY) == Some(id),
             }))
         };
         let role = match bridge {

@@ -5,6 +5,7 @@ mod link_edits;
 mod qos;
 mod qos_edits;
 mod qos_layout;
+mod representor_edits;
 mod row_edits;
 mod rows;
 mod tap_edits;

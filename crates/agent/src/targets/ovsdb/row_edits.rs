@@ -34,18 +34,24 @@ impl RowEditor<'_> {
                 record,
                 tx_steering,
                 migrated,
+                representor,
             } => {
-                let steered = self
-                    .steering(*tx_steering)
-                    .is_some_and(|state| state.edited);
+                let interface = [
+                    self.steering(*tx_steering),
+                    representor
+                        .as_ref()
+                        .and_then(|it| self.update_representor(it)),
+                ];
+                let edited = interface.iter().flatten().any(|state| state.edited);
                 self.open(*id, *ofport, record, *migrated)
                     .map(|state| RowState {
-                        edited: state.edited || steered,
-                        is_right: state.is_right && !steered,
+                        edited: state.edited || edited,
+                        is_right: state.is_right && !edited,
                         ..state
                     })
             }
             Row::Dead => self.close(),
+            Row::Representor(representor) => self.add_representor(representor),
             Row::Trunk(wiring) => {
                 let integration_bridge = &self.config.integration_bridge;
                 let edited = self.trunk().wire(wiring, integration_bridge);

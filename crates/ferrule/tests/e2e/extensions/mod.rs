@@ -1,9 +1,13 @@
 //! The extensions that serve guests, log their traffic or copy it.
 
+mod calls;
 mod dhcp;
 mod dns;
+mod local_ip;
 mod metadata;
+mod offload;
 mod services;
+mod smart_nic;
 mod taas;
 
 pub fn tests() -> Vec<lab::Test> {
@@ -13,6 +17,9 @@ pub fn tests() -> Vec<lab::Test> {
         dhcp::tests(),
         dns::tests(),
         metadata::tests(),
+        local_ip::tests(),
+        offload::tests(),
+        smart_nic::tests(),
     ];
     topics.into_iter().flatten().collect()
 }

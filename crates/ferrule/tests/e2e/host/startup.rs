@@ -66,7 +66,6 @@ fn bad_and_unbuilt_options_are_refused_with_the_switch_untouched(cloud: &Cloud) 
             "qos,log",
             "the log extension is not built yet",
         ),
-        ("agent", "baremetal_smartnic", "true", UNBUILT),
         ("xenapi", "connection_url", "https://xen.invalid", UNBUILT),
     ];
     let host = cloud.host(Agent::Ferrule).build()?;

@@ -165,9 +165,6 @@ pub fn a_check_names_each_problem(cloud: &Cloud) -> Result<()> {
     )?;
     says(&host, "check", 0, &[&stale.id, "is not open now"])?;
 
-    host.switch()
-        .vsctl(&["set", "Open_vSwitch", ".", "other_config:hw-offload=true"])?;
-    says(&host, "check", 3, &["offload"])?;
     host.switch().stop_ovsdb()?;
     comes_to_say(
         &host,

@@ -44,6 +44,7 @@ fn port(id: u128, revision: u64, groups: &[u128]) -> Object {
         security_groups: groups.iter().copied().map(group_id).collect(),
         qos_policy: None,
         bindings: vec![Binding {
+            vnic: model::Vnic::Normal,
             host: host.into(),
             active: true,
             migrating_to: None,

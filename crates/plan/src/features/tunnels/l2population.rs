@@ -12,9 +12,6 @@ use crate::VlanRecord;
 use crate::features::prelude::*;
 use crate::pipeline::tunnel::{ARP_RESPONDER, FLOOD, OUTBOUND, UNICAST};
 
-const ARP_REQUEST: u16 = 1;
-const ARP_REPLY: u16 = 2;
-
 #[derive(Default)]
 pub(crate) struct L2population {
     ports: TunnelPorts,
@@ -159,17 +156,7 @@ fn arp_reply(vlan: LocalVlan, address: Ipv4Addr, mac: MacAddr) -> Flow {
         .arp()
         .arp_op(ARP_REQUEST)
         .arp_tpa(address.into());
-    let reply = [
-        Action::copy(Field::EthSrc, Field::EthDst),
-        Action::copy(Field::ArpSha, Field::ArpTha),
-        Action::copy(Field::ArpSpa, Field::ArpTpa),
-        Action::set_mac(Field::EthSrc, mac),
-        Action::set_mac(Field::ArpSha, mac),
-        Action::set(Field::ArpSpa, address.to_bits().into()),
-        Action::set(Field::ArpOp, ARP_REPLY.into()),
-        Action::Output(OfPort::IN_PORT),
-    ];
-    ARP_RESPONDER.flow(priority::PLAIN, request, reply)
+    ARP_RESPONDER.flow(priority::PLAIN, request, answer_arp(address, mac))
 }
 
 impl Planner {

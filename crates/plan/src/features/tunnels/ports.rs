@@ -131,7 +131,7 @@ impl TunnelPorts {
                 Some(port) => (port.name.clone(), port.remote_ip.clone()),
                 None => (names::tunnel(peer), peer.address.to_string()),
             };
-            let row = tunnel_row(config, view.config().datapath_type, peer, remote_ip);
+            let row = tunnel_row(view, config, peer, remote_ip);
             plan.rows.push((name, row));
             let sort = |ofport| {
                 tunnel::ENTRY.goto(priority::PLAIN, from_port(ofport), tunnel::from(peer.kind))
@@ -177,7 +177,8 @@ pub(super) fn send(key: u32, tunnels: impl IntoIterator<Item = OfPort>) -> Vec<A
     actions
 }
 
-fn tunnel_row(config: &TunnelConfig, datapath: DatapathType, peer: Peer, remote_ip: String) -> Row {
+fn tunnel_row(view: &View<'_>, config: &TunnelConfig, peer: Peer, remote_ip: String) -> Row {
+    let datapath = view.config().datapath_type;
     // The GRE device that Open vSwitch makes in Linux drops every packet that has a checksum.
     let checksum =
         config.checksum && (peer.kind, datapath) != (TunnelType::Gre, DatapathType::System);
@@ -195,8 +196,12 @@ fn tunnel_row(config: &TunnelConfig, datapath: DatapathType, peer: Peer, remote_
         ("in_key", Some("flow".into())),
         ("out_key", Some("flow".into())),
         ("df_default", Some(config.dont_fragment.to_string())),
-        // A mark set on the inner packet must not steer the outer one's routing.
-        ("egress_pkt_mark", Some("0".into())),
+        // A mark set on the inner packet must not steer the outer one's routing. But clearing it
+        // makes the datapath match it, which no NIC can.
+        (
+            "egress_pkt_mark",
+            (!view.is_offloaded()).then(|| "0".into()),
+        ),
         ("dst_port", odd_port.then(|| udp_port.to_string())),
         ("csum", checksum.then(|| "true".into())),
         ("tos", tos),

@@ -1,5 +1,6 @@
 //! Long random histories. [`Host::replan`] holds the incremental plan to the full one each time.
 
+mod appliance;
 mod facts;
 mod trunks;
 
@@ -83,6 +84,7 @@ impl History {
         }
         for (owner, plan) in &self.host.plans {
             self.reached.extend(trunks::check(&self.host, plan));
+            self.reached.extend(appliance::outcome(plan));
             let restores = plan.flows.iter().any(|(bridge, flow)| {
                 matches!(HoldScope::of(*bridge, flow), Some(HoldScope::RoutedTo(_)))
             });
@@ -196,6 +198,7 @@ impl History {
                 "closed"
             }
             (PortState::Closed(plan::DownReason::LeftTrunk), [Row::Absent]) => "left its trunk",
+            (PortState::Closed(plan::DownReason::LeftSmartNic), [Row::Absent]) => "unplugged",
             _ => panic!("{port:?} has the plan {plan:?}"),
         }
     }
@@ -209,6 +212,7 @@ impl History {
             }
         }
         facts.extend(trunks::all_gone());
+        facts.extend(appliance::all_gone());
         facts.extend((0..facts::PORTS).map(|it| Fact::Migration(port_id(it), None)));
         for kind in TunnelType::ALL {
             facts.push(Fact::Mesh(kind, Vec::new()));
@@ -237,6 +241,7 @@ fn run_histories(mode: Mode, must_reach: &[&str]) {
     let reached = RefCell::new(BTreeSet::new());
     let fact = match mode {
         Mode::Taas => prop_oneof![15 => facts::fact(), 1 => crate::taas::any_taps()].boxed(),
+        Mode::Appliance => prop_oneof![4 => facts::fact(), 1 => appliance::fact()].boxed(),
         _ => facts::fact().boxed(),
     };
     let outcome = TestRunner::new(config).run(&vec((fact, then), 0..600), |steps| {
@@ -306,6 +311,15 @@ fn with_distributed_routing() {
     run_histories(
         Mode::DistributedNative,
         &[&outcomes[..], &["rules", "member"]].concat(),
+    );
+}
+
+#[test]
+fn with_local_ips_a_smart_nic_and_offload() {
+    let of_the_host = ["tunnel", "station", "inherited table", "rules", "member"];
+    run_histories(
+        Mode::Appliance,
+        &[&of_the_host[..], &["local IP", "unplugged"]].concat(),
     );
 }
 

@@ -3,6 +3,7 @@
 mod fdb;
 mod hub;
 mod netlink;
+mod spare;
 mod veth;
 
 use std::io;
@@ -24,6 +25,9 @@ pub(super) async fn apply(changes: &[HostChange]) -> io::Result<Vec<io::Result<b
                     may_create,
                 } => veth::ensure(&netlink, ends, *mtu, *may_create).await,
                 HostItem::Hub { bridge } => hub::ensure(&netlink, bridge).await,
+                HostItem::SpareDevice { device } => {
+                    spare::check(&netlink, device).await.map(|()| false)
+                }
                 HostItem::FdbEntry { device, mac } => {
                     fdb.set(&netlink, device, *mac, change.is_wanted).await
                 }

@@ -5,6 +5,7 @@
 
 mod fixed;
 mod loading;
+mod offload;
 pub(crate) mod probes;
 mod rules;
 mod sources;
@@ -17,6 +18,7 @@ use openflow::{Ct, CtState, CtZone, eth_type};
 
 use self::loading::Loading;
 use self::switching::SwitchedPorts;
+pub(crate) use self::verdicts::commit_sent;
 use super::remote_sets::RemoteSets;
 use crate::features::port_security;
 use crate::features::prelude::*;
@@ -97,7 +99,8 @@ impl Feature for NativeFirewall {
     fn plan_bridge(&self, view: &View<'_>, bridge: BridgeId, plan: &mut OwnerPlan) {
         if bridge == BridgeId::Integration {
             let config = view.config();
-            plan.add(bridge, fixed::flows(&config.firewall, config.datapath_type));
+            let flows = fixed::flows(&config.firewall, config.datapath_type);
+            plan.add(bridge, offload::adapt(view, flows));
         }
     }
 
@@ -147,7 +150,7 @@ impl Feature for NativeFirewall {
                 {
                     plan.warnings.push(policy::left_out(id, &rejection.reason));
                 }
-                flows
+                offload::adapt(view, flows)
             }
             Owner::Set(set) => rules::set_flows(&self.loading, set),
             Owner::Member(set, member) => rules::member_flows(&self.loading, set, member),

@@ -171,6 +171,11 @@ pub(super) fn commit_switched() -> Action {
     commit_signed(SWITCHED_OPENERS_REGISTER)
 }
 
+/// For a new connection that its sender's rules have just allowed.
+pub(crate) fn commit_sent() -> Action {
+    commit_signed(LEAVING.openers)
+}
+
 /// A packet of a valid connection, as conntrack sees it.
 pub(super) fn tracked(matches: Match, leg: Leg) -> Match {
     match leg {

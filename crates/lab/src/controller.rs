@@ -38,7 +38,11 @@ const SERVER_CONFIG: &[Setting] = &[
     ("DEFAULT", "auth_strategy", "noauth"),
     ("DEFAULT", "core_plugin", "ml2"),
     // With `segments`, each new agent would make the server read every VLAN network of the run.
-    ("DEFAULT", "service_plugins", "router,qos,trunk,local_ip"),
+    (
+        "DEFAULT",
+        "service_plugins",
+        "router,qos,trunk,local_ip,log",
+    ),
     ("DEFAULT", "rpc_workers", "1"),
     ("DEFAULT", "rpc_state_report_workers", "0"),
     // The least. An event for Nova waits for up to this long behind the one before it.

@@ -46,6 +46,7 @@ resource_id!(
     SubnetId,
     GroupId,
     RuleId,
+    LogId,
     QosPolicyId,
     TrunkId,
     AddressGroupId

@@ -8,6 +8,7 @@ mod fdb;
 mod ids;
 mod known;
 mod local_ip;
+mod log;
 mod mac;
 mod network;
 mod packet;
@@ -26,10 +27,12 @@ pub use dhcp::{ExtraDhcpOption, PortDhcp, SavedPort};
 pub use drop_reason::DropReason;
 pub use fdb::{AddressChange, FdbEntries, FdbEntry};
 pub use ids::{
-    AddressGroupId, GroupId, NetworkId, PortId, QosPolicyId, RuleId, SegmentId, SubnetId, TrunkId,
+    AddressGroupId, GroupId, LogId, NetworkId, PortId, QosPolicyId, RuleId, SegmentId, SubnetId,
+    TrunkId,
 };
 pub use known::Known;
 pub use local_ip::{LocalIp, LocalIps};
+pub use log::{Decision, Log, PortLogs, Verdict};
 pub use mac::{MacAddr, parse_mac};
 pub use network::{Network, Segment, SegmentType};
 pub use packet::{Packet, Probe, protocol_name};

@@ -165,6 +165,10 @@ impl<'a> RuleEvaluator<'a> {
             let verdict = match rule.target() {
                 Target::Return => return None,
                 Target::Jump(name) => self.verdict(chain.sibling(name), connection, depth - 1),
+                Target::Goto(name) => {
+                    return self.verdict(chain.sibling(name), connection, depth - 1);
+                }
+                Target::Log(_) => None,
                 target => Some(target),
             };
             if verdict.is_some() {

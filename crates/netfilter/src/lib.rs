@@ -18,6 +18,7 @@ mod inspect;
 mod keep_alive;
 #[cfg(feature = "io")]
 mod kernel;
+mod logging;
 mod names;
 mod reconciler;
 mod rule;
@@ -34,9 +35,10 @@ pub use inspect::{
 pub use keep_alive::{PROBE_BURST, PROBE_RATE, probe_for};
 #[cfg(feature = "io")]
 pub use kernel::{
-    Client, Inspector, SweepAction, bridges_are_filtered, forget_revoked, missing_capabilities,
-    serve,
+    Client, Collector, Inspector, SweepAction, bridges_are_filtered, forget_revoked,
+    missing_capabilities, serve,
 };
+pub use logging::{LogCopy, LogCount, LogLimit, LoggedPacket, log_drops};
 pub use names::{BadName, Chain, ChainName, Device, Family, SetName, Table, UNADDRESSED_CHAIN};
 pub use reconciler::{Diff, Piece, Reconciler};
 pub use rule::{CtMatch, End, Initiator, Match, Reference, Rule, Target};

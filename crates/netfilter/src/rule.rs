@@ -4,7 +4,7 @@ use ipnet::IpNet;
 use macaddr::MacAddr6;
 use serde::{Deserialize, Serialize};
 
-use crate::{ChainName, Device, SetName};
+use crate::{ChainName, Device, LogCopy, SetName};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum End {
@@ -28,6 +28,8 @@ pub enum CtMatch {
     /// How TCP answers a segment of a connection that it does not have, if conntrack does not either.
     /// Needs the same.
     StrayReset,
+    /// It opens a connection, or nothing has answered that yet.
+    New,
 }
 
 /// The side of a guest's bridge from which a connection was opened, as a bit of its mark. Addresses
@@ -71,6 +73,8 @@ pub enum Target {
     Drop,
     Return,
     Jump(ChainName),
+    /// At that chain's end, this one returns too.
+    Goto(ChainName),
     /// Tracks the connection in this zone.
     Zone(u16),
     Untracked,
@@ -79,6 +83,8 @@ pub enum Target {
     /// Has a [probe](crate::probe_for) sent in the packet's place, at a bounded rate, and goes on to
     /// the next rule.
     Probe,
+    /// Goes on to the next rule.
+    Log(LogCopy),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -147,7 +153,7 @@ impl Rule {
             _ => None,
         });
         sets.chain(match self.target {
-            Target::Jump(chain) => Some(Reference::Chain(chain)),
+            Target::Jump(chain) | Target::Goto(chain) => Some(Reference::Chain(chain)),
             _ => None,
         })
     }

@@ -8,7 +8,9 @@ use macaddr::MacAddr6;
 
 use crate::keep_alive::{PROBE_BURST, PROBE_RATE};
 use crate::rule::Reference;
-use crate::{ChainName, CtMatch, Device, End, Family, Initiator, Match, Rule, SetName, Target};
+use crate::{
+    ChainName, CtMatch, Device, End, Family, Initiator, LogCopy, Match, Rule, SetName, Target,
+};
 
 /// iptables takes protocol 0 and ICMP type 255 for "any", so those are matched in the raw header.
 const PROTOCOL_0: &str = "0x6&0xff=0x0";
@@ -35,10 +37,12 @@ pub(crate) fn write(rule: &Rule, family: Family) -> Result<String, &'static str>
         Target::Drop => "-j DROP".into(),
         Target::Return => "-j RETURN".into(),
         Target::Jump(chain) => format!("-j {chain}"),
+        Target::Goto(chain) => format!("-g {chain}"),
         Target::Zone(zone) => format!("-j CT --zone {zone}"),
         Target::Untracked => "-j CT --notrack".into(),
         Target::OpenedBy(initiator) => format!("-j CONNMARK --set-xmark {}", mark_of(initiator)),
         Target::Probe => probe(),
+        Target::Log(copy) => copy.text(),
     });
     Ok(words.join(" "))
 }
@@ -103,6 +107,7 @@ fn write_match(
         Match::InSet(End::Destination, set) => format!("-m set --match-set {} dst", set.as_str()),
         Match::Tracked(CtMatch::Original) => "-m conntrack --ctdir ORIGINAL".into(),
         Match::Tracked(CtMatch::Reply) => "-m conntrack --ctstate ESTABLISHED --ctdir REPLY".into(),
+        Match::Tracked(CtMatch::New) => "-m conntrack --ctstate NEW".into(),
         Match::Tracked(CtMatch::Related) => "-m conntrack --ctstate RELATED".into(),
         Match::Tracked(CtMatch::Expected) => {
             "-m conntrack --ctstate ESTABLISHED --ctstatus EXPECTED".into()
@@ -163,6 +168,7 @@ pub(crate) fn read(words: &[String], protocols: &Protocols) -> Option<Rule> {
             ["-j", "DROP"] => break Target::Drop,
             ["-j", "RETURN"] => break Target::Return,
             ["-j", chain] => break Target::Jump(ChainName::from_full(chain)?),
+            ["-g", chain] => break Target::Goto(ChainName::from_full(chain)?),
             ["-j", "CT", "--zone", zone] => break Target::Zone(zone.parse().ok()?),
             ["-j", "CT", "--notrack"] => break Target::Untracked,
             ["-j", "CONNMARK", "--set-xmark", mark] => {
@@ -171,6 +177,7 @@ pub(crate) fn read(words: &[String], protocols: &Protocols) -> Option<Rule> {
                 );
             }
             ["-m", "limit", ..] if rest.join(" ") == probe() => break Target::Probe,
+            ["-m", "limit", ..] => break Target::Log(LogCopy::read(rest)?),
             [
                 "--tcp-flags",
                 "SYN,RST,ACK",
@@ -240,6 +247,7 @@ pub(crate) fn read_option(option: &str, value: &str, protocols: &Protocols) -> O
         ("--mac-source", _) => Match::SourceMac(value.parse().ok()?),
         ("--bytecode", _) => Match::DestinationMac(read_sent_to(value)?),
         ("--ctdir", "ORIGINAL") => Match::Tracked(CtMatch::Original),
+        ("--ctstate", "NEW") => Match::Tracked(CtMatch::New),
         ("--ctstate", "RELATED") => Match::Tracked(CtMatch::Related),
         ("--u32", PROTOCOL_0) => Match::Protocol(0),
         ("--u32", ICMP_TYPE) => Match::Icmp(255, None),

@@ -3,8 +3,9 @@
 use model::{PolicyChange, Update};
 use uuid::Uuid;
 
+use crate::kinds::LOG;
 use crate::wire::api::Filter;
-use crate::wire::resource_type::ResourceType;
+use crate::wire::resource_type::{KindName, ResourceType};
 
 /// What a pull asks about its ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -12,18 +13,22 @@ pub enum Query {
     ById(ResourceType),
     /// The ports in these security groups.
     Members,
+    /// All logs of security groups. Its one id is nil.
+    Logs,
 }
 
 impl Query {
     /// In the order in which they are sent.
     pub fn all() -> impl Iterator<Item = Self> {
-        ResourceType::all().map(Self::ById).chain([Self::Members])
+        let by_id = ResourceType::all().map(Self::ById);
+        by_id.chain([Self::Members, Self::Logs])
     }
 
     pub fn answer_type(self) -> ResourceType {
         match self {
             Self::ById(kind) => kind,
             Self::Members => ResourceType::Port,
+            Self::Logs => ResourceType::Registered(KindName::of(&LOG)),
         }
     }
 
@@ -32,6 +37,7 @@ impl Query {
             Self::ById(kind) if let Some(field) = kind.listed_by() => Filter::By(field, ids),
             Self::ById(_) => Filter::Ids(ids),
             Self::Members => Filter::InGroups(ids),
+            Self::Logs => Filter::LogsOfGroups,
         }
     }
 }

@@ -43,7 +43,7 @@ pub use field::{CtState, Field, OfPort, Subfield, eth_type, ip_proto};
 pub use flow::{CountedFlow, Flow, FlowKey, FlowMod, InstalledFlow};
 pub use macaddr::MacAddr6 as MacAddr;
 pub use matches::Match;
-pub use meter::{InstalledMeter, Meter, MeterId, MeterMod, MeterUnit};
+pub use meter::{InstalledMeter, Meter, MeterCounters, MeterId, MeterMod, MeterUnit};
 pub use wire::membership::{Membership, MembershipFrame};
 pub use wire::message::PacketIn;
 pub use wire::port::PortCounters;

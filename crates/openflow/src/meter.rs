@@ -38,6 +38,14 @@ pub struct InstalledMeter {
     pub in_use: bool,
 }
 
+/// A meter's packets since it was added.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MeterCounters {
+    pub id: MeterId,
+    pub offered: u64,
+    pub dropped: u64,
+}
+
 /// No bundle can hold these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MeterMod {

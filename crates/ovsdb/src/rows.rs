@@ -151,5 +151,8 @@ row! {
         /// In milliseconds; 0 turns probes off.
         inactivity_probe: Option<i64>,
         connection_mode: Option<String>,
+        /// Of packet-ins a second, for the whole connection.
+        controller_rate_limit: Option<i64>,
+        controller_burst_limit: Option<i64>,
     }
 }

@@ -252,5 +252,7 @@ fn controller_columns(controller: &Controller) -> Value {
         "max_backoff": set(controller.max_backoff),
         "inactivity_probe": set(controller.inactivity_probe),
         "connection_mode": set(&controller.connection_mode),
+        "controller_rate_limit": set(controller.controller_rate_limit),
+        "controller_burst_limit": set(controller.controller_burst_limit),
     })
 }

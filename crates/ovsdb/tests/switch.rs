@@ -108,6 +108,8 @@ async fn a_bridge_is_created_and_edited() {
         max_backoff: Some(1000),
         inactivity_probe: Some(0),
         connection_mode: Some("out-of-band".into()),
+        controller_rate_limit: None,
+        controller_burst_limit: None,
     };
     let settings = BridgeSettings {
         fail_mode: Some("standalone".into()),

@@ -34,6 +34,7 @@ pub struct Config {
     /// With this, physical bridges are joined by veth pairs instead of patch ports.
     pub veth_mtu: Option<u32>,
     pub extensions: BTreeSet<Extension>,
+    pub log: crate::LogConfig,
     /// Whether `qos` limits bandwidth with meters, rather than with policing and queues.
     pub qos_meter_bandwidth: bool,
     /// For `fdb`, the NICs that each physical network shares with SR-IOV guests.

@@ -33,6 +33,7 @@ pub use features::dvr::{InheritedRouting, inherited_routing};
 pub use features::firewall::iptables::is_hybrid_plug;
 pub use features::firewall::native::probes::ProbeRoute;
 pub use features::firewall::native::switching::switched_vlan;
+pub use features::log::{LogConfig, LoggedPort, logged_by, logged_decision};
 pub use features::snooping::is_snooped;
 pub use features::tunnels::DETOUR_SECONDS;
 pub use host::HostItem;

@@ -21,6 +21,7 @@ pub const SERVICE_MAC: MacAddr = MacAddr::new(0xfa, 0x16, 0xee, 0xff, 0xff, 0xff
 pub enum Service {
     Dhcp(Arc<Lease>),
     Dns(Arc<DnsClient>),
+    Log(Arc<crate::LoggedPort>),
     Metadata(Arc<Instance>),
 }
 
@@ -29,6 +30,7 @@ impl Service {
         match self {
             Self::Dhcp(it) => it.port,
             Self::Dns(it) => it.port,
+            Self::Log(it) => it.id,
             Self::Metadata(it) => it.port,
         }
     }
@@ -161,6 +163,13 @@ impl fmt::Display for Service {
                 Some(name) => write!(f, "dns_forwarder: answers it, and knows it as {name}"),
                 None => f.write_str("dns_forwarder: answers it"),
             },
+            Self::Log(port) => {
+                let logs = port.logs.0.iter().map(|log| match log.verdict {
+                    Some(verdict) => format!("{} ({verdict})", log.id),
+                    None => format!("{} (ALL)", log.id),
+                });
+                write!(f, "log: {}", Vec::from_iter(logs).join(", "))
+            }
             Self::Metadata(instance) => match &instance.id {
                 Some(id) => write!(f, "metadata_path: asks Nova about instance {id:?}"),
                 None => f.write_str("metadata_path: nothing, since it is no instance's port"),

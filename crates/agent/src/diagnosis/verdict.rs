@@ -173,6 +173,8 @@ impl<'a> Judge<'a> {
                 ];
                 let side = sides.into_iter().find(|side| is_of(side.0));
                 let rule = side.and_then(|(_, direction)| self.allowing(direction));
+                // A logged group is tried twice.
+                let rule = rule.filter(|it| self.found.rules.iter().all(|seen| seen.id != it.id));
                 self.found.rules.extend(rule.cloned());
             }
             let checks_source = |matches: &openflow::Match| {

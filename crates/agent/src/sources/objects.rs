@@ -196,7 +196,7 @@ impl Objects {
             let lane = match query {
                 _ if self.large.contains(&(query, id)) => Lane::Large,
                 Query::Members => Lane::Members,
-                Query::ById(_) => Lane::Stale,
+                Query::ById(_) | Query::Logs => Lane::Stale,
             };
             self.pulls[lane].add((query, id));
             self.stale.entry((query, id)).or_insert(cx.now);
@@ -260,7 +260,7 @@ impl Objects {
         let limit = match (query, lane) {
             (Query::Members, Lane::Large) => 1,
             (Query::Members, _) => GROUPS_PER_MEMBER_PULL,
-            (Query::ById(_), _) => IDS_PER_PULL,
+            (Query::ById(_) | Query::Logs, _) => IDS_PER_PULL,
         };
         while let Some(batch) = self.pulls[lane].take(cx, limit, |(other, _)| *other == query) {
             let kind = query.answer_type();
@@ -304,6 +304,7 @@ impl Objects {
                 "Cannot pull the members of {} security groups: {error}{advice}",
                 ids.len()
             ),
+            (_, Query::Logs) => tracing::warn!("Cannot pull the list of logs: {error}{advice}"),
             ([id], _) => tracing::warn!("Cannot pull {kind} {id}: {error}{advice}"),
             (ids, _) => tracing::warn!("Cannot pull {} {kind} objects: {error}{advice}", ids.len()),
         }

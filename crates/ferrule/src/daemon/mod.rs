@@ -108,7 +108,7 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut hangup = signal(SignalKind::hangup())?;
     let (handle, mut visits) = AdminHandle::new();
-    let services = Services::start(&settings.upstreams)?;
+    let services = Services::start(&settings)?;
     let reloader = Reloader::new(
         args.clone(),
         settings.clone(),
@@ -122,6 +122,8 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
     let connections = Connections::listen(&settings, sender.clone(), services.clone()).await?;
     let started = Instant::now();
     let inspector = Inspector::start(handle.clone(), &connections, Iptables::start(&settings)?);
+    let helper = settings.helper_command("netfilter-helper")?;
+    services.log.start(inspector.clone(), helper);
     let dir = claim_state_dir(&settings, &inspector, &reloader)?;
     let journal = dir.as_deref().map(start_journal);
     tokio::spawn(async move {

@@ -88,7 +88,7 @@ impl Reloader {
             Ok(())
         };
         self.handle.run(record).await.ok();
-        self.services.reload(&settings.upstreams);
+        self.services.reload(&settings);
         *in_force = settings;
         Ok(outcome)
     }

@@ -7,9 +7,6 @@ use plan::{Config, Extension};
 use super::options::{self, EXTENSIONS};
 use super::reader::Reader;
 
-/// The stock agent's own, besides those that are built.
-const UNBUILT: [&str; 1] = ["log"];
-
 /// Every other field has its default.
 pub(super) fn read(reader: &mut Reader) -> Config {
     let extensions = names(reader);
@@ -20,6 +17,7 @@ pub(super) fn read(reader: &mut Reader) -> Config {
         } else {
             BTreeMap::new()
         },
+        log: super::network_log::plan(reader),
         qos_meter_bandwidth: reader.is_on(&options::QOS_METER_BANDWIDTH),
         services: super::services::plan(reader, is_on),
         static_nat: reader.is_on(&options::STATIC_NAT),
@@ -78,9 +76,6 @@ fn names(reader: &mut Reader) -> BTreeSet<Extension> {
         match Extension::named(&name) {
             Some(extension) => extensions.extend([extension]),
             None if name.is_empty() => {}
-            None if UNBUILT.contains(&name.as_str()) => {
-                faults.push(format!("the {name} extension is not built yet"));
-            }
             None if is_name => faults.push(format!(
                 "{name} is no extension of this agent, which cannot load Python plug-ins"
             )),

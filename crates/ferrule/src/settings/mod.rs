@@ -8,6 +8,7 @@ mod error;
 mod extensions;
 mod firewall;
 mod log;
+mod network_log;
 pub mod options;
 mod placement;
 mod reader;
@@ -26,6 +27,7 @@ use oslo::log::LogOptions;
 pub use args::ConfigArgs;
 pub use effective::{Resolved, differences};
 pub use error::SettingsError;
+pub use network_log::NetworkLog;
 use options::PROGRAM;
 pub use placement::name_hypervisors;
 use reader::Reader;
@@ -39,6 +41,7 @@ pub struct Settings {
     pub agent: agent::Options,
     pub state_path: PathBuf,
     pub log: LogOptions,
+    pub network_log: NetworkLog,
     pub messaging: oslo::messaging::Options,
     /// For the log: settings that are accepted, but may not do what was meant.
     pub notices: Vec<String>,
@@ -158,6 +161,7 @@ impl Settings {
             agent,
             state_path: reader.required_text(&options::STATE_PATH).into(),
             log: log::read(&mut reader),
+            network_log: network_log::read(&reader),
             messaging,
             notices: Vec::new(),
             files: config.files().to_vec(),

@@ -286,6 +286,12 @@ options! {
     ["ml2"]
     RP_TUNNELLED_NAME = "tunnelled_network_rp_name", Text, Is("rp_tunnelled"), Works, "Stands for the tunnels in `resource_provider_bandwidths`; it must equal the server's";
 
+    ["network_log"]
+    NETWORK_LOG_RATE = "rate_limit", Integer(100, MAX), Is("100"), Works, "For the `log` extension, the most events a second of each port and verdict";
+    NETWORK_LOG_BURST = "burst_limit", Integer(25, MAX), Is("25"), Works, "The most of them at once";
+    NETWORK_LOG_FILE = "local_output_log_base", Text, Unset, Works, "The file for the events; unset, the journal with `use_journal`, or else syslog";
+    NETWORK_LOG_FORMAT = "output_format", Choice(&["stock", "json"]), Is("stock"), Works, "`json` also names the rules that allowed a connection; the stock agent has no such option";
+
     ["securitygroup"]
     FIREWALL_DRIVER = "firewall_driver", Text, Is("noop"), Works, "`openvswitch`, `iptables_hybrid` or `noop`, by alias or class path; `iptables` is refused";
     ENABLE_SECURITY_GROUP = "enable_security_group", Bool, Is("true"), Works, "When false, no security group is enforced, and `iptables` is accepted as `noop`";

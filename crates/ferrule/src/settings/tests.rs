@@ -169,11 +169,8 @@ fn extensions_are_loaded_or_refused_by_name() {
         settings.agent.plan.extensions,
         [plan::Extension::named("qos").unwrap()].into()
     );
-    for name in ["log"] {
-        let text = format!("[agent]\nextensions = qos,sfc,{name}");
-        assert_refused(&text, &format!("the {name} extension is not built yet"));
-        assert_refused(&text, "sfc is no extension of this agent");
-    }
+    let text = "[agent]\nextensions = qos,sfc,log";
+    assert_refused(text, "sfc is no extension of this agent");
     let mapped = "[agent]\nextensions = taas\n[ovs]\nbridge_mappings = physnet1:br-tap";
     assert_refused(mapped, "br-tap is the taas extension's bridge");
     let error = load("[agent]\nextensions = qos\n password = hunter2").unwrap_err();
@@ -307,7 +304,7 @@ fn bad_values_are_refused_with_their_cause() {
 fn all_faults_come_at_once_in_order_and_without_secrets() {
     let error = load(
         "[ovs]\novsdb_timeout = x\n[DEFAULT]\ntransport_url = amqp://u:hunter2@mq\n\
-         [agent]\nextensions = log\ntunnel_types = gre\n transport_url = hunter2",
+         [agent]\nextensions = fwaas_v2\ntunnel_types = gre\n transport_url = hunter2",
     )
     .unwrap_err();
     let lines = error

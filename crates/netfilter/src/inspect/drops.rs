@@ -16,7 +16,7 @@ pub(super) const ID_IN_CHAIN: usize = 10;
 pub(super) fn port_chain(name: &str) -> Option<(&str, &str)> {
     let (letter, id) = name.strip_prefix(PREFIX)?.split_at_checked(1)?;
     let is_id = id.len() == ID_IN_CHAIN && id.chars().all(|c| c.is_ascii_hexdigit() || c == '-');
-    (is_id && "iospqr".contains(letter)).then_some((letter, id))
+    (is_id && "iospqrklmn".contains(letter)).then_some((letter, id))
 }
 
 pub(super) fn checks_sources(name: &str) -> bool {
@@ -53,7 +53,17 @@ pub(super) fn reason(
         .typed(protocols);
     let typed = typed.filter(|it| it.target() == Target::Drop)?;
     let is_last = chain.rules.last().is_some_and(|it| std::ptr::eq(it, rule));
-    Some(match (letter, typed.matches()) {
+    reason_of(family, letter, typed.matches(), is_last)
+}
+
+/// For a rule that drops, in the port's chain with this letter.
+pub(crate) fn reason_of(
+    family: Family,
+    letter: &str,
+    matches: &[Match],
+    is_last: bool,
+) -> Option<DropReason> {
+    Some(match (letter, matches) {
         ("s", []) if is_last && family == Family::V4 => DropReason::SpoofedSource,
         ("s", []) if is_last => DropReason::SpoofedIpv6Source,
         ("o", []) if is_last => DropReason::EgressRule,

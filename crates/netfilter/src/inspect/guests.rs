@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use super::drops::{self, ID_IN_CHAIN};
-use super::listing::Listing;
+use super::listing::{ListedChain, Listing};
 use super::walk::TABLES;
 use super::{GuestRules, copies};
-use crate::Device;
 use crate::names::PREFIX;
 use crate::syntax::Protocols;
+use crate::{Device, LogCount, Target};
 
 /// The taps whose packets the agent's rules decide on, by the id that their chains have.
 pub(super) fn taps(listing: &Listing) -> BTreeMap<&str, Device> {
@@ -37,6 +37,10 @@ pub(crate) fn add(
     for table in TABLES {
         for (name, chain) in listing.tables.get(table).into_iter().flatten() {
             let owner = drops::port_chain(name).and_then(|(_, id)| taps.get(id));
+            if let Some(tap) = owner {
+                let counts = log_counts(listing, name, chain, protocols);
+                guests.entry(*tap).or_default().logged.extend(counts);
+            }
             for rule in chain.rules.iter().filter(|it| !copies::is_copy(&it.text)) {
                 let mut named =
                     Vec::from_iter(rule.text.split(' ').filter_map(named_by).chain(owner));
@@ -60,4 +64,24 @@ pub(crate) fn add(
             }
         }
     }
+}
+
+fn log_counts(
+    listing: &Listing,
+    name: &str,
+    chain: &ListedChain,
+    protocols: &Protocols,
+) -> Vec<LogCount> {
+    let rules = || chain.rules.iter().filter(|it| !copies::is_copy(&it.text));
+    let pairs = (rules().zip(rules().skip(1))).filter(|(rule, _)| rule.text.contains("NFLOG"));
+    let counts = pairs.filter_map(|(rule, next)| match rule.typed(protocols)?.target() {
+        Target::Log(copy) => Some(LogCount {
+            rule: format!("{:?} {name} {}", listing.family, rule.text),
+            verdict: copy.decision.verdict,
+            matched: next.packets,
+            over_limit: next.packets.saturating_sub(rule.packets),
+        }),
+        _ => None,
+    });
+    counts.collect()
 }

@@ -2,7 +2,7 @@
 
 mod conditions;
 pub(crate) mod copies;
-mod drops;
+pub(crate) mod drops;
 pub(crate) mod guests;
 pub(crate) mod listing;
 pub(crate) mod queue;
@@ -81,6 +81,7 @@ pub struct GuestRules {
     pub rules: Vec<CountedRule>,
     /// A count starts again when its chain is rewritten.
     pub drops: BTreeMap<DropReason, u64>,
+    pub logged: Vec<crate::LogCount>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

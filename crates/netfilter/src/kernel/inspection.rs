@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use super::collector::Listener;
 use super::follower::Follower;
 use super::protocol::{Answer, Question, Reply};
 use super::tools::{self, Tools};
@@ -30,6 +31,7 @@ pub(super) struct Inspection {
     tools: Option<Tools>,
     /// With the time at which the copies were last seen to.
     following: Option<(Follower, Instant)>,
+    log: Listener,
 }
 
 impl Inspection {
@@ -40,6 +42,7 @@ impl Inspection {
             Question::Follow(true) => self.follow().await.map(|()| Answer::Done),
             Question::Follow(false) => self.unfollow().await.map(|()| Answer::Done),
             Question::DroppedPackets => self.dropped_packets().await.map(Answer::Dropped),
+            Question::LoggedPackets => self.log.packets().await.map(Answer::Logged),
             Question::Connections(asked) => connections(asked.clone()).await.map(Answer::Counts),
         }
     }

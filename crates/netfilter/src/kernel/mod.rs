@@ -1,6 +1,7 @@
 //! All that reaches the kernel: iptables and ipset, conntrack, and the helper that has the rights.
 
 mod client;
+mod collector;
 mod conntrack;
 mod executor;
 mod follower;
@@ -15,6 +16,7 @@ mod sweep;
 mod tools;
 
 pub use client::Client;
+pub use collector::Collector;
 pub use executor::serve;
 pub use host::{bridges_are_filtered, missing_capabilities};
 pub use inspector::Inspector;

@@ -46,6 +46,7 @@ pub(crate) enum Question {
     Guests,
     Follow(bool),
     DroppedPackets,
+    LoggedPackets,
     Connections(Vec<(u16, IpAddr)>),
 }
 
@@ -57,6 +58,7 @@ pub(crate) enum Answer {
     Traces(Vec<RuleTrace>),
     Guests(BTreeMap<Device, GuestRules>),
     Dropped(Vec<DroppedPacket>),
+    Logged(Vec<crate::LoggedPacket>),
     Counts(ConnectionCounts),
 }
 

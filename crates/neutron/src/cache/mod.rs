@@ -1,6 +1,7 @@
 //! The resources that this host needs: ports that are plugged here or bound here, and what they need.
 
 mod by_id;
+mod logs;
 mod policy;
 #[cfg(test)]
 mod reload_tests;
@@ -18,12 +19,13 @@ use model::{Known, Network, Port, PortId, SubnetId, Update};
 use uuid::Uuid;
 
 use self::by_id::ById;
+use self::logs::Logs;
 use self::policy::Policies;
 use self::section::Section;
 use self::store::{Stamp, Store};
 use crate::change::{Change, Query};
 use crate::kinds::kind::AnyObject;
-use crate::kinds::{NETWORK, REGISTRY};
+use crate::kinds::{LOG, NETWORK, REGISTRY};
 use crate::news::News;
 use crate::saved::Snapshot;
 use crate::wire::object::{Body, Object, Objects};
@@ -125,7 +127,11 @@ impl Cache {
             let is_on = kind
                 .extension
                 .is_none_or(|it| kinds.extensions.contains(it));
-            self.switch(kind.name, is_on, ById::new(kind));
+            if kind.name == LOG.name {
+                self.switch(kind.name, is_on, Logs::default());
+            } else {
+                self.switch(kind.name, is_on, ById::new(kind));
+            }
         }
         self.note_open_pulls();
     }
@@ -357,6 +363,11 @@ impl Cache {
             Query::Members => {
                 for section in self.sections.iter_mut() {
                     section.members_pulled(asked, sent, &objects.0, &mut self.changes);
+                }
+            }
+            Query::Logs => {
+                for section in self.sections.iter_mut() {
+                    section.logs_pulled(sent, &objects.0);
                 }
             }
             Query::ById(kind) => {

@@ -38,6 +38,9 @@ pub(super) trait Section: Send {
     /// Takes the list of all ports that are in any of the groups.
     fn members_pulled(&mut self, _: &[Uuid], _sent: Stamp, _: &[Object], _: &mut Vec<Change>) {}
 
+    /// Takes the list of all enabled logs.
+    fn logs_pulled(&mut self, _sent: Stamp, _: &[Object]) {}
+
     /// For a section that pulls lists, which may hold what it did not keep when they were sent.
     fn remember_from(&mut self, _oldest_open_pull: Option<Stamp>) {}
 

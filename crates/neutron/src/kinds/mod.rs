@@ -2,6 +2,7 @@
 
 pub mod kind;
 mod local_ip;
+pub(crate) mod log;
 mod network;
 mod qos;
 pub(crate) mod subnet;
@@ -12,6 +13,7 @@ use kind::AnyKind;
 
 pub static REGISTRY: &[AnyKind] = &[
     NETWORK,
+    LOG,
     AnyKind::of::<model::QosPolicy>(),
     SUBNET,
     AnyKind::of::<model::LocalIps>(),
@@ -22,3 +24,6 @@ pub static REGISTRY: &[AnyKind] = &[
 /// The one kind that others depend on.
 pub const NETWORK: AnyKind = AnyKind::of::<model::Network>();
 pub const SUBNET: AnyKind = AnyKind::of::<model::Subnet>();
+
+/// Pulled as one list.
+pub const LOG: AnyKind = AnyKind::of::<model::Log>();

@@ -52,6 +52,7 @@ pub enum Filter {
     /// Those with one of the ids in this field.
     By(&'static str, Vec<Uuid>),
     InGroups(Vec<Uuid>),
+    LogsOfGroups,
     ActiveOnNetwork(NetworkId),
     DownOnNetwork(NetworkId),
     /// The active ports that have a binding on the asking host. Only their ids can be relied on.
@@ -176,6 +177,9 @@ impl Request {
                     Filter::Ids(ids) => json!({"id": ids}),
                     Filter::By(field, ids) => json!({*field: ids}),
                     Filter::InGroups(ids) => json!({"security_group_ids": ids}),
+                    Filter::LogsOfGroups => {
+                        json!({"resource_type": [crate::kinds::log::FOR_GROUPS], "enabled": true})
+                    }
                     Filter::ActiveOnNetwork(id) => {
                         json!({"network_id": [id], "status": ["ACTIVE"]})
                     }

@@ -184,6 +184,11 @@ impl Switch {
             .ok_or_else(|| self.0.fail(Error::Protocol("a meter dump ended early")))
     }
 
+    pub async fn count_meters(&self) -> Result<Vec<crate::MeterCounters>, Error> {
+        let replies = self.0.ask("a meter dump", meter::dump_requests).await?;
+        Ok(replies.meters.counters)
+    }
+
     /// Applies each change by itself, and returns after a barrier. [`Error::Refused`] tells of the
     /// first that failed, and leaves the connection good.
     pub async fn change_meters(&self, changes: &[MeterMod]) -> Result<(), Error> {

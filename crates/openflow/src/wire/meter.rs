@@ -7,7 +7,7 @@ use bytes::BufMut;
 
 use super::Reader;
 use super::message::{self, Xid, kind, multipart};
-use crate::{InstalledMeter, Meter, MeterId, MeterMod, MeterUnit};
+use crate::{InstalledMeter, Meter, MeterCounters, MeterId, MeterMod, MeterUnit};
 
 const KILOBITS: u16 = 1;
 const PACKETS: u16 = 2;
@@ -59,12 +59,16 @@ pub fn dump_requests(xid: Xid) -> Vec<u8> {
 pub struct Dump {
     meters: Vec<(MeterId, Option<Meter>)>,
     unused: BTreeSet<MeterId>,
+    pub counters: Vec<MeterCounters>,
     finished: bool,
 }
 
 impl Dump {
     pub fn len(&self) -> usize {
-        self.meters.len().max(self.unused.len())
+        self.meters
+            .len()
+            .max(self.unused.len())
+            .max(self.counters.len())
     }
 
     pub fn read_meters(&mut self, entries: &[u8], last: bool) -> Option<()> {
@@ -87,6 +91,7 @@ impl Dump {
             if entry.u32()? == 0 {
                 self.unused.insert(id);
             }
+            self.counters.extend(read_counters(id, entry));
         }
         Some(())
     }
@@ -99,6 +104,17 @@ impl Dump {
         });
         self.finished.then(|| meters.collect())
     }
+}
+
+fn read_counters(id: MeterId, mut rest: Reader) -> Option<MeterCounters> {
+    let offered = rest.u64()?;
+    // Its bytes and its age come before the first band.
+    rest.skip(16)?;
+    Some(MeterCounters {
+        id,
+        offered,
+        dropped: rest.u64()?,
+    })
 }
 
 fn read_bands(flags: u16, mut bands: Reader) -> Option<Meter> {

@@ -10,6 +10,22 @@ use tracing::{Event, Level, Metadata};
 const MAX_TEXT_BYTES: usize = 32 << 10;
 const DATE_FORMAT: &str = "%Y-%m-%d %H:%M:%S";
 
+/// Python's name and number for a level, and syslog's severity.
+#[derive(Clone, Copy)]
+pub(super) struct Severity(pub &'static str, pub u8, pub u8);
+
+impl Severity {
+    pub const WARNING: Self = Self("WARNING", 30, 4);
+    pub const INFO: Self = Self("INFO", 20, 6);
+}
+
+/// All that comes before the message.
+pub(super) fn prefix(time: &Zoned, Severity(level, ..): Severity, logger: &str) -> String {
+    let (date, millisecond) = (time.strftime(DATE_FORMAT), time.millisecond());
+    let pid = std::process::id();
+    format!("{date}.{millisecond:03} {pid} {level} {logger} [-] ")
+}
+
 pub(super) struct Record {
     pub time: Zoned,
     pub origin: &'static Metadata<'static>,
@@ -28,13 +44,12 @@ impl Record {
         }
     }
 
-    /// Python's name and number for the level, and syslog's severity.
-    pub fn level(&self) -> (&'static str, u8, u8) {
+    pub fn level(&self) -> Severity {
         match *self.origin.level() {
-            Level::ERROR => ("ERROR", 40, 3),
-            Level::WARN => ("WARNING", 30, 4),
-            Level::INFO => ("INFO", 20, 6),
-            _ => ("DEBUG", 10, 7),
+            Level::ERROR => Severity("ERROR", 40, 3),
+            Level::WARN => Severity::WARNING,
+            Level::INFO => Severity::INFO,
+            _ => Severity("DEBUG", 10, 7),
         }
     }
 
@@ -43,20 +58,12 @@ impl Record {
     }
 
     pub fn to_text(&self) -> String {
-        format!(
-            "{}.{:03} {} {} {} [-] {}",
-            self.time.strftime(DATE_FORMAT),
-            self.time.millisecond(),
-            std::process::id(),
-            self.level().0,
-            self.logger(),
-            self.message,
-        )
+        prefix(&self.time, self.level(), &self.logger()) + &self.message
     }
 
     /// The keys of oslo.log's JSON, but for those that describe Python's threads and calls.
     pub fn to_json(&self, host_name: &str) -> String {
-        let (level_name, level_number, _) = self.level();
+        let Severity(level_name, level_number, _) = self.level();
         let path = self.origin.file().unwrap_or_default();
         let file = path.rsplit('/').next().unwrap_or_default();
         json!({

@@ -2,6 +2,7 @@
 
 mod line;
 mod output;
+mod sink;
 mod system;
 
 use std::io;
@@ -16,6 +17,7 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 pub use line::escape;
 use output::Output;
+pub use sink::{Destination, Entry, Sink};
 pub use system::{Facility, SystemLog};
 
 /// The AMQP client's crates. They repeat errors that `messaging` reports with more context, and

@@ -67,7 +67,7 @@ impl Output {
 
 /// A file that is opened again once its path names another. Packages' logrotate rules count on
 /// that, and send no signal.
-struct WatchedFile {
+pub(super) struct WatchedFile {
     path: PathBuf,
     file: File,
     identity: (u64, u64),
@@ -78,7 +78,7 @@ fn identity(metadata: Metadata) -> (u64, u64) {
 }
 
 impl WatchedFile {
-    fn open(path: &Path) -> io::Result<Self> {
+    pub fn open(path: &Path) -> io::Result<Self> {
         let file = File::options().append(true).create(true).open(path)?;
         Ok(Self {
             path: path.to_owned(),
@@ -87,7 +87,7 @@ impl WatchedFile {
         })
     }
 
-    fn write(&mut self, line: &[u8]) -> io::Result<()> {
+    pub fn write(&mut self, line: &[u8]) -> io::Result<()> {
         if fs::metadata(&self.path).map(identity).ok() != Some(self.identity) {
             *self = Self::open(&self.path)?;
         }

@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::line::Record;
+use jiff::Zoned;
+
+use super::line::{Record, Severity};
 
 /// Enough for a burst to drain. A reader that takes longer is not waited for until it catches up.
 const PATIENCE: Duration = Duration::from_millis(50);
@@ -23,22 +25,31 @@ impl SystemLog {
     pub const JOURNAL_SOCKET: &str = "/run/systemd/journal/socket";
 
     pub(super) fn syslog_datagram(&self, record: &Record, line: &str) -> String {
-        let priority = self.facility.0 * 8 + record.level().2;
-        let time = record.time.strftime("%b %e %H:%M:%S");
+        self.syslog_line(&record.time, record.level(), line)
+    }
+
+    pub(super) fn syslog_line(&self, time: &Zoned, severity: Severity, line: &str) -> String {
+        let priority = self.facility.0 * 8 + severity.2;
+        let time = time.strftime("%b %e %H:%M:%S");
         format!("<{priority}>{time} {}: {line}", self.program)
     }
 
-    /// No value has a newline, so each can be written plainly.
     pub(super) fn journal_datagram(&self, record: &Record, line: &str) -> String {
-        let (level, _, severity) = record.level();
         format!(
-            "MESSAGE={line}\nPRIORITY={severity}\nSYSLOG_FACILITY={}\nSYSLOG_IDENTIFIER={}\n\
-             LOGGER_NAME={}\nLOGGER_LEVEL={level}\nCODE_FILE={}\nCODE_LINE={}\n",
-            self.facility.0,
-            self.program,
-            record.logger(),
+            "{}CODE_FILE={}\nCODE_LINE={}\n",
+            self.journal_fields(record.level(), &record.logger(), line),
             record.origin.file().unwrap_or_default(),
             record.origin.line().unwrap_or_default(),
+        )
+    }
+
+    /// No value has a newline, so each can be written plainly.
+    pub(super) fn journal_fields(&self, severity: Severity, logger: &str, line: &str) -> String {
+        let Severity(level, _, severity) = severity;
+        format!(
+            "MESSAGE={line}\nPRIORITY={severity}\nSYSLOG_FACILITY={}\nSYSLOG_IDENTIFIER={}\n\
+             LOGGER_NAME={logger}\nLOGGER_LEVEL={level}\n",
+            self.facility.0, self.program,
         )
     }
 }

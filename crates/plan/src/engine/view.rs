@@ -125,7 +125,16 @@ impl<'a> View<'a> {
     }
 
     pub fn group(&self, id: GroupId) -> Option<&'a Group> {
-        Some(self.read(&self.facts.groups.groups, &id)?)
+        Some(self.shared_group(id)?)
+    }
+
+    pub fn shared_group(&self, id: GroupId) -> Option<&'a std::sync::Arc<Group>> {
+        self.read(&self.facts.groups.groups, &id)
+    }
+
+    /// The reader must keep a note of its own, and make that stale.
+    pub fn unnoted_members(&self, set: model::SetId) -> impl Iterator<Item = model::Member> {
+        self.facts.groups.members(set)
     }
 
     /// What enforces the group being planned, on some port.

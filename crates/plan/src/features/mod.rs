@@ -7,6 +7,7 @@ pub(crate) mod dvr;
 mod fdb;
 pub(crate) mod firewall;
 mod local_ip;
+pub(crate) mod log;
 mod port_security;
 mod prelude;
 mod provider;
@@ -47,6 +48,7 @@ const REGISTRY: &[Registration] = &[
     Registration::of::<ancillary::Ancillary>(),
     Registration::of::<smart_nic::SmartNic>(),
     Registration::of::<local_ip::LocalIp>(),
+    Registration::of::<log::Log>(),
     Registration::of::<qos::Qos>(),
     Registration::of::<fdb::Fdb>(),
 ];

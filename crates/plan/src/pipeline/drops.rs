@@ -5,7 +5,9 @@ use model::DropReason::{self, *};
 use openflow::{Action, Field, Flow, FlowKey, Match, OfPort, Subfield};
 
 use super::integration::{DROPPED, ENTRY};
-use super::{DROP_REGISTER, MatchRegister, PORT_REGISTER, Priority, Table, from_port, priority};
+use super::{
+    DROP_REGISTER, LOGGED_DROP, MatchRegister, PORT_REGISTER, Priority, Table, from_port, priority,
+};
 
 const REASON_OFFSET: u16 = 8;
 
@@ -61,6 +63,17 @@ pub(crate) fn filter_counters(ofport: OfPort) -> impl Iterator<Item = Flow> {
     (source_counters(ofport).into_iter())
         .chain(reasons.map(|reason| counter(ofport, reason)))
         .chain([DROPPED.drop(priority::OWN_FLOOD, own_flood)])
+}
+
+/// Copies what a port's filter drops, which is counted all the same.
+pub(crate) fn logged(ofport: OfPort, copy: Action) -> [Flow; 2] {
+    let any = LOGGED_DROP.unset(Match::any().register(PORT_REGISTER, ofport.0));
+    let actions = [copy].into_iter().chain(LOGGED_DROP.pass_again(DROPPED));
+    let own_flood = refused(ofport, IngressRule).in_port(ofport);
+    [
+        DROPPED.flow(priority::LOG, any, actions),
+        DROPPED.drop(priority::UNLOGGED_FLOOD, own_flood),
+    ]
 }
 
 /// The tables that have counters.

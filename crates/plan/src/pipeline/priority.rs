@@ -35,6 +35,10 @@ pub const PATH_PROBE: Priority = Priority(3);
 /// In DROPPED.
 pub const OWN_FLOOD: Priority = Priority(2);
 
+// Logging, in ACCEPTED and DROPPED, and above the accepts of EGRESS_RULES and INGRESS_RULES.
+pub const UNLOGGED_FLOOD: Priority = Priority(152);
+pub const LOG: Priority = Priority(151);
+
 // Live migration. What it learns is in CANARY, OUTBOUND and the tables of the tunnel types.
 pub const MIGRATED: Priority = Priority(3);
 /// In ENTRY.

@@ -28,7 +28,7 @@ pub const PORT_REGISTER: Register = reg(5);
 pub const VLAN_REGISTER: Register = reg(6);
 /// That the agent has made the packet, as a probe.
 pub(crate) const PROBE_REGISTER: Register = reg(7);
-/// The same register's upper bits. In DROPPED, why; everywhere else they are zero.
+/// The same register's upper bits. In DROPPED, why; and from bit 16 on, each [`Mark`].
 pub(crate) const DROP_REGISTER: Register = reg(7);
 /// A first fragment's ICMP type and code.
 pub(crate) const ICMP_REGISTER: Register = reg(8);
@@ -47,6 +47,27 @@ pub(crate) const SNOOPING_REGISTER: Register = reg(14);
 pub(crate) const SERVICE_REGISTER: Register = reg(14);
 /// Within EGRESS_SWITCHING, which ports of a long list a frame is for.
 pub(crate) const BATCH_REGISTER: Register = reg(15);
+
+/// A bit of the drop register, set while a packet that has been copied looks at a table again.
+#[derive(Clone, Copy)]
+pub(crate) struct Mark(u16);
+
+pub(crate) const WATCHED_DROP: Mark = Mark(16);
+pub(crate) const LOGGED_DROP: Mark = Mark(17);
+pub(crate) const LOGGED_LEAVING: Mark = Mark(18);
+pub(crate) const LOGGED_ARRIVING: Mark = Mark(19);
+
+impl Mark {
+    pub fn unset(self, matches: Match) -> Match {
+        matches.masked(DROP_REGISTER.field(), 0, 1 << self.0)
+    }
+
+    pub fn pass_again(self, table: super::Table) -> [Action; 3] {
+        let dst = DROP_REGISTER.bits(self.0, 1);
+        let mark = |value| Action::Load { value, dst };
+        [mark(1), table.resubmit(), mark(0)]
+    }
+}
 
 const fn reg(number: u8) -> Register {
     Register { number }

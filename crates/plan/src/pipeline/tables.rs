@@ -54,7 +54,7 @@ pub mod integration {
     const ANSWERED_HERE: &str = "this host's agent takes it, and answers it itself";
 
     tables! {
-        Integration, unused: [61, 91, 92];
+        Integration, unused: [61, 91];
         ENTRY = 0, "entry", CLOSED_PORT => "the sender's port is down";
         ROUTED_BY_TUNNEL = 1, "routed_by_tunnel";
         ROUTED_BY_PROVIDER = 2, "routed_by_provider";
@@ -79,6 +79,8 @@ pub mod integration {
         DHCPV6 = 78, "dhcpv6", PLAIN => ANSWERED_HERE;
         INGRESS_BASE = 81, "ingress_base";
         INGRESS_RULES = 82, "ingress_rules";
+        /// Copies what a logged security group accepts.
+        ACCEPTED = 92, "accepted";
         /// Counts what the filters drop, by port and reason.
         DROPPED = 93, "dropped";
         NORMAL_OUTPUT = 94, "normal_output", DEFAULT => NO_PORT;

@@ -5,7 +5,7 @@ use openflow::{Action, Field, Flow, MacAddr, Match, MeterId, OfPort, eth_type, i
 
 use super::integration::{DROPPED, ENTRY, PACKET_RATE};
 use super::{
-    CONTROLLER, DROP_REGISTER, MatchRegister, PORT_REGISTER, Priority, dhcp_ports, from_port,
+    CONTROLLER, MatchRegister, PORT_REGISTER, Priority, WATCHED_DROP, dhcp_ports, from_port,
     priority,
 };
 use crate::shaping::FIRST_WATCH_METER;
@@ -13,8 +13,6 @@ use crate::shaping::FIRST_WATCH_METER;
 /// The ethertype of the probes that agents send each other. No bridge hands it to a guest.
 pub const PATH_PROBE_TYPE: u16 = 0xfe22;
 const COOKIE: u64 = 0xfe22_0a00;
-/// In the drop register, that a packet has been copied.
-const COPIED: u16 = 16;
 
 /// Watches that are open together differ in cookie, priority and meters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -82,10 +80,8 @@ impl Slot {
     /// Copies what a port's filter drops, which is counted all the same.
     pub fn drops(self, ofport: OfPort) -> Flow {
         let matches = Match::any().register(PORT_REGISTER, ofport.0);
-        let matches = matches.masked(DROP_REGISTER.field(), 0, 1 << COPIED);
-        let dst = DROP_REGISTER.bits(COPIED, 1);
-        let mark = |value| Action::Load { value, dst };
-        let actions = [self.copy(ofport), mark(1), DROPPED.resubmit(), mark(0)];
-        DROPPED.flow(self.priority(), matches, actions)
+        let actions = [self.copy(ofport)].into_iter();
+        let actions = actions.chain(WATCHED_DROP.pass_again(DROPPED));
+        DROPPED.flow(self.priority(), WATCHED_DROP.unset(matches), actions)
     }
 }

@@ -36,10 +36,13 @@ pub enum Mode {
     Taas,
     /// Local IPs and a smart NIC, under the hybrid firewall.
     Appliance,
+    LoggedNative,
+    LoggedHybrid,
 }
 
 pub fn config(mode: Mode) -> Config {
     let distributed_routing = matches!(mode, Mode::Distributed | Mode::DistributedNative);
+    let logs = matches!(mode, Mode::LoggedNative | Mode::LoggedHybrid);
     let tunnels = TunnelConfig {
         bridge: "br-tun".into(),
         integration_patch: "patch-tun".into(),
@@ -58,10 +61,16 @@ pub fn config(mode: Mode) -> Config {
             Mode::Qos => [plan::Extension::named("qos").unwrap()].into(),
             Mode::Appliance => [plan::Extension::named("local_ip").unwrap()].into(),
             Mode::Taas => [plan::Extension::named("taas").unwrap()].into(),
+            _ if logs => [plan::Extension::named("log").unwrap()].into(),
             _ => [].into(),
         },
         static_nat: false,
         smart_nic: mode == Mode::Appliance,
+        log: plan::LogConfig {
+            rate: 100,
+            burst: 25,
+            names_rules: true,
+        },
         qos_meter_bandwidth: false,
         fdb_devices: [].into(),
         integration_bridge: "br-int".into(),
@@ -80,8 +89,12 @@ pub fn config(mode: Mode) -> Config {
         trunks: true,
         firewall: FirewallConfig {
             driver: match mode {
-                Mode::NativeFirewall | Mode::DistributedNative => FirewallDriver::Native,
-                Mode::HybridFirewall | Mode::Appliance => FirewallDriver::Hybrid,
+                Mode::NativeFirewall | Mode::DistributedNative | Mode::LoggedNative => {
+                    FirewallDriver::Native
+                }
+                Mode::HybridFirewall | Mode::Appliance | Mode::LoggedHybrid => {
+                    FirewallDriver::Hybrid
+                }
                 _ => FirewallDriver::Noop,
             },
             security_groups: true,

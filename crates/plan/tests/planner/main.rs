@@ -9,6 +9,7 @@ mod hybrid;
 mod l2population;
 mod local_ip;
 mod local_vlans;
+mod log;
 mod mesh;
 mod migration;
 mod offload;

@@ -77,7 +77,10 @@ impl Meters {
         let foreign = (flows.iter())
             .filter(|found| !pipeline::is_managed(BridgeId::Integration, found))
             .filter_map(|found| meter_of(&found.flow.actions));
-        self.foreign = Some(foreign.collect());
+        // The switch does not count a copy's meter as in use, and a held flow would lose its limit.
+        let of_copies = flows.iter().flat_map(|found| &found.flow.actions);
+        let of_copies = of_copies.filter_map(meter_of_copy);
+        self.foreign = Some(foreign.chain(of_copies).collect());
         self.has_inherited = true;
     }
 
@@ -224,6 +227,14 @@ impl Meters {
             }
         }
         any_gone
+    }
+}
+
+fn meter_of_copy(action: &Action) -> Option<MeterId> {
+    match action {
+        Action::MeteredController(_, id) => Some(*id),
+        Action::Clone(actions) => actions.iter().find_map(meter_of_copy),
+        _ => None,
     }
 }
 

@@ -93,6 +93,9 @@ impl RowEditor<'_> {
             max_backoff: Some(MAX_BACKOFF_MS),
             inactivity_probe: mark::probe_ms(self.config.inactivity_probe, self.mark),
             connection_mode: None,
+            // The stock agent's `log` leaves these, and they would limit every service's packets.
+            controller_rate_limit: None,
+            controller_burst_limit: None,
         };
         let Some((uuid, bridge)) = self.replica.bridge_named(self.name) else {
             // Only the operator knows which uplink a physical bridge needs.

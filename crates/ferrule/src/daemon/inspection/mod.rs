@@ -36,7 +36,7 @@ pub(super) struct Inspector {
     pub handle: AdminHandle,
     switches: Switches,
     watches: Watches,
-    iptables: Iptables,
+    pub iptables: Iptables,
     iptables_drops: IptablesDrops,
     vswitchd: Vswitchd,
     counters: Arc<Mutex<Counters>>,
@@ -81,7 +81,7 @@ impl Inspector {
         switch.ok_or_else(|| "a bridge is not connected to the agent; see `ferrule status`".into())
     }
 
-    async fn switch(&self, bridge: BridgeId) -> Result<Switch, String> {
+    pub async fn switch(&self, bridge: BridgeId) -> Result<Switch, String> {
         self.switch_of(self.read(move |it| it.connection(bridge)).await?)
     }
 }

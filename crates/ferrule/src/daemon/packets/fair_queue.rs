@@ -41,7 +41,12 @@ impl<T> FairQueue<T> {
 
     /// It never waits.
     pub fn push(&self, port: OfPort, item: T) {
-        let mut lanes = self.lanes();
+        self.offer(port, item);
+    }
+
+    /// The same, and returns the item that there was no room for.
+    pub fn offer(&self, port: OfPort, item: T) -> Option<T> {
+        let (mut lanes, mut pushed_out) = (self.lanes(), None);
         lanes.by_port.entry(port).or_default().push_back(item);
         lanes.length += 1;
         if lanes.length > self.capacity {
@@ -50,9 +55,10 @@ impl<T> FairQueue<T> {
                 .iter()
                 .max_by_key(|(it, lane)| (lane.len(), **it == port));
             let longest = longest.map_or(port, |(port, _)| *port);
-            lanes.take(longest, VecDeque::pop_back);
+            pushed_out = lanes.take(longest, VecDeque::pop_back);
         }
         self.filled.notify_one();
+        pushed_out
     }
 
     pub fn try_pop(&self) -> Option<T> {

@@ -44,6 +44,8 @@ impl Packets {
                 self.watches.offer(&packet);
             } else if let Some((ofport, asked)) = Asked::by(&packet) {
                 self.services.offer(&own, ofport, asked, packet.frame);
+            } else if let Some((ofport, decision)) = plan::logged_decision(&packet) {
+                self.services.log.offer(ofport, decision, packet.frame);
             } else if let Some(route) = ProbeRoute::of(&packet) {
                 keep_alives.send_for(packet.frame, route);
             } else {

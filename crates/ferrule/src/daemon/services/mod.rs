@@ -1,11 +1,12 @@
 //! The extensions that handle guests' packets, each from what the plan has published.
 //!
-//! They have a thread of their own, and each request a task on it.
+//! They have a thread of their own, and each request a task on it. The log only borrows one to write.
 
 mod dhcp;
 mod dispatcher;
 mod dns;
 mod frame;
+mod log;
 mod metadata;
 mod names;
 mod outage;
@@ -23,11 +24,12 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::{Semaphore, watch};
 
 use self::dispatcher::{Dispatcher, Packet};
+use self::log::Log;
 use self::names::Names;
 pub(super) use self::stock_proxy::end as end_stock_proxy;
 pub(super) use self::table::Table;
 use super::packets::FairQueue;
-use crate::settings::Upstreams;
+use crate::settings::{Settings, Upstreams};
 
 const THREAD: &str = "guest-services";
 const QUEUED_PACKETS: usize = 2048;
@@ -38,18 +40,21 @@ const MOST_SOCKETS: u64 = 16_384;
 #[derive(Clone)]
 pub(super) struct Services {
     pub table: Table,
+    pub log: Log,
     pub names: Names,
     queue: Arc<FairQueue<Packet>>,
     upstreams: watch::Sender<Upstreams>,
 }
 
 impl Services {
-    pub fn start(upstreams: &Upstreams) -> io::Result<Self> {
+    pub fn start(settings: &Settings) -> io::Result<Self> {
+        let table = Table::default();
         let services = Self {
-            table: Table::default(),
+            log: Log::new(table.clone(), settings.network_log.clone()),
+            table,
             names: Names::default(),
             queue: FairQueue::new(QUEUED_PACKETS).into(),
-            upstreams: watch::Sender::new(upstreams.clone()),
+            upstreams: watch::Sender::new(settings.upstreams.clone()),
         };
         let dispatcher =
             Dispatcher::new(services.table.clone(), services.names.clone(), sockets()?);
@@ -61,8 +66,9 @@ impl Services {
     }
 
     /// Requests that are under way end as they began.
-    pub fn reload(&self, upstreams: &Upstreams) {
-        self.upstreams.send_replace(upstreams.clone());
+    pub fn reload(&self, settings: &Settings) {
+        self.upstreams.send_replace(settings.upstreams.clone());
+        self.log.reload(settings.network_log.clone());
     }
 
     /// It never waits.

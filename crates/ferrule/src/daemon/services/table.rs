@@ -31,4 +31,19 @@ impl Table {
     pub fn find<T>(&self, ofport: OfPort, pick: impl Fn(&Service) -> Option<T>) -> Option<T> {
         self.0.borrow().get(&ofport)?.iter().find_map(pick)
     }
+
+    /// The same for every port.
+    pub fn all<T>(&self, pick: impl Fn(&Service) -> Option<T>) -> Vec<(OfPort, T)> {
+        let ports = self.0.borrow();
+        let picked =
+            (ports.iter()).filter_map(|(&it, own)| Some((it, own.iter().find_map(&pick)?)));
+        picked.collect()
+    }
+
+    /// Returns once some port has an entry that `pick` wants.
+    pub async fn wait_for<T>(&self, pick: impl Fn(&Service) -> Option<T>) {
+        let mut ports = self.0.subscribe();
+        let found = ports.wait_for(|ports| ports.values().flatten().any(|it| pick(it).is_some()));
+        found.await.ok();
+    }
 }

@@ -4,6 +4,7 @@ mod calls;
 mod dhcp;
 mod dns;
 mod local_ip;
+mod log;
 mod metadata;
 mod offload;
 mod services;
@@ -16,6 +17,7 @@ pub fn tests() -> Vec<lab::Test> {
         services::tests(),
         dhcp::tests(),
         dns::tests(),
+        log::tests(),
         metadata::tests(),
         local_ip::tests(),
         offload::tests(),

@@ -60,12 +60,6 @@ fn bad_and_unbuilt_options_are_refused_with_the_switch_untouched(cloud: &Cloud) 
             "fwaas_v2",
             "fwaas_v2 is no extension",
         ),
-        (
-            "agent",
-            "extensions",
-            "qos,log",
-            "the log extension is not built yet",
-        ),
         ("xenapi", "connection_url", "https://xen.invalid", UNBUILT),
     ];
     let host = cloud.host(Agent::Ferrule).build()?;

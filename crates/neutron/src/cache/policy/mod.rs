@@ -145,7 +145,7 @@ impl Section for Policies {
             }
             Query::ById(ResourceType::AddressGroup) => SetId::AddressGroup(AddressGroupId(id)),
             Query::Members => SetId::Group(GroupId(id)),
-            Query::ById(_) => return false,
+            Query::ById(_) | Query::Logs => return false,
         };
         let saved = snapshot.sets.get(&set);
         (saved.map(|sources| self.sets.restore(set, sources, changes))).is_some()

@@ -48,6 +48,7 @@ impl Sets {
     pub fn keeps(&self, query: Query, id: Uuid) -> bool {
         match query {
             Query::Members => self.sets.contains_key(&SetId::Group(GroupId(id))),
+            Query::Logs => false,
             Query::ById(kind) => {
                 kind == ResourceType::AddressGroup && self.address_groups.get(id).is_some()
             }

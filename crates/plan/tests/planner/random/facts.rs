@@ -325,9 +325,18 @@ fn service_fact() -> impl Strategy<Value = Fact> {
     })
 }
 
+fn log_fact() -> impl Strategy<Value = Fact> {
+    let verdict = option::of(select(&model::Verdict::ALL[..]));
+    let logs = vec((verdict, option::of(0..GROUPS)), 0..3);
+    prop_oneof![
+        5 => (0..PORTS, logs).prop_map(|(port, logs)| crate::log::logs(port, &logs)),
+        1 => (0..PORTS).prop_map(|port| resource::<model::PortLogs>(port_id(port), Known::Unknown)),
+    ]
+}
+
 pub fn fact() -> impl Strategy<Value = Fact> {
     prop_oneof![
-        6 => policy_fact(),
+        7 => prop_oneof![6 => policy_fact(), 1 => log_fact()],
         4 => port_fact(),
         3 => network_fact(),
         4 => vif_fact(),

@@ -342,6 +342,21 @@ fn with_taps() {
 }
 
 #[test]
+fn with_logging() {
+    let outcomes = [
+        "tunnel",
+        "station",
+        "inherited table",
+        "rules",
+        "member",
+        "served",
+    ];
+    for mode in [Mode::LoggedNative, Mode::LoggedHybrid] {
+        run_histories(mode, &outcomes);
+    }
+}
+
+#[test]
 fn with_qos() {
     run_histories(
         Mode::Qos,

@@ -126,8 +126,17 @@ pub(super) fn tcp_reply(spec: &RuleSpec, ipset: bool) -> Option<Vec<Match>> {
     ) {
         return None;
     }
-    let mut matches = service(spec, spec.family, true)?;
-    let remote = end(spec.direction == Direction::Egress);
+    allowed(spec, true, ipset)
+}
+
+/// What an opening has that this rule allows. `None` if only a chain that accepts it could tell.
+pub(super) fn opening(spec: &RuleSpec, ipset: bool) -> Option<Vec<Match>> {
+    allowed(spec, false, ipset)
+}
+
+fn allowed(spec: &RuleSpec, is_reply: bool, ipset: bool) -> Option<Vec<Match>> {
+    let mut matches = service(spec, spec.family, is_reply)?;
+    let remote = end((spec.direction == Direction::Ingress) != is_reply);
     match spec.remote {
         Remote::Anywhere => {}
         Remote::Prefix(prefix) => matches.push(Match::Address(remote, prefix)),

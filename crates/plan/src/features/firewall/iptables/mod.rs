@@ -8,6 +8,7 @@
 
 mod fixed;
 mod groups;
+mod logging;
 mod ports;
 mod probes;
 mod switch;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 use model::{Family, PolicyChange, SetId};
 use netfilter::{Chain, ChainName, Piece, Rule, Table};
 
+pub(crate) use self::ports::filtered_tap;
 pub use self::ports::is_hybrid_plug;
 use self::ports::{Plug, plan_plug};
 use super::remote_sets::RemoteSets;

@@ -3,6 +3,7 @@
 use model::{Direction, Family};
 use netfilter::{Chain, ChainName, CtMatch, Device, End, Match, Piece, Rule, Table, Target};
 
+use super::logging::Logging;
 use super::probes::Probes;
 use super::{chain, chain_name, fixed, groups, ip_version, switch};
 use crate::features::port_security;
@@ -62,6 +63,12 @@ pub fn is_hybrid_plug(switch_port: &str) -> bool {
     Plug::behind(switch_port).is_some()
 }
 
+/// The guest's device, if iptables filters the port.
+pub(crate) fn filtered_tap(port: &BoundPort<'_>) -> Option<Device> {
+    port.policy_in(Enforcer::Iptables)?;
+    Some(Plug::of(port)?.guest)
+}
+
 pub(super) fn plan_plug(
     view: &View<'_>,
     plug: Plug,
@@ -70,6 +77,7 @@ pub(super) fn plan_plug(
 ) {
     let bound = &port.bound;
     let policy = bound.policy_in(Enforcer::Iptables);
+    let logging = Logging::of(view, bound, plug.guest);
     let pieces = &mut plan.netfilter;
     for family in FAMILIES {
         // The host's own address translation is not meant for guests.
@@ -83,7 +91,14 @@ pub(super) fn plan_plug(
             continue;
         };
         let probes = Probes::of(view, bound, policy);
-        pieces.extend(filters(plug, bound, policy, probes, family));
+        pieces.extend(filters(
+            plug,
+            bound,
+            policy,
+            probes,
+            logging.as_ref(),
+            family,
+        ));
         pieces.extend(probes.iter().flat_map(|it| it.pieces(view, policy, family)));
     }
     let Some(policy) = policy else {
@@ -96,7 +111,10 @@ pub(super) fn plan_plug(
             pieces.extend(prerouting(plug, family, Table::Raw, Target::Untracked));
         }
     }
-    pieces.shrink_to_fit();
+    if let Some(logging) = logging {
+        logging.complete(view, plan);
+    }
+    plan.netfilter.shrink_to_fit();
     switch::plan_port(port.ofport, port.record, plan);
 }
 
@@ -112,6 +130,7 @@ fn filters(
     bound: &BoundPort<'_>,
     policy: &Policy<'_>,
     probes: Option<Probes>,
+    logging: Option<&Logging<'_>>,
     family: Family,
 ) -> [Piece; 6] {
     let id = bound.port.id.to_string();
@@ -133,9 +152,9 @@ fn filters(
     ];
     sent.extend(fixed::forbidden(family));
     sent.push(jump(chain_name(fixed::EGRESS)));
-    add_verdicts(policy, Direction::Egress, probes, &mut sent);
+    add_verdicts(policy, Direction::Egress, probes, logging, &mut sent);
     let mut received = vec![jump(chain_name(fixed::INGRESS))];
-    add_verdicts(policy, Direction::Ingress, probes, &mut received);
+    add_verdicts(policy, Direction::Ingress, probes, logging, &mut received);
     let version = ip_version(family);
     let from_guest = |target| Rule::new([Match::From(plug.guest)], target);
     let to_guest = |target| Rule::new([Match::To(plug.guest), Match::Bridged(true)], target);
@@ -155,6 +174,7 @@ fn add_verdicts(
     policy: &Policy<'_>,
     direction: Direction,
     probes: Option<Probes>,
+    logging: Option<&Logging<'_>>,
     rules: &mut Vec<Rule>,
 ) {
     let opposite = match direction {
@@ -169,6 +189,7 @@ fn add_verdicts(
         rules.push(reply(Target::Drop));
     }
     rules.extend(probes.map(Probes::before_openings));
+    rules.extend(logging.and_then(|it| it.before_openings(direction, policy.stateful)));
     for &group in policy.groups {
         rules.push(jump(groups::openings(group, direction)));
     }

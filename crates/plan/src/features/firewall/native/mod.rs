@@ -5,6 +5,7 @@
 
 mod fixed;
 mod loading;
+pub(crate) mod logging;
 mod offload;
 pub(crate) mod probes;
 mod rules;
@@ -20,8 +21,8 @@ use self::loading::Loading;
 use self::switching::SwitchedPorts;
 pub(crate) use self::verdicts::commit_sent;
 use super::remote_sets::RemoteSets;
-use crate::features::port_security;
 use crate::features::prelude::*;
+use crate::features::{log, port_security};
 use crate::pipeline::integration::{EGRESS_RULES, INGRESS_RULES};
 use crate::port::policy;
 
@@ -45,6 +46,7 @@ impl Feature for NativeFirewall {
 
     fn hold_scope(found: &FoundFlow<'_>) -> Option<HoldScope> {
         match found.table {
+            _ if log::is_own(found) => None,
             EGRESS_RULES | INGRESS_RULES => {
                 Some(found.port().map_or(HoldScope::Rules, HoldScope::Port))
             }
@@ -138,6 +140,12 @@ impl Feature for NativeFirewall {
         match self.group_numbers(view, policy) {
             Some(groups) => plan.br_int(verdicts::group_lists(id, ofport, &groups)),
             None => plan.holds.push(HoldScope::Rules),
+        }
+        if let Some(logged) = log::Wanted::of(view, bound).filter(|it| !it.groups.is_empty()) {
+            let number = |id| view.read(&self.loading.whole_groups, id).copied();
+            let some = (logged.groups != policy.groups)
+                .then(|| Vec::from_iter(logged.groups.iter().filter_map(number)));
+            plan.br_int(logging::detours(ofport, policy.stateful, some.as_deref()));
         }
     }
 

@@ -89,6 +89,20 @@ impl Side {
         set_bit(self.state.bits(ALLOWED.ilog2() as u16, 1))
     }
 
+    /// Has an opening that was allowed tried against groups again.
+    pub fn retry_opening(self) -> Action {
+        self.state.set(TRY_RULES | Leg::Opening as u32)
+    }
+
+    pub fn allowed_on_trial(self, matches: Match) -> Match {
+        matches.register(self.state, TRY_RULES | Leg::Opening as u32 | ALLOWED)
+    }
+
+    /// Gives it back its verdict.
+    pub fn allow_opening(self) -> Action {
+        self.state.set(CONCLUDE | Leg::Opening as u32 | ALLOWED)
+    }
+
     /// What no rule allows falls through to the table's default, or to an earlier agent's flows.
     fn evaluate(self, priority: Priority, matches: Match, how: u32) -> Flow {
         let actions = [

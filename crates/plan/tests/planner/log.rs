@@ -1,0 +1,171 @@
+//! What the `log` extension copies, and that it leaves the filters as they are.
+
+use std::sync::Arc;
+
+use model::{
+    Direction, Known, Log, LogId, Member, Packet, PolicyChange, Port, PortLogs, Remote, Service,
+    SetId, Uuid, Verdict,
+};
+use netfilter::{Device, Piece, Rule, Target};
+use plan::{BridgeId, DeviceRules, Fact, HoldScope, LoggedPort, Owner, OwnerPlan};
+
+use crate::build::*;
+use crate::host::Host;
+
+const FIREWALLS: [Mode; 2] = [Mode::LoggedNative, Mode::LoggedHybrid];
+const SSH: Service = Service::Ports(6, 22..=22);
+
+/// Each has its verdict and its group, or else is for all.
+pub fn logs(port: u16, logs: &[(Option<Verdict>, Option<u16>)]) -> Fact {
+    let log = |(number, &(verdict, group)): (u128, &(_, Option<u16>))| {
+        Arc::new(Log {
+            id: LogId(Uuid::from_u128(number)),
+            project: "project".into(),
+            is_active: true,
+            group: group.map(group_id),
+            port: Some(port_id(port)),
+            verdict,
+        })
+    };
+    let logs = PortLogs((0..).zip(logs).map(log).collect());
+    resource::<PortLogs>(port_id(port), Known::Is(logs.into()))
+}
+
+fn set(group: u16) -> SetId {
+    SetId::Group(group_id(group))
+}
+
+/// The port's first group admits SSH from two sets, and its second admits HTTP.
+fn host(mode: Mode) -> Host {
+    let mut host = Host::new(mode);
+    host.describe(1, 1, vlan(100));
+    let ssh = [1, 2].map(|from| admit(SSH, Remote::Set(set(from))));
+    let http = admit(Service::Ports(6, 80..=80), Remote::Anywhere);
+    host.hear([
+        group(1, true, ssh.into()),
+        group(2, true, vec![http]),
+        known(Port {
+            port_security: true,
+            ..port(1, 1, segment(1, vlan(100)))
+        }),
+        port_groups(1, &[1, 2]),
+        Fact::SwitchPort(tap(1), Some(new_vif(1))),
+    ]);
+    let device = Device::new(&tap(1).replace("qvo", "tap")).unwrap();
+    host.hear([Fact::DeviceRules(device, DeviceRules::Filter)]);
+    host
+}
+
+fn plan(host: &Host) -> &OwnerPlan {
+    &host.plans[&Owner::Port(tap(1))]
+}
+
+fn published(host: &Host) -> &LoggedPort {
+    match &plan(host).services[..] {
+        [(_, plan::Service::Log(port))] => port,
+        other => panic!("{other:?}"),
+    }
+}
+
+fn rules(plan: &OwnerPlan) -> Vec<&Rule> {
+    let rules = plan.netfilter.iter().flat_map(|piece| match piece {
+        Piece::Chain(_, rules) => &rules[..],
+        Piece::Rule(_, rule) => std::slice::from_ref(rule),
+        _ => &[],
+    });
+    rules.collect()
+}
+
+#[test]
+fn a_log_only_adds_to_a_port_and_leaves_nothing_behind() {
+    for mode in FIREWALLS {
+        let mut host = host(mode);
+        host.hear([logs(1, &[])]);
+        let before = plan(&host).clone();
+        host.hear([logs(1, &[(None, None)])]);
+        let logged = plan(&host).clone();
+        assert!(before.flows.iter().all(|it| logged.flows.contains(it)));
+        let decide = |plan| {
+            let mut rules = rules(plan);
+            rules.retain(|it| matches!(it.target(), Target::Accept | Target::Drop));
+            rules
+        };
+        assert_eq!(decide(&before), decide(&logged));
+        assert_eq!(logged.meters.len(), 1 + usize::from(mode == FIREWALLS[0]));
+        // A meter instruction would drop the packet itself.
+        for (_, flow) in logged.flows.iter().filter(|it| !before.flows.contains(it)) {
+            assert!(!flow.to_string().contains("meter:"), "{flow}");
+            let scope = HoldScope::of(BridgeId::Integration, flow);
+            assert!(
+                matches!(scope, Some(HoldScope::ExtensionPort(..))),
+                "{flow}"
+            );
+        }
+        host.hear([logs(1, &[])]);
+        assert_eq!(*plan(&host), before);
+    }
+}
+
+#[test]
+fn a_port_opens_without_its_logs_and_keeps_the_flows_that_it_has_for_them() {
+    let mut host = host(Mode::LoggedNative);
+    let log = plan::Extension::named("log").unwrap();
+    let scope = HoldScope::ExtensionPort(log, openflow::OfPort(1001));
+    assert!(host.holds(scope));
+    assert_eq!(host.tagging(1), plan::Tagging::Access(local(1)));
+    host.hear([logs(1, &[])]);
+    assert!(!host.holds(scope));
+}
+
+#[test]
+fn only_the_logged_group_is_tried() {
+    let mut native = host(Mode::LoggedNative);
+    for (group, trials) in [(Some(2), 1), (None, 0)] {
+        native.hear([logs(1, &[(Some(Verdict::Accept), group)])]);
+        let mut flows = native.flows(BridgeId::Integration);
+        flows.retain(|it| it.contains("resubmit(,92)"));
+        assert_eq!(flows.len(), 4);
+        assert!(
+            flows
+                .iter()
+                .all(|it| it.matches("->reg11").count() == trials)
+        );
+    }
+    let mut hybrid = host(Mode::LoggedHybrid);
+    for (group, copies) in [(Some(1), 2), (Some(2), 1), (None, 3)] {
+        hybrid.hear([logs(1, &[(Some(Verdict::Accept), group)])]);
+        let mut rules = rules(plan(&hybrid));
+        rules.retain(|it| matches!(it.target(), Target::Goto(_)));
+        assert_eq!(rules.len(), copies);
+    }
+}
+
+#[test]
+fn a_rule_is_named_by_the_present_members_of_its_set() {
+    let packet = Packet {
+        source: guest_ip(9),
+        destination: guest_ip(1),
+        probe: "tcp/22".parse().unwrap(),
+    };
+    let member = |group, is_present| {
+        let (prefix, mac) = (packet.source.into(), None);
+        Fact::Policy(PolicyChange::Member(
+            set(group),
+            Member { prefix, mac },
+            is_present,
+        ))
+    };
+    let named = |host: &Host| {
+        let rules = published(host).allowing(Direction::Ingress, &packet, mac(9));
+        Vec::from_iter(rules.iter().map(|it| it.id.0.as_u128()))
+    };
+    for mode in FIREWALLS {
+        let mut host = host(mode);
+        host.hear([logs(1, &[(None, None)]), member(2, true)]);
+        assert_eq!(named(&host), [1]);
+        host.hear([member(1, true)]);
+        assert_eq!(named(&host), [0, 1]);
+        host.hear([member(2, false)]);
+        assert_eq!(named(&host), [0]);
+    }
+}

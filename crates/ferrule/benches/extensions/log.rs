@@ -26,7 +26,8 @@ pub fn events_a_second(cloud: &Cloud, agent: Agent) -> Result<f64> {
     let fields = json!({"security_groups": [neutron.security_group(&[])?]});
     let client = host.boot_with(&network, fields.clone())?;
     let server = host.boot_with(&network, fields)?;
-    let log = json!({"resource_type": "security_group", "event": "DROP", "target_id": server.port().id});
+    let log =
+        json!({"resource_type": "security_group", "event": "DROP", "target_id": server.port().id});
     neutron.post("log/logs", json!({"log": log}))?;
 
     let socket = client.enter(|| Ok(UdpSocket::bind((client.ip()?, 0))?))?;

@@ -2,6 +2,7 @@
 //! docs/performance.md has the method.
 
 mod leases;
+mod log;
 mod requests;
 
 use anyhow::Result;
@@ -10,7 +11,13 @@ use lab::{Agent, Cloud};
 /// The measures whose names hold any of the arguments, or else all.
 fn main() -> Result<()> {
     type Measure = fn(&Cloud, Agent) -> Result<String>;
-    let measures: [(&str, Measure); 3] = [
+    let measures: [(&str, Measure); 4] = [
+        ("log", |cloud, agent| {
+            Ok(format!(
+                "{:.0} events a second",
+                log::events_a_second(cloud, agent)?
+            ))
+        }),
         ("dns", requests::dns),
         ("metadata", requests::metadata),
         ("leases", leases::measure),

@@ -174,7 +174,6 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
     .await?;
     services.names.connect(&broker.bus);
     running.broker = Some(broker);
-    services::end_stock_proxy(&settings.upstreams);
     if let Some(facts) = found {
         running.handle(Event::Disk(DiskEvent::Found(facts.into())));
     }

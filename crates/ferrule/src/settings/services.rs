@@ -20,6 +20,8 @@ const SHORTEST_LEASE: i64 = 5;
 pub struct Upstreams {
     pub resolvers: Resolvers,
     pub nova: Option<Nova>,
+    /// Of each port.
+    pub packet_rate: Option<NonZeroU32>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -64,7 +66,10 @@ pub(super) fn plan(reader: &mut Reader, is_on: impl Fn(&'static str) -> bool) ->
 }
 
 pub(super) fn upstreams(reader: &mut Reader, plan: &ServiceConfig) -> Upstreams {
-    let mut upstreams = Upstreams::default();
+    let mut upstreams = Upstreams {
+        packet_rate: plan.packet_rate,
+        ..Upstreams::default()
+    };
     if !plan.dns_addresses.is_empty() {
         let option = &options::UPSTREAM_DNS_SERVERS;
         upstreams.resolvers = Resolvers {

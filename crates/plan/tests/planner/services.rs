@@ -107,6 +107,17 @@ fn a_lease_leads_to_the_services_without_a_router() {
 }
 
 #[test]
+fn the_default_route_follows_a_tenants_router() {
+    let to_metadata = [32, 169, 254, 169, 254, 0, 0, 0, 0];
+    for (router, default) in [("", &[][..]), ("10.0.0.9", &[0, 10, 0, 0, 9])] {
+        let host = with("router", router);
+        for code in [121, 249] {
+            assert_eq!(options(&host)[&code], [&to_metadata, default].concat());
+        }
+    }
+}
+
+#[test]
 fn requests_that_are_not_served_are_switched() {
     let mut host = serving(guest(1));
     assert_eq!(flows_to_agent(&host), 3);
@@ -142,18 +153,19 @@ fn saved_facts_serve_a_held_port_until_the_server_speaks() {
     assert_eq!(lease(&host), None);
 }
 
+fn with(name: &str, value: &str) -> Host {
+    let mut port = guest(1);
+    let (family, name, value) = (Family::V4, name.into(), value.into());
+    port.dhcp.options.push(ExtraDhcpOption {
+        family,
+        name,
+        value,
+    });
+    serving(port)
+}
+
 #[test]
 fn extra_options_are_read_as_dnsmasq_reads_them() {
-    let with = |name: &str, value: &str| {
-        let mut port = guest(1);
-        let (family, name, value) = (Family::V4, name.into(), value.into());
-        port.dhcp.options.push(ExtraDhcpOption {
-            family,
-            name,
-            value,
-        });
-        serving(port)
-    };
     for (name, value, code, wanted) in [
         ("option:router", "", 3, &[][..]),
         (

@@ -1,6 +1,7 @@
 //! Gives each packet of a guest to a task, within its port's share of tasks.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use openflow::{OfPort, Switch};
@@ -13,6 +14,7 @@ use super::dns::Forwarder;
 use super::frame::{Ends, Frame, Guest};
 use super::metadata::Proxy;
 use super::names::Names;
+use super::pace::Pace;
 use super::resolvers::{Resolvers, Transport};
 use super::{Table, dhcp, tcp};
 use crate::daemon::packets::FairQueue;
@@ -21,6 +23,8 @@ use crate::settings::Upstreams;
 /// For each port and service. What is beyond them is dropped, and the guest sends it again.
 const DATAGRAMS_AT_ONCE: usize = 128;
 const CONNECTIONS_AT_ONCE: usize = 16;
+/// Of either, once slow upstreams hold half of the sockets. The rest then last for every port.
+const WHEN_SCARCE: usize = 4;
 const QUEUED_SEGMENTS: usize = 32;
 /// What has ended is forgotten after this many packets.
 const PACKETS_PER_SWEEP: u32 = 1024;
@@ -35,6 +39,9 @@ pub(super) struct Packet {
 pub(super) struct Dispatcher {
     table: Table,
     sockets: Arc<Semaphore>,
+    all_sockets: usize,
+    packet_rate: Option<NonZeroU32>,
+    paces: BTreeMap<OfPort, Arc<Pace>>,
     forwarder: Forwarder,
     proxy: Option<Arc<Proxy>>,
     connections: BTreeMap<(model::PortId, OfPort, Ends), mpsc::Sender<Vec<u8>>>,
@@ -50,6 +57,9 @@ impl Dispatcher {
                 names,
             },
             proxy: None,
+            all_sockets: sockets.available_permits(),
+            packet_rate: None,
+            paces: BTreeMap::new(),
             connections: BTreeMap::new(),
             shares: BTreeMap::new(),
             table,
@@ -75,10 +85,14 @@ impl Dispatcher {
             }
             self.connections.retain(|_, it| !it.is_closed());
             self.shares.retain(|_, it| Arc::strong_count(it) > 1);
+            self.paces
+                .retain(|&it, _| self.table.find(it, |_| Some(())).is_some());
         }
     }
 
     fn configure(&mut self, upstreams: &Upstreams) {
+        self.packet_rate = upstreams.packet_rate;
+        self.paces.clear();
         self.forwarder.resolvers =
             Resolvers::new(&upstreams.resolvers, self.sockets.clone()).into();
         self.proxy = upstreams.nova.as_ref().and_then(|nova| {
@@ -96,7 +110,10 @@ impl Dispatcher {
     fn dispatch(&mut self, packet: Packet) -> Option<()> {
         let Packet { ofport, asked, .. } = packet;
         let service = (self.table).find(ofport, |it| it.answers(asked).then(|| it.clone()))?;
+        let rate = self.packet_rate?;
+        let pace = (self.paces.entry(ofport)).or_insert_with(|| Pace::new(rate).into());
         let guest = Guest {
+            pace: pace.clone(),
             switch: packet.switch,
             table: self.table.clone(),
             ofport,
@@ -119,7 +136,8 @@ impl Dispatcher {
                 }
             }),
             (Frame::Tcp(ends, segment), Service::Dns(client)) => {
-                let serve = |stream| forwarder.serve(client, stream);
+                let pace = guest.pace.clone();
+                let serve = |stream| forwarder.serve(client, pace, stream);
                 self.connect(guest, asked, ends, segment, serve)
             }
             (Frame::Tcp(ends, segment), Service::Metadata(_)) => {
@@ -145,9 +163,11 @@ impl Dispatcher {
         }
         let (sender, segments) = mpsc::channel(QUEUED_SEGMENTS);
         sender.try_send(segment).ok()?;
+        let share = (guest.ofport, asked, true);
+        let send = move |packet| guest.clone().send_ip(ends, packet);
         self.spawn(
-            (guest.ofport, asked, true),
-            tcp::accept(guest, ends, segments, serve),
+            share,
+            tcp::accept(ends.service.address, segments, send, serve),
         )?;
         self.connections.insert(key, sender);
         Some(())
@@ -158,10 +178,10 @@ impl Dispatcher {
         share: (OfPort, Asked, bool),
         work: impl Future<Output = ()> + Send + 'static,
     ) -> Option<()> {
-        let most = if share.2 {
-            CONNECTIONS_AT_ONCE
-        } else {
-            DATAGRAMS_AT_ONCE
+        let most = match share {
+            _ if self.sockets.available_permits() < self.all_sockets / 2 => WHEN_SCARCE,
+            (_, _, true) => CONNECTIONS_AT_ONCE,
+            (_, _, false) => DATAGRAMS_AT_ONCE,
         };
         let share = self.shares.entry(share).or_default();
         let place = (Arc::strong_count(share) <= most).then(|| share.clone())?;

@@ -5,16 +5,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{SinkExt, StreamExt};
-use hickory_proto::op::{Edns, Message, MessageType, Metadata, OpCode, Query, ResponseCode};
+use hickory_proto::op::{
+    Edns, Header, Message, MessageType, Metadata, OpCode, Query, ResponseCode,
+};
 use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
+use hickory_proto::serialize::binary::BinDecodable;
 use hyper::body::Bytes;
 use plan::service::DnsClient;
 use tokio::io::DuplexStream;
 use tokio::time::timeout;
 
 use super::names::Names;
+use super::pace::Pace;
 use super::resolvers::{Resolvers, Transport, framed};
 
+const LONGEST_QUERY: usize = 1024;
+const MOST_RECORDS: u32 = 4;
 const WITHOUT_EDNS: u16 = 512;
 const LONGEST_DATAGRAM: u16 = 1232;
 /// IPv6's and UDP's.
@@ -32,12 +38,14 @@ pub(super) struct Forwarder {
 }
 
 impl Forwarder {
-    pub async fn serve(self, client: Arc<DnsClient>, stream: DuplexStream) {
+    pub async fn serve(self, client: Arc<DnsClient>, pace: Arc<Pace>, stream: DuplexStream) {
         let mut messages = framed(stream);
         while let Ok(Some(Ok(query))) = timeout(IDLE_CONNECTION, messages.next()).await
             && let Some(answer) = self.answer(&client, &query, Transport::Tcp).await
             && messages.send(Bytes::from(answer)).await.is_ok()
-        {}
+        {
+            pace.turn().await;
+        }
     }
 
     /// `None` for what is no query.
@@ -47,8 +55,7 @@ impl Forwarder {
         query: &[u8],
         transport: Transport,
     ) -> Option<Vec<u8>> {
-        let query = Message::from_vec(query).ok();
-        let query = query.filter(|it| it.message_type == MessageType::Query)?;
+        let query = read_query(query)?;
         let fits = query.max_payload().min(LONGEST_DATAGRAM);
         let fits = fits
             .min(client.mtu.saturating_sub(HEADERS))
@@ -119,8 +126,7 @@ impl Forwarder {
     async fn port_addresses(&self, client: &DnsClient, question: &Query) -> Option<Vec<IpAddr>> {
         let name = question.name.to_lowercase().to_ascii();
         let host = name.trim_end_matches('.').strip_suffix(&client.domain);
-        let host = host.and_then(|it| it.strip_suffix('.'));
-        let Some(host) = host.filter(|_| question.query_type.is_ip_addr()) else {
+        let Some(host) = host.and_then(|it| it.strip_suffix('.')) else {
             return Some(Vec::new());
         };
         if client.name.as_deref() == Some(name.trim_end_matches('.')) {
@@ -135,6 +141,22 @@ impl Forwarder {
     }
 }
 
+/// Names can point at each other, so a message of many would be slow to read.
+fn read_query(bytes: &[u8]) -> Option<Message> {
+    let header = Header::from_bytes(bytes).ok()?;
+    let counts = header.counts;
+    let counts = [
+        counts.queries,
+        counts.answers,
+        counts.authorities,
+        counts.additionals,
+    ];
+    let is_query = header.message_type == MessageType::Query
+        && bytes.len() <= LONGEST_QUERY
+        && counts.into_iter().map(u32::from).sum::<u32>() <= MOST_RECORDS;
+    is_query.then(|| Message::from_vec(bytes).ok())?
+}
+
 /// A resolver may trust its host with whole zones, and with what other classes tell of itself.
 fn is_lookup(question: &Query) -> bool {
     question.query_class == DNSClass::IN
@@ -147,4 +169,21 @@ fn address_in(host: &str) -> Option<IpAddr> {
     [".", ":"]
         .into_iter()
         .find_map(|mark| dashed.replace('-', mark).parse().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use hickory_proto::rr::Name;
+
+    use super::*;
+
+    #[test]
+    fn a_query_of_many_names_is_not_read() {
+        let mut query = Message::query();
+        let question = Query::query(Name::from_ascii("example.").unwrap(), RecordType::A);
+        for count in 1..=MOST_RECORDS + 1 {
+            let bytes = query.add_query(question.clone()).to_vec().unwrap();
+            assert_eq!(read_query(&bytes).is_some(), count <= MOST_RECORDS);
+        }
+    }
 }

@@ -1,6 +1,7 @@
 //! A guest's frames, and the way back to it.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use etherparse::icmpv6::NeighborAdvertisementHeader;
 use etherparse::{
@@ -12,6 +13,7 @@ use openflow::{Action, OfPort, Switch};
 use plan::service::SERVICE_MAC;
 
 use super::Table;
+use super::pace::Pace;
 
 const ETHERNET_HEADER: usize = 14;
 const HOP_LIMIT: u8 = 64;
@@ -120,6 +122,7 @@ pub(super) struct Guest {
     pub table: Table,
     pub ofport: OfPort,
     pub port: PortId,
+    pub pace: Arc<Pace>,
 }
 
 impl Guest {
@@ -149,13 +152,14 @@ impl Guest {
         }
     }
 
-    pub async fn send_ip(&self, Ends { guest, service }: Ends, packet: &[u8]) {
+    pub async fn send_ip(self, Ends { guest, service }: Ends, packet: Vec<u8>) {
+        self.pace.turn().await;
         let kind = match guest.address {
             SocketAddr::V4(_) => EtherType::IPV4,
             SocketAddr::V6(_) => EtherType::IPV6,
         };
         let kind = kind.0.to_be_bytes();
-        let frame = [guest.mac.as_bytes(), service.mac.as_bytes(), &kind, packet].concat();
+        let frame = [guest.mac.as_bytes(), service.mac.as_bytes(), &kind, &packet].concat();
         self.send(&frame).await;
     }
 }

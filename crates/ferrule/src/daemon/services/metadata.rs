@@ -89,8 +89,8 @@ impl Proxy {
 
     pub async fn serve(self: Arc<Self>, guest: Guest, from: End, stream: DuplexStream) {
         let respond = service_fn(|request| async {
-            let outcome = timeout(PATIENCE, self.respond(&guest, from, request)).await;
-            let outcome = outcome.unwrap_or(Err(StatusCode::GATEWAY_TIMEOUT));
+            guest.pace.turn().await;
+            let outcome = self.respond(&guest, from, request).await;
             Ok::<_, Infallible>(outcome.unwrap_or_else(refusal))
         });
         let mut server = http1::Builder::new();
@@ -119,7 +119,8 @@ impl Proxy {
         if !METHODS.contains(&head.method) {
             return Err(StatusCode::METHOD_NOT_ALLOWED);
         }
-        let body = Limited::new(body, LONGEST_REQUEST).collect().await;
+        let body = timeout(PATIENCE, Limited::new(body, LONGEST_REQUEST).collect()).await;
+        let body = body.map_err(|_| StatusCode::REQUEST_TIMEOUT)?;
         let body = body.map_err(|_| StatusCode::PAYLOAD_TOO_LARGE)?.to_bytes();
         // Looked up for each request, since a port can pass to another instance.
         let instance = guest.table.find(guest.ofport, |service| match service {
@@ -132,10 +133,12 @@ impl Proxy {
         if !self.admit(guest.port) {
             return Err(StatusCode::TOO_MANY_REQUESTS);
         }
-        let outcome = self.ask_nova(request).await;
-        self.outage
-            .note(outcome.as_ref().err().map(|it| &**it as _));
-        outcome.map_err(|_| StatusCode::BAD_GATEWAY)
+        let (outcome, status) = match timeout(PATIENCE, self.ask_nova(request)).await {
+            Ok(outcome) => (outcome, StatusCode::BAD_GATEWAY),
+            Err(elapsed) => (Err(elapsed.into()), StatusCode::GATEWAY_TIMEOUT),
+        };
+        (self.outage).note(outcome.as_ref().err().map(|it| &**it as _));
+        outcome.map_err(|_| status)
     }
 
     /// `None` if the port is no instance's, or the request names no path.

@@ -10,6 +10,7 @@ mod log;
 mod metadata;
 mod names;
 mod outage;
+mod pace;
 mod resolvers;
 mod stock_proxy;
 mod table;
@@ -26,7 +27,6 @@ use tokio::sync::{Semaphore, watch};
 use self::dispatcher::{Dispatcher, Packet};
 use self::log::Log;
 use self::names::Names;
-pub(super) use self::stock_proxy::end as end_stock_proxy;
 pub(super) use self::table::Table;
 use super::packets::FairQueue;
 use crate::settings::{Settings, Upstreams};
@@ -59,6 +59,10 @@ impl Services {
         let dispatcher =
             Dispatcher::new(services.table.clone(), services.names.clone(), sockets()?);
         let work = dispatcher.run(services.queue.clone(), services.upstreams.subscribe());
+        tokio::spawn(stock_proxy::end(
+            services.table.clone(),
+            services.upstreams.subscribe(),
+        ));
         let runtime = (tokio::runtime::Builder::new_current_thread().enable_all()).build()?;
         let thread = std::thread::Builder::new().name(THREAD.into());
         thread.spawn(move || runtime.block_on(work))?;

@@ -13,7 +13,7 @@ use model::{NetworkId, Port, PortId};
 use neutron::{Body, Notification};
 use oslo::messaging::Bus;
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout_at};
 
 use crate::diagnosis::directory::Directory;
 
@@ -22,6 +22,7 @@ const TRUSTED_FOR: Duration = Duration::from_secs(3600);
 const PULL_PATIENCE: Duration = Duration::from_secs(60);
 /// Pulls of one network are at least this far apart.
 const PULL_GAP: Duration = Duration::from_secs(90);
+/// Guests wait for a pull only in its first seconds.
 const GUEST_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Default)]
@@ -105,8 +106,8 @@ impl Names {
     /// The addresses of the ports that have this name, alone or with `domain`. `None` while the
     /// network's ports are not known.
     pub async fn find(&self, id: NetworkId, host: &str, domain: &str) -> Option<Vec<IpAddr>> {
-        let mut is_known = self.pull_if_due(id);
-        timeout(GUEST_PATIENCE, is_known.wait_for(|it| *it))
+        let (mut is_known, pulled) = self.pull_if_due(id);
+        timeout_at(pulled + GUEST_PATIENCE, is_known.wait_for(|it| *it))
             .await
             .ok()?
             .ok()?;
@@ -117,7 +118,7 @@ impl Names {
         Some(named.flat_map(|it| it.addresses.clone()).collect())
     }
 
-    fn pull_if_due(&self, id: NetworkId) -> watch::Receiver<bool> {
+    fn pull_if_due(&self, id: NetworkId) -> (watch::Receiver<bool>, Instant) {
         let (mut networks, now) = (self.networks(), Instant::now());
         let network = networks.entry(id).or_insert_with(|| Network {
             ports: BTreeMap::new(),
@@ -131,7 +132,7 @@ impl Names {
             (network.pulled, network.due) = (now, now + PULL_GAP);
             tokio::spawn(self.clone().pull(directory.clone(), id));
         }
-        network.is_known.subscribe()
+        (network.is_known.subscribe(), network.pulled)
     }
 
     async fn pull(self, directory: Directory, id: NetworkId) -> Option<()> {

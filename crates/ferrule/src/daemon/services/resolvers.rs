@@ -2,9 +2,8 @@
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{SinkExt, StreamExt};
@@ -21,6 +20,8 @@ use crate::settings;
 
 /// A resolver that is silent for this long is joined by the next. Guests give up after 2 to 5 s.
 const HEAD_START: Duration = Duration::from_millis(500);
+/// One that answered in the place of a silent one goes first for this long.
+const STANDING_IN: Duration = Duration::from_secs(30);
 const LONGEST_DATAGRAM: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -32,8 +33,8 @@ pub(super) enum Transport {
 pub(super) struct Resolvers {
     all: Vec<(SocketAddr, Outage)>,
     timeout: Duration,
-    /// The one that is asked first.
-    preferred: AtomicUsize,
+    /// The one that is asked first, and since when.
+    stand_in: Mutex<Option<(usize, Instant)>>,
     sockets: Arc<Semaphore>,
 }
 
@@ -43,9 +44,13 @@ impl Resolvers {
         Self {
             all: settings.addresses.iter().map(watched).collect(),
             timeout: settings.timeout,
-            preferred: AtomicUsize::new(0),
+            stand_in: Mutex::default(),
             sockets,
         }
+    }
+
+    fn stand_in(&self) -> MutexGuard<'_, Option<(usize, Instant)>> {
+        self.stand_in.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The first useful answer, or else the last that tells of a failure.
@@ -54,7 +59,10 @@ impl Resolvers {
         query: &Message,
         transport: Transport,
     ) -> Option<(ResponseCode, Vec<u8>)> {
-        let (first, count) = (self.preferred.load(Relaxed), self.all.len());
+        let stand_in = self
+            .stand_in()
+            .filter(|(_, since)| since.elapsed() < STANDING_IN);
+        let (first, count) = (stand_in.map_or(0, |(index, _)| index), self.all.len());
         let mut untried = (first..first + count).map(|it| it % count).peekable();
         let mut asked = FuturesUnordered::new();
         let mut last = None;
@@ -71,7 +79,10 @@ impl Resolvers {
             match outcome {
                 Some((ResponseCode::ServFail | ResponseCode::Refused, _)) => last = outcome,
                 Some(_) => {
-                    self.preferred.store(index, Relaxed);
+                    // One name that fails says nothing against a resolver.
+                    if index != first && last.is_none() {
+                        *self.stand_in() = Some((index, Instant::now()));
+                    }
                     return outcome;
                 }
                 None => {}
@@ -121,7 +132,10 @@ async fn over_udp(resolver: SocketAddr, query: &Message) -> io::Result<(Response
 }
 
 async fn over_tcp(resolver: SocketAddr, query: &Message) -> io::Result<(ResponseCode, Vec<u8>)> {
-    let mut messages = framed(TcpStream::connect(resolver).await?);
+    let stream = TcpStream::connect(resolver).await?;
+    // Otherwise each query would keep one of the host's ports for a minute.
+    socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
+    let mut messages = framed(stream);
     let written = query.to_vec().map_err(io::Error::other)?;
     messages.send(hyper::body::Bytes::from(written)).await?;
     let answer = messages

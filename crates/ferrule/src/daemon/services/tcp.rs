@@ -1,6 +1,7 @@
 //! The agent's end of one TCP connection of a guest. The host's own network stack never sees it.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use smoltcp::iface::{Config, Interface, SocketSet};
@@ -12,19 +13,20 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::frame::{Ends, Guest};
-
 const WINDOW: usize = 16 << 10;
 /// The guest announces a smaller segment if it needs one.
 const MTU: usize = 1500;
 /// Longer than any wait for an upstream, in which the guest has nothing to say.
 const SILENCE: Duration = Duration::from_secs(60);
+/// More than a window takes in the smallest segments. A guest can bring smoltcp to send without
+/// end, by closing its window as it acknowledges our FIN.
+const MOST_AT_ONCE: usize = 512;
 
 /// Ends with the connection. If the first segment opens none, it is answered with a reset.
-pub(super) async fn accept<F: Future<Output = ()> + Send + 'static>(
-    guest: Guest,
-    ends: Ends,
+pub(super) async fn accept<S: Future<Output = ()>, F: Future<Output = ()> + Send + 'static>(
+    address: SocketAddr,
     mut segments: mpsc::Receiver<Vec<u8>>,
+    send: impl Fn(Vec<u8>) -> S,
     serve: impl FnOnce(DuplexStream) -> F,
 ) {
     let started = Instant::now();
@@ -35,12 +37,12 @@ pub(super) async fn accept<F: Future<Output = ()> + Send + 'static>(
     config.random_seed = fastrand::u64(..);
     let mut interface = Interface::new(config, &mut link, now());
     // Every address of the guest's is then on the link.
-    let everywhere = IpCidr::new(ends.service.address.ip().into(), 0);
+    let everywhere = IpCidr::new(address.ip().into(), 0);
     interface.update_ip_addrs(|addresses| addresses.extend([everywhere]));
     let buffer = || SocketBuffer::new(vec![0; WINDOW]);
     let mut socket = Socket::new(buffer(), buffer());
     socket.set_nagle_enabled(false);
-    if socket.listen(ends.service.address.port()).is_err() {
+    if socket.listen(address.port()).is_err() {
         return;
     }
     let mut sockets = SocketSet::new(Vec::new());
@@ -53,8 +55,11 @@ pub(super) async fn accept<F: Future<Output = ()> + Send + 'static>(
     let (mut heard, mut takes_requests) = (started, true);
     loop {
         interface.poll(now(), &mut link, &mut sockets);
+        if link.is_full() {
+            return;
+        }
         for packet in link.sent.drain(..) {
-            guest.send_ip(ends, &packet).await;
+            send(packet).await;
         }
         let socket = sockets.get_mut::<Socket<'_>>(handle);
         if !socket.is_active() {
@@ -101,6 +106,12 @@ struct Link {
     sent: Vec<Vec<u8>>,
 }
 
+impl Link {
+    fn is_full(&self) -> bool {
+        self.sent.len() >= MOST_AT_ONCE
+    }
+}
+
 struct Received(Vec<u8>);
 struct Sending<'a>(&'a mut Vec<Vec<u8>>);
 
@@ -116,7 +127,7 @@ impl phy::Device for Link {
     }
 
     fn transmit(&mut self, _: smoltcp::time::Instant) -> Option<Sending<'_>> {
-        Some(Sending(&mut self.sent))
+        (!self.is_full()).then_some(Sending(&mut self.sent))
     }
 
     fn capabilities(&self) -> DeviceCapabilities {
@@ -141,5 +152,56 @@ impl phy::TxToken for Sending<'_> {
         let outcome = write(&mut packet);
         self.0.push(packet);
         outcome
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
+
+    use super::*;
+
+    const ANSWER: &[u8] = b"answer";
+
+    fn segment(acknowledged: Option<u32>, window: u16) -> Vec<u8> {
+        let ip = PacketBuilder::ipv4([10, 0, 0, 5], [169, 254, 169, 254], 64);
+        let tcp = match acknowledged {
+            None => ip.tcp(5000, 80, 0, window).syn(),
+            Some(number) => ip.tcp(5000, 80, 1, window).ack(number),
+        };
+        let mut packet = Vec::new();
+        tcp.write(&mut packet, &[]).unwrap();
+        packet
+    }
+
+    #[tokio::test]
+    async fn a_guest_that_closes_its_window_on_our_fin_gets_no_endless_answer() {
+        let (guest, segments) = mpsc::channel(8);
+        let (sender, mut sent) = mpsc::unbounded_channel();
+        guest.send(segment(None, 1000)).await.unwrap();
+        let send = move |packet| std::future::ready(sender.send(packet).unwrap());
+        let serve =
+            |mut stream: DuplexStream| async move { stream.write_all(ANSWER).await.unwrap() };
+        let address = "169.254.169.254:80".parse().unwrap();
+        let connection = tokio::spawn(accept(address, segments, send, serve));
+        let mut next = async || {
+            let packet: Vec<u8> = sent.recv().await.unwrap();
+            match SlicedPacket::from_ip(&packet).unwrap().transport {
+                Some(TransportSlice::Tcp(it)) => it.to_header(),
+                other => panic!("{other:?} is no segment"),
+            }
+        };
+        let first = next().await.sequence_number;
+        let after = |bytes: usize| Some(first.wrapping_add(1 + bytes as u32));
+        guest.send(segment(after(0), 1000)).await.unwrap();
+        while !next().await.fin {}
+        for bytes in [1, ANSWER.len() + 1] {
+            guest.send(segment(after(bytes), 0)).await.unwrap();
+        }
+        tokio::time::timeout(SILENCE / 2, connection)
+            .await
+            .unwrap()
+            .unwrap();
+        assert!(sent.len() < 10, "{} more segments", sent.len());
     }
 }

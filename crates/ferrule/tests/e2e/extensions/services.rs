@@ -221,6 +221,8 @@ fn a_cloud_needs_no_dhcp_or_metadata_agent(cloud: &Cloud) -> Result<()> {
     let (neutron, far) = (cloud.neutron(), guests[1].0.port());
     let address = far.ipv4()?.to_string();
     resolves("hybrid", &address)?;
+    let other_type = dig(asker, &format!("@{FORWARDER} hybrid.cloud.test MX"))?;
+    ensure!(other_type.contains("status: NOERROR"), "{other_type}");
     resolves(&format!("host-{}", address.replace('.', "-")), &address)?;
     neutron.create_port(
         &self::network(cloud, json!({}), None)?,
@@ -316,22 +318,23 @@ fn guests_are_served_through_a_takeover_and_back(cloud: &Cloud) -> Result<()> {
     host.start_agent()?;
     let network = network(cloud, json!({"dns_nameservers": [FORWARDER]}), None)?;
     let guest = instance(cloud, &host, &network, json!({}))?;
-    let stock_serves = || {
-        // The stock agent's internal port leaves checksums to a NIC, and its routes need a router.
-        host.run(&["ethtool", "-K", "tap-meta", "tx", "off"])?;
-        let lease = lease(&guest)?;
+    // The guest is asked with the lease that it has, from whichever agent.
+    let uses_its_lease = || {
         stand_in_for_router(&guest, "10.77.0.1")?;
-        wait_until("the stock agent's metadata", || {
+        wait_until("its metadata", || {
             gets_metadata(&guest, METADATA).map(|()| true)
         })?;
         same(
             "the answer",
             dig(&guest, &format!("+short @{FORWARDER} www.example"))?,
             ANSWER,
-        )?;
-        anyhow::Ok(lease)
+        )
     };
-    let theirs = stock_serves().context("before the takeover")?;
+    // The stock agent's internal port leaves checksums to a NIC.
+    let mend_checksums = || host.run(&["ethtool", "-K", "tap-meta", "tx", "off"]);
+    mend_checksums()?;
+    let theirs = lease(&guest)?;
+    uses_its_lease().context("before the takeover")?;
     let pid_file = host
         .switch()
         .run_dir()
@@ -341,7 +344,9 @@ fn guests_are_served_through_a_takeover_and_back(cloud: &Cloud) -> Result<()> {
     ensure!(runs(), "the stock agent has no haproxy");
 
     replace_agent(&host, Agent::Ferrule)?;
-    let ours = is_served(&guest).context("after the takeover")?;
+    uses_its_lease().context("after the takeover")?;
+    let ours = lease(&guest)?;
+    uses_its_lease().context("with a new lease")?;
     for key in [
         "ip",
         "subnet",
@@ -358,5 +363,7 @@ fn guests_are_served_through_a_takeover_and_back(cloud: &Cloud) -> Result<()> {
     wait_until("the stock agent's haproxy to end", || Ok(!runs()))?;
 
     replace_agent(&host, Agent::Stock)?;
-    stock_serves().context("after the hand-back").map(drop)
+    mend_checksums()?;
+    uses_its_lease().context("after the hand-back")?;
+    lease(&guest).map(drop)
 }

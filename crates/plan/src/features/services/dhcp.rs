@@ -96,9 +96,7 @@ impl Feature for Dhcp {
         let extras = |family, warnings: &mut _| extra_options::of(guest.port, family, warnings);
         let extras_v4 = extras(Family::V4, &mut plan.warnings);
         let v4 = Vec::from_iter(leased.iter().filter_map(|&(address, subnet)| {
-            let mut lease = lease_v4(view.config(), &guest, address, subnet)?;
-            lease.options.extend(extras_v4.iter().cloned());
-            Some(lease)
+            lease_v4(view.config(), &guest, (address, subnet), &extras_v4)
         }));
         let mut v6 = lease_v6(view.config(), &guest, &leased).filter(|_| config.ipv6);
         if let Some(lease) = &mut v6 {
@@ -122,13 +120,27 @@ impl Feature for Dhcp {
     }
 }
 
-fn lease_v4(config: &Config, guest: &Guest<'_>, ip: IpAddr, subnet: &Subnet) -> Option<LeaseV4> {
+fn lease_v4(
+    config: &Config,
+    guest: &Guest<'_>,
+    (ip, subnet): (IpAddr, &Subnet),
+    extras: &[DhcpOption],
+) -> Option<LeaseV4> {
     let (address, IpNet::V4(cidr)) = (as_v4(ip)?, subnet.cidr) else {
         return None;
     };
     let gateway = subnet.gateway.and_then(as_v4);
     let domain = &config.services.dns_domain;
-    let routes = routes(config, gateway, subnet);
+    let extra = |code| {
+        extras
+            .iter()
+            .rfind(|it| it.code == code && it.for_ipxe.is_none())
+    };
+    let router = extra(v4::ROUTER).map_or(gateway, |it| {
+        it.value.first_chunk().copied().map(Ipv4Addr::from_octets)
+    });
+    let routes =
+        extra(v4::ROUTES).map_or_else(|| routes(config, subnet, router), |it| it.value.clone());
     let mtu = guest.mtu.into_iter().flat_map(u16::to_be_bytes);
     let options = [
         (v4::NETMASK, cidr.netmask().octets().into()),
@@ -153,18 +165,19 @@ fn lease_v4(config: &Config, guest: &Guest<'_>, ip: IpAddr, subnet: &Subnet) -> 
     Some(LeaseV4 {
         address,
         server: gateway.unwrap_or(METADATA_V4),
-        options: for_every_client(options),
+        options: [&for_every_client(options), extras].concat(),
     })
 }
 
 /// A client that takes these ignores the router option, so they hold the default route too.
-fn routes(config: &Config, gateway: Option<Ipv4Addr>, subnet: &Subnet) -> Vec<u8> {
-    let mut routes = BTreeMap::new();
-    if let Some(gateway) = gateway {
-        routes.extend([(Ipv4Net::default(), gateway), (METADATA_V4.into(), gateway)]);
-    }
-    // These need no router.
-    let on_link = on_link_addresses(config).filter_map(|(_, address)| as_v4(address));
+fn routes(config: &Config, subnet: &Subnet, router: Option<Ipv4Addr>) -> Vec<u8> {
+    let gateway = subnet.gateway.and_then(as_v4);
+    let mut routes = BTreeMap::from_iter(router.map(|it| (Ipv4Net::default(), it)));
+    routes.extend(gateway.map(|it| (METADATA_V4.into(), it)));
+    // A lease outlasts a move to a stock agent, which tells the MAC of the metadata address alone.
+    let on_link =
+        on_link_addresses(config).filter(|&(it, _)| it == Asked::Metadata || gateway.is_none());
+    let on_link = on_link.filter_map(|(_, address)| as_v4(address));
     routes.extend(on_link.map(|address| (address.into(), Ipv4Addr::UNSPECIFIED)));
     for route in &subnet.host_routes {
         if let (IpNet::V4(to), IpAddr::V4(next_hop)) = *route {

@@ -75,11 +75,11 @@ fn the_package_replaces_the_stock_agent_and_its_removal_restores_it(cloud: &Clou
     let files = "find /etc/neutron -type f | sort | xargs sha256sum";
     let (files_before, stock_pid) = (system.shell(files)?, main_pid(&system)?);
 
-    let unbuilt = "/etc/neutron/agent.conf.d/log.conf";
+    let unbuilt = "/etc/neutron/agent.conf.d/sfc.conf";
     let said = system.shell(&format!(
-        "printf '[agent]\\nextensions = log\\n' >{unbuilt}; {install}; rm {unbuilt}; dpkg --remove ferrule"
+        "printf '[agent]\\nextensions = sfc\\n' >{unbuilt}; {install}; rm {unbuilt}; dpkg --remove ferrule"
     ))?;
-    ensure!(said.contains("the log extension is not built"), "{said}");
+    ensure!(said.contains("sfc is no extension"), "{said}");
     ensure!(
         main_pid(&system)? == stock_pid,
         "the stock agent was disturbed"

@@ -17,6 +17,7 @@ const PLUGS: usize = 5;
 const FIRST_RETRY: Duration = Duration::from_secs(4);
 const LONGEST_BOOT: Duration = Duration::from_secs(60);
 const LONGEST_WIRING: Duration = Duration::from_secs(600);
+const IDLE_WINDOW: Duration = Duration::from_secs(5);
 const LONGEST_PLUG: &str = "--timeout=30";
 /// The flood is this many DISCOVERs each millisecond, for five minutes at most.
 const FLOOD: usize = 10;
@@ -72,6 +73,12 @@ pub fn measure(cloud: &Cloud, agent: Agent) -> Result<String> {
         .map(|_| new_port())
         .collect::<Result<Vec<_>>>()?;
 
+    // The stock agent goes over all its ports a second time.
+    wait_until_within("the agent to be idle", LONGEST_WIRING, || {
+        let before = host.agent_usage()?.cpu;
+        sleep(IDLE_WINDOW);
+        Ok(host.agent_usage()?.cpu.saturating_sub(before) < IDLE_WINDOW / 20)
+    })?;
     let quiet = [median_plug(&host, &spare[..PLUGS])?, boot(guests)?];
     let is_done = AtomicBool::new(false);
     let flooded = std::thread::scope(|scope| {
@@ -149,12 +156,17 @@ fn boot(guests: &[Wire]) -> Result<String> {
         waiting = rest;
         sleep(Duration::from_millis(2));
     }
+    let after = |place: usize| {
+        times
+            .get(place)
+            .map_or("longer".into(), |it| format!("{it:.2?}"))
+    };
     Ok(format!(
-        "{} of {} have a lease within {LONGEST_BOOT:?}, the median after {:.0?} and the last after {:.0?}",
+        "{} of {} have a lease within {LONGEST_BOOT:?}, the median after {} and the last after {}",
         times.len(),
         guests.len(),
-        times.get(guests.len() / 2),
-        times.get(guests.len() - 1),
+        after(guests.len() / 2),
+        after(guests.len() - 1),
     ))
 }
 
@@ -164,7 +176,15 @@ fn median_plug(host: &Hypervisor, ports: &[Port]) -> Result<String> {
     for port in ports {
         let start = Instant::now();
         host.plug_dummies(std::slice::from_ref(port))?;
-        let tagged = [LONGEST_PLUG, "wait-until", "Port", &port.tap(), "tag<4095"];
+        // No tag at all counts as less than any.
+        let tagged = [
+            LONGEST_PLUG,
+            "wait-until",
+            "Port",
+            &port.tap(),
+            "tag>0",
+            "tag<4095",
+        ];
         if host.switch().vsctl(&tagged).is_err() {
             return Ok(format!("a plug failed after {:.0?}", start.elapsed()));
         }

@@ -138,8 +138,8 @@ pub fn a_check_names_each_problem(cloud: &Cloud) -> Result<()> {
         &["check the user, password", "the broker cannot be reached"],
     )?;
     check_with(
-        "[agent]\nextensions = log",
-        &["the log extension", "not checked"],
+        "[agent]\nextensions = sfc",
+        &["sfc is no extension", "not checked"],
     )?;
     check_with("[ovs]\nlocal_ip = 192.0.2.254", &["on no interface"])?;
     check_with(

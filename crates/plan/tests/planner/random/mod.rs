@@ -372,5 +372,6 @@ fn with_qos() {
 
 #[test]
 fn histories_with_guests_services() {
-    run_histories(Mode::Services, &["served"]);
+    let outcomes = ["tunnel", "station", "inherited table", "served"];
+    run_histories(Mode::Services, &outcomes);
 }

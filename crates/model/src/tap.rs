@@ -147,3 +147,36 @@ pub struct Taps {
     /// What the stock agent copied, and the server has yet to describe.
     pub sought: BTreeSet<(PortId, TapKey)>,
 }
+
+impl Taps {
+    /// A line for each tap that copies from `port`, or to it.
+    pub fn describe(&self, port: PortId) -> impl Iterator<Item = String> {
+        self.by_id.iter().filter_map(move |(id, tap)| {
+            let work = match &tap.role {
+                TapRole::Flow(flow) if tap.port == port => {
+                    format!(
+                        "copies its traffic ({}) to port {}",
+                        flow.direction, flow.service_port
+                    )
+                }
+                TapRole::Flow(flow) if flow.service_port == port => {
+                    format!(
+                        "brings it the traffic ({}) of port {}",
+                        flow.direction, tap.port
+                    )
+                }
+                _ if tap.port != port => return None,
+                TapRole::Mirror(mirror) => {
+                    let directions = Vec::from_iter(mirror.tunnels.keys().map(|it| it.to_string()));
+                    format!(
+                        "copies its traffic ({}) to {}",
+                        directions.join(", "),
+                        mirror.collector
+                    )
+                }
+                _ => format!("takes copies, with taas_id {}", tap.key()?),
+            };
+            Some(format!("{} {id} {work}", tap.noun()))
+        })
+    }
+}

@@ -4,10 +4,13 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use model::{Peer, Tap, TapDirection, TapKey, Taps, TunnelType, Uuid};
+use openflow::{Action, Flow, OfPort};
 
 use crate::{Config, Extension, PortName, TunnelConfig};
 
 pub const BRIDGE: &str = "br-tap";
+/// The integration bridge's end of this agent's link to that bridge.
+pub const LINK: &str = "patch-int-copy";
 /// The stock agent's link from the integration bridge, near end first. It carries all that `NORMAL`
 /// floods, so this agent has another.
 pub const STOCK_LINK: [&str; 2] = ["patch-int-tap", "patch-tap-int"];
@@ -25,6 +28,9 @@ pub struct TapFacts {
     pub taps: Taps,
     /// Those that only an earlier run has heard of. Their keys may be other tenants' by now.
     pub unconfirmed: BTreeSet<Uuid>,
+    /// The keys that copies travelled under when this run began. `None` until the integration
+    /// bridge's flows are read, and so before anything is written there.
+    pub running_keys: Option<BTreeSet<TapKey>>,
     /// The keys of all the services that are known, on any host.
     pub keys_in_use: BTreeSet<TapKey>,
     /// Until the tap bridge's flows are read, any port there may be a mirror of the stock agent's.
@@ -63,6 +69,20 @@ impl TapFacts {
         };
         self.taps.by_id.values().filter_map(best).collect()
     }
+}
+
+/// The keys of the copies that a flow of the integration bridge sends to [`LINK`] or takes from it.
+pub fn keys_on_link(flow: &Flow, link: OfPort) -> impl Iterator<Item = TapKey> {
+    let sent = flow.actions.windows(2).filter_map(move |pair| {
+        pair[0]
+            .vlan_set()
+            .filter(|_| pair[1] == Action::Output(link))
+    });
+    let matches = &flow.key.matches;
+    let taken = matches
+        .get_vlan()
+        .filter(|_| matches.get_in_port() == Some(link));
+    (sent.chain(taken)).filter_map(|tag| u32::from(tag).try_into().ok())
 }
 
 pub fn mirror_port(id: Uuid, direction: TapDirection) -> PortName {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use model::PortId;
-use plan::{LocalVlan, Owner, PortName, PortState, PortStatus, Tagging};
+use plan::{LocalVlan, Owner, PortName, PortState, PortStatus, Row, Tagging};
 
 use super::matching::{is_prefix, only};
 use crate::agent::Agent;
@@ -180,8 +180,19 @@ impl Agent {
             .get(&owner)
             .into_iter()
             .flat_map(|it| &it.services);
+        let mut services = Vec::from_iter(services.map(|(_, it)| it.to_string()));
+        for (_, row) in self
+            .plans
+            .get(&Owner::Taps)
+            .into_iter()
+            .flat_map(|it| &it.rows)
+        {
+            if let (Row::TapRecord(taps), Some(id)) = (row, port.id) {
+                services.extend(taps.describe(id));
+            }
+        }
         Ok(Explanation {
-            services: services.map(|(_, it)| it.to_string()).collect(),
+            services,
             iptables: None,
             warnings: self.warnings_for(&port),
             groups: groups.collect(),

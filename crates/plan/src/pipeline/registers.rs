@@ -14,8 +14,8 @@ pub(crate) const INGRESS_OPENERS_REGISTER: Register = reg(2);
 /// In ENTRY, that a frame has its queue: on the integration bridge, and on a physical one.
 pub(crate) const DEFAULT_QUEUE_REGISTER: Register = reg(3);
 pub(crate) const UPLINK_QUEUE_REGISTER: Register = reg(4);
-/// The same register, for taps: on the integration bridge which have seen a frame, and on the tunnel
-/// bridge which way a copy goes.
+/// The same register, for taps: on the integration bridge, in bits 8 to 10, which have seen a frame,
+/// and on the tunnel bridge which way a copy goes.
 pub(crate) const TAP_REGISTER: Register = reg(4);
 /// On the integration bridge, the same register's top four bits: how far a frame has come in LOCAL_IP.
 pub(crate) const LOCAL_IP_STEP: Subfield = Subfield::bits(reg(4).field(), 28, 4);

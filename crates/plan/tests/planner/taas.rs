@@ -163,9 +163,9 @@ fn a_tap_copies_by_network_and_changes_no_other_plan() {
     assert_eq!(
         copies(&host),
         [
-            "table=62,priority=102,reg4=0x1,reg5=0x3e9 actions=output:1003",
-            "table=62,priority=102,reg4=0x2,reg6=0x1,dl_dst=fa:16:3e:00:00:01 actions=output:1003",
-            "table=62,priority=101,reg4=0x2,reg6=0x1,dl_dst=01:00:00:00:00:00/01:00:00:00:00:00 actions=output:1003",
+            "table=62,priority=102,reg4=0x500,reg5=0x3e9 actions=output:1003",
+            "table=62,priority=102,reg4=0x600,reg6=0x1,dl_dst=fa:16:3e:00:00:01 actions=output:1003",
+            "table=62,priority=101,reg4=0x600,reg6=0x1,dl_dst=01:00:00:00:00:00/01:00:00:00:00:00 actions=output:1003",
         ]
     );
     // From the port, and for it from the uplink and from each port of its network.
@@ -240,8 +240,84 @@ fn a_recorded_flow_to_another_host_waits_for_the_server_unless_its_port_is_held(
 
     let mut restarted = Host::new(Mode::Taas);
     let held = Fact::SwitchPort(tap(1), Some(inherited_vif(1, 1, vxlan(7), 5)));
-    restarted.hear([held, told(taps)]);
+    restarted.hear([held, told(taps.clone())]);
     assert_eq!(copies(&restarted).len(), 1);
+
+    for (running, count) in [(vec![key()], 1), (vec![], 0)] {
+        taps.running_keys = Some(running.into_iter().collect());
+        restarted.hear([told(taps.clone())]);
+        assert_eq!(copies(&restarted).len(), count);
+    }
+}
+
+#[test]
+fn only_flows_between_hosts_show_a_key_as_running() {
+    for (source, monitor, running) in [
+        (HERE, THERE, vec![key()]),
+        (THERE, HERE, vec![key()]),
+        (HERE, HERE, vec![]),
+    ] {
+        let mut host = host();
+        let taps = [
+            service(3, monitor),
+            flow((1, source), TapDirection::Out, (3, monitor)),
+        ];
+        host.hear([told(facts(taps))]);
+        let flows = host.plans[&Owner::Taps].flows.iter();
+        let flows = flows.filter(|it| it.0 == BridgeId::Integration);
+        let keys = flows.flat_map(|it| plan::taps::keys_on_link(&it.1, openflow::OfPort(99)));
+        assert_eq!(Vec::from_iter(keys), running);
+    }
+}
+
+#[test]
+fn a_frame_that_is_seen_keeps_the_other_bits_of_its_register() {
+    let mut host = host();
+    let taps = [
+        service(3, HERE),
+        flow((1, HERE), TapDirection::Both, (3, HERE)),
+    ];
+    host.hear([told(facts(taps))]);
+    for (bit, count) in [(8, 1), (9, 3)] {
+        let hooks = flows(
+            &host,
+            BridgeId::Integration,
+            &format!("reg4=0/{:#x},", 1 << bit),
+        );
+        let mark = format!("),load:0x1->NXM_NX_REG4[{bit}],resubmit(,60)");
+        assert_eq!(hooks.len(), count);
+        assert!(hooks.iter().all(|it| it.ends_with(&mark)), "{hooks:?}");
+    }
+}
+
+#[test]
+fn a_port_is_explained_by_the_taps_at_either_end() {
+    let taps = facts([
+        service(3, HERE),
+        flow((1, HERE), TapDirection::In, (3, HERE)),
+        mirror(1, COLLECTOR),
+    ]);
+    let lines = |port| Vec::from_iter(taps.taps.describe(port_id(port)));
+    let (flow, from, to) = (id(101), port_id(1), port_id(3));
+    assert_eq!(
+        lines(1),
+        [
+            format!("tap flow {flow} copies its traffic (in) to port {to}"),
+            format!(
+                "tap mirror {} copies its traffic (out) to {}",
+                id(0xa1),
+                address(COLLECTOR)
+            ),
+        ]
+    );
+    assert_eq!(lines(2), [""; 0]);
+    assert_eq!(
+        lines(3),
+        [
+            format!("tap service {} takes copies, with taas_id 3900", id(3)),
+            format!("tap flow {flow} brings it the traffic (in) of port {from}"),
+        ]
+    );
 }
 
 #[test]
@@ -259,7 +335,7 @@ fn a_mirror_has_a_port_unless_it_points_at_a_hypervisor() {
     assert_eq!(ports(&host), [PortName::from("tm_out_a1a1a1")]);
     assert_eq!(
         copies(&host),
-        ["table=62,priority=102,reg4=0x1,reg5=0x3e9 actions=set_field:0x46->pkt_mark,output:99"]
+        ["table=62,priority=102,reg4=0x500,reg5=0x3e9 actions=set_field:0x46->pkt_mark,output:99"]
     );
     assert!(warnings(&host).contains("is a hypervisor's GRE endpoint"));
 

@@ -1,11 +1,11 @@
 //! The taps that an earlier agent left on the switch: this agent's record, and the stock agent's flows.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use model::{MacAddr, MirrorKind, PortId, Tap, TapKey, TapMirror, TapRole, Taps, Uuid};
 use openflow::{Action, Field, Flow, OfPort};
 use ovsdb::{Interface, Replica};
-use plan::taps::{self, BRIDGE, RECORD_KEY, STOCK_LINK};
+use plan::taps::{self, BRIDGE, LINK, RECORD_KEY, STOCK_LINK};
 use plan::{BridgeId, Config};
 
 use crate::support::ovsdb_rows::{attached_mac, external_id, ofport, sole_interface};
@@ -15,6 +15,8 @@ const STOCK_LOCAL_TABLE: u8 = 1;
 
 pub(crate) enum FoundTaps {
     Record(Taps),
+    /// The keys under which this agent's own flows send or deliver copies.
+    RunningKeys(BTreeSet<TapKey>),
     /// The ports that the stock agent copies, each with a service's key.
     StockFlows(Vec<(PortId, TapKey)>),
     /// By their short ids, and without a host.
@@ -49,7 +51,20 @@ pub(super) fn in_flows(
 ) -> Vec<FoundTaps> {
     match bridge {
         BridgeId::Integration if config.has_taas() => {
-            Vec::from_iter(stock_flows(flows, replica, config))
+            let link = replica
+                .interface_named(LINK)
+                .and_then(|it| ofport(it.1).valid());
+            let mut keys = BTreeSet::new();
+            let mut flows = flows.inspect(|flow| {
+                keys.extend(link.into_iter().flat_map(|it| taps::keys_on_link(flow, it)));
+            });
+            let stock = stock_flows(&mut flows, replica, config);
+            // That reads none where the stock agent has no link.
+            flows.for_each(drop);
+            stock
+                .into_iter()
+                .chain([FoundTaps::RunningKeys(keys)])
+                .collect()
         }
         // The record is news only if a reload has turned the extension on.
         BridgeId::Tap => vec![record(replica), stock_mirrors(flows, replica, config)],

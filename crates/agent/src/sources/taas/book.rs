@@ -17,6 +17,10 @@ pub(super) struct Book {
     pub taps: BTreeMap<Uuid, Tap>,
     /// When the server last told of each. An earlier run's are missing.
     heard: BTreeMap<Uuid, Instant>,
+    /// Flows that were last cast as not active.
+    inactive: BTreeSet<Uuid>,
+    /// Mirrors whose ports this run has seen bound here.
+    bound_here: BTreeSet<Uuid>,
     /// What the server repeats, or a host hands over, can be older than its deletion.
     deleted: VecDeque<Uuid>,
     /// What the stock agent copied, and the server has yet to describe.
@@ -76,7 +80,7 @@ impl Book {
         self.is_changed = true;
     }
 
-    pub fn created(&mut self, id: Uuid, mut tap: Tap, host: &str, now: Instant) {
+    pub fn created(&mut self, id: Uuid, mut tap: Tap, is_active: bool, host: &str, now: Instant) {
         if self.is_deleted(id, &tap) {
             return;
         }
@@ -90,6 +94,11 @@ impl Book {
             && let Some(old) = old
         {
             tap.host.clone_from(&old.host);
+        }
+        // No agent will make it active, and so its deletion will not be cast.
+        let is_inactive_flow = !is_active && matches!(tap.role, TapRole::Flow(_));
+        if is_inactive_flow && tap.host.is_empty() {
+            return;
         }
         let (was_ours, is_ours) = (old.is_some_and(|it| it.concerns(host)), tap.concerns(host));
         let is_mirror = tap.key().is_none();
@@ -108,6 +117,11 @@ impl Book {
         }
         if let Some(key) = tap.key() {
             self.sought.remove(&(tap.port, key));
+        }
+        if is_inactive_flow {
+            self.inactive.insert(id);
+        } else {
+            self.inactive.remove(&id);
         }
         self.heard.insert(id, now);
         self.taps.insert(id, tap);
@@ -154,12 +168,35 @@ impl Book {
                 tracing::info!("Ending {} {id}: {reason}", tap.noun());
             }
             self.heard.remove(&id);
+            self.inactive.remove(&id);
+            self.bound_here.remove(&id);
             self.is_changed = true;
         }
     }
 
     pub fn last_heard(&self, id: Uuid) -> Option<Instant> {
         self.heard.get(&id).copied()
+    }
+
+    /// When a flow from another host was cast, if it is not known to be active yet. Until it is,
+    /// that host's agent may be away, and its switch sending another tenant's copies under the key.
+    pub fn awaited_since(&self, id: Uuid, host: &str) -> Option<Instant> {
+        let tap = self.taps.get(self.inactive.get(&id)?)?;
+        self.last_heard(id)
+            .filter(|_| tap.host != host && tap.concerns(host))
+    }
+
+    pub fn port_is_here(&mut self, port: PortId) {
+        let mirrors = self
+            .taps
+            .iter()
+            .filter(|(_, it)| it.port == port && it.key().is_none());
+        self.bound_here.extend(mirrors.map(|(&id, _)| id));
+    }
+
+    /// Whether only an earlier run knew a mirror to be in use here.
+    pub fn is_left_over(&self, id: Uuid) -> bool {
+        !self.heard.contains_key(&id) && !self.bound_here.contains(&id)
     }
 
     pub fn ours<'a>(&'a self, host: &'a str) -> impl Iterator<Item = (Uuid, &'a Tap)> {

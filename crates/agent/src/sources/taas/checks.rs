@@ -22,6 +22,10 @@ const TAPS_PER_PULL: usize = 50;
 /// The server's casts travel by another queue than its answer. And it lists a new tap only once
 /// some agent has reported it active.
 const GRACE: Duration = Duration::from_secs(5);
+/// The shortest wait before the server is asked whether a new flow is active. The waits then double.
+const FIRST_POLL: Duration = Duration::from_millis(500);
+/// A flow that is not active after this long is given up.
+const PATIENCE: Duration = Duration::from_secs(120);
 /// After this many calls in a row that only the mirrors' plug-in took, the server has no other.
 const MOST_MISROUTED: u32 = 16;
 
@@ -31,6 +35,8 @@ pub(super) struct Checks {
     /// Hosts whose services are to be cast again, with the time of the call.
     syncs: Job<String, Instant>,
     misrouted: u32,
+    /// When to ask next about the flows that are not active yet.
+    poll: Timer,
     /// What is not cast by then is gone.
     verdicts: BTreeMap<String, (Instant, Timer)>,
     /// Hosts yet to be asked for the stock agent's flows. Unset until the search begins.
@@ -54,6 +60,7 @@ impl Checks {
             surveys: Job::new(1),
             syncs: Job::new(1),
             misrouted: 0,
+            poll: Timer::default(),
             verdicts: BTreeMap::new(),
             search: None,
             handovers: Job::new(4),
@@ -63,12 +70,42 @@ impl Checks {
 
     pub fn check_all(&mut self, book: &Book, host: &str) {
         book.ours(host).for_each(|(id, _)| self.surveys.add(id));
+        self.sync(host);
+    }
+
+    pub fn survey(&mut self, id: Uuid) {
+        self.surveys.add(id);
+    }
+
+    pub fn sync(&mut self, host: &str) {
         self.syncs.add(host.to_owned());
     }
 
+    /// The server casts nothing when a flow becomes active.
+    pub fn poll_soon(&mut self, cx: &mut StepContext) {
+        self.poll.expire_by(cx.now + FIRST_POLL, cx);
+    }
+
+    fn poll(&mut self, book: &mut Book, host: &str, cx: &mut StepContext) {
+        let age = |&id: &Uuid| Some((id, cx.now - book.awaited_since(id, host)?));
+        let ages = BTreeMap::from_iter(book.taps.keys().filter_map(age));
+        let Some(&youngest) = ages.values().min() else {
+            return;
+        };
+        self.sync(host);
+        let reason = "the agent of its port has not made it active";
+        book.remove(host, reason, |id, _| {
+            ages.get(&id).is_some_and(|&it| it > PATIENCE)
+        });
+        self.poll = cx.timer(youngest.clamp(FIRST_POLL, PATIENCE));
+    }
+
     /// The stock agent fails on a port that is not plugged yet, so a move counts once it is active.
-    pub fn port_pushed(&mut self, port: &Port, book: &Book, host: &str) {
+    pub fn port_pushed(&mut self, port: &Port, book: &mut Book, host: &str) {
         let home = home(port);
+        if home == host {
+            book.port_is_here(port.id);
+        }
         for (&id, tap) in book.taps.iter().filter(|_| port.is_active_on(home)) {
             let has_moved = ports_of(tap).any(|(it, was_on)| it == port.id && was_on != home);
             let is_back = tap.port == port.id && self.destinations.contains_key(&id);
@@ -113,11 +150,15 @@ impl Checks {
     }
 
     pub fn step(&mut self, book: &mut Book, statuses: &Statuses, host: &str, cx: &mut StepContext) {
+        if self.poll.fire(cx) {
+            self.poll(book, host, cx);
+        }
         for (asked, (sent, _)) in self.verdicts.extract_if(.., |_, it| it.1.has_expired(cx)) {
             let is_missing = |(&id, tap): (&Uuid, &Tap)| {
                 let is_listed = book.last_heard(id).is_some_and(|time| time + GRACE >= sent);
                 let is_its = tap.monitor().is_some_and(|it| it.1 == asked);
-                (is_its && !is_listed && !statuses.is_pending(id)).then_some(id)
+                let is_new = statuses.is_pending(id) || book.awaited_since(id, host).is_some();
+                (is_its && !is_listed && !is_new).then_some(id)
             };
             let missing = BTreeSet::from_iter(book.taps.iter().filter_map(is_missing));
             let reason = "the server no longer lists it as active";
@@ -203,13 +244,22 @@ impl Checks {
             };
             let home = home(port);
             book.monitor_is_on(port.id, home);
+            if home == host {
+                book.port_is_here(port.id);
+            }
             let is_its_mirror = |tap: &Tap| tap.port == port.id && tap.key().is_none();
-            for &id in batch
-                .items()
-                .filter(|id| book.taps.get(id).is_some_and(is_its_mirror))
-            {
+            for &id in batch.items() {
+                if !book.taps.get(&id).is_some_and(is_its_mirror) {
+                    continue;
+                }
                 self.destinations.remove(&id);
-                if home != host && port.is_active_on(home) {
+                let has_left = home != host && port.is_active_on(home);
+                if has_left && book.is_left_over(id) {
+                    tracing::warn!(
+                        "Tap mirror {id} does not follow its port to host {home:?}, since it may have been deleted while this agent was away: make it anew if it is wanted"
+                    );
+                    book.remove(host, "its port has left this host", |it, _| it == id);
+                } else if has_left {
                     self.destinations.insert(id, (home.to_owned(), port.mac));
                     self.handovers.add(id);
                 }
@@ -220,7 +270,14 @@ impl Checks {
             .for_each(|it| book.port_deleted(it, host));
         let taps = batch.items().filter_map(|id| book.taps.get(id));
         for (_, other) in taps.filter_map(Tap::monitor) {
-            self.syncs.add(other.to_owned());
+            self.sync(other);
+        }
+        // A service that has come here may bring flows that never became active.
+        if batch
+            .items()
+            .any(|&id| book.awaited_since(id, host).is_some())
+        {
+            self.poll_soon(cx);
         }
     }
 

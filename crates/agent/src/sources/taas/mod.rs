@@ -10,7 +10,7 @@ mod ways;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use model::{Known, PortId, Taps};
+use model::{Known, PortId, TapKey, TapRole, Taps};
 use neutron::taas::{self, Cast, Kind};
 use neutron::{Body, Notification, Object, ResourceType};
 use plan::taps::TapFacts;
@@ -35,6 +35,7 @@ pub(super) struct Taas {
     ways: Ways,
     has_record: bool,
     knows_all_mirrors: bool,
+    running_keys: Option<BTreeSet<TapKey>>,
     told: Option<Arc<TapFacts>>,
     /// The last generation in which the taps' plan changed.
     planned: Generation,
@@ -54,6 +55,7 @@ impl Taas {
             ways: Ways::new(),
             has_record: false,
             knows_all_mirrors: false,
+            running_keys: None,
             told: None,
             planned: Generation::default(),
         }
@@ -74,19 +76,23 @@ impl Taas {
                 self.ways.free_keys.clone_from(&record.free_keys);
                 self.checks.check_all(&self.book, host);
             }
+            FoundTaps::RunningKeys(keys) => {
+                (self.running_keys, self.book.is_changed) = (Some(keys.clone()), true);
+            }
             FoundTaps::StockFlows(tapped) => self.book.seek(tapped.iter().copied()),
             FoundTaps::StockMirrors(mirrors) => {
                 for (&id, tap) in mirrors {
                     let mut tap = tap.clone();
                     host.clone_into(&mut tap.host);
                     self.book.inherit(id, tap);
+                    self.checks.survey(id);
                 }
                 (self.knows_all_mirrors, self.book.is_changed) = (true, true);
             }
         }
     }
 
-    fn on_cast(&mut self, cast: &Cast, host: &str, cx: &StepContext) {
+    fn on_cast(&mut self, cast: &Cast, host: &str, cx: &mut StepContext) {
         let (id, is_created) = (cast.id, cast.role.is_some());
         // The server names no host for a port that is bound nowhere.
         let is_ours_to_report = match cast.host.as_deref() {
@@ -94,7 +100,17 @@ impl Taas {
             named => named == Some(host),
         };
         if let Some(tap) = cast.tap() {
-            self.book.created(id, tap, host, cx.now);
+            // Only once: the repeat may again lack the service, if that is another kind of agent's.
+            let lacks_service = !self.book.taps.contains_key(&id)
+                && matches!(&tap.role, TapRole::Flow(flow)
+                    if flow.service_host == host && !self.book.taps.contains_key(&flow.service));
+            self.book.created(id, tap, cast.is_active, host, cx.now);
+            if lacks_service && self.book.taps.contains_key(&id) {
+                self.checks.sync(host);
+            }
+            if self.book.awaited_since(id, host).is_some() {
+                self.checks.poll_soon(cx);
+            }
         } else if !is_created {
             self.book.deleted(id, cast.port, host);
         }
@@ -106,7 +122,7 @@ impl Taas {
 
     fn on_push(&mut self, object: &Object, host: &str) {
         match &object.body {
-            Body::Port(Known::Is(port)) => self.checks.port_pushed(port, &self.book, host),
+            Body::Port(Known::Is(port)) => self.checks.port_pushed(port, &mut self.book, host),
             Body::Port(Known::Absent) => self.book.port_deleted(PortId(object.id), host),
             body if body.resource_type() == ResourceType::Network => {
                 self.ways.network_pushed(object);
@@ -136,16 +152,22 @@ impl Taas {
         let hosts = BTreeSet::from_iter(travelling().map(|it| it.0));
         ways.need(&hosts, travelling().map(|it| it.1).collect());
         let address_of = |other: &str| Some((other.to_owned(), *ways.addresses.get(other)?));
-        let ids = book.ours(host).map(|(id, _)| id);
+        // What is awaited is not recorded either, or the next run would take it for confirmed.
+        let carried = || {
+            book.ours(host)
+                .filter(|it| book.awaited_since(it.0, host).is_none())
+        };
+        let ids = carried().map(|(id, _)| id);
         let facts = TapFacts {
             host: host.to_owned(),
             taps: Taps {
-                by_id: book.ours(host).map(|(id, it)| (id, it.clone())).collect(),
+                by_id: carried().map(|(id, it)| (id, it.clone())).collect(),
                 addresses: hosts.into_iter().filter_map(address_of).collect(),
                 free_keys: ways.free_keys.clone(),
                 sought: book.sought.clone(),
             },
             unconfirmed: ids.filter(|&id| book.last_heard(id).is_none()).collect(),
+            running_keys: self.running_keys.clone(),
             keys_in_use: book.taps.values().filter_map(|it| it.key()).collect(),
             knows_all_mirrors: self.knows_all_mirrors,
         };
@@ -182,7 +204,11 @@ impl Source for Taas {
             Notification::Push(objects) => {
                 (objects.0.iter()).for_each(|it| self.on_push(it, shared.host));
             }
-            Notification::TunnelUpdate(peer) => self.ways.endpoint_announced(peer.address),
+            Notification::TunnelUpdate(peer) => {
+                if let Some(tunnels) = &shared.planner.config().tunnels {
+                    self.ways.endpoint_announced(*peer, &tunnels.types);
+                }
+            }
             Notification::TunnelDelete(peer) => self.ways.endpoint_deleted(peer.address),
             _ => {}
         }
@@ -240,6 +266,9 @@ impl Source for Taas {
     fn replay(&mut self, _: &Planner, shared: &mut Shared<'_>, cx: &mut StepContext) {
         if !shared.planner.config().has_taas() {
             *self = Self::new();
+        } else if !self.has_record {
+            // The extension was off, so the record that will be found is of nothing that runs.
+            self.running_keys.get_or_insert_default();
         }
         cx.facts.extend(self.told.clone().map(Fact::Taps));
     }

@@ -1,6 +1,6 @@
 use std::time::{Duration, Instant};
 
-use model::{Tap, TapDirection, TapFlow, TapKey, TapRole, Uuid};
+use model::{Peer, Tap, TapDirection, TapFlow, TapKey, TapRole, TunnelType, Uuid};
 use neutron::api::{Reply, Request};
 
 use super::*;
@@ -59,7 +59,7 @@ impl Scene {
     }
 
     fn hear(&mut self, cast: &Cast) {
-        self.0.on_cast(cast, HERE, &self.1);
+        self.0.on_cast(cast, HERE, &mut self.1);
     }
 
     fn taps(&self) -> Vec<u8> {
@@ -81,6 +81,33 @@ impl Scene {
     fn report(&mut self, result: Result<Reply, CallError>) -> Option<Request> {
         self.0.statuses.step(&mut self.1);
         self.answer(result)
+    }
+
+    fn carried(&mut self) -> Vec<u8> {
+        self.0.publish(HERE, &mut self.1);
+        let ids = self.0.told.iter().flat_map(|it| it.taps.by_id.keys());
+        ids.map(|id| id.as_bytes()[0]).collect()
+    }
+
+    /// How many syncs are asked for in that time. Each repeats service 1.
+    fn syncs_within(&mut self, seconds: u64) -> usize {
+        let mut count = 0;
+        for _ in 0..seconds {
+            self.check_after(1);
+            if let Some(request) = self.answer(Ok(Reply::Done)) {
+                assert_eq!(request, Request::Taas(taas::Request::Sync(HERE.into())));
+                self.hear(&service(1));
+                count += 1;
+            }
+        }
+        count
+    }
+
+    /// With service 1, and the start's sync behind it.
+    fn settled() -> Self {
+        let mut scene = Self::new();
+        assert_eq!(scene.syncs_within(10), 1);
+        scene
     }
 
     fn check_after(&mut self, seconds: u64) {
@@ -165,4 +192,152 @@ fn only_an_answered_sync_ends_what_it_does_not_repeat() {
     assert_eq!(scene.taps(), [1, 2]);
     scene.check_after(5);
     assert_eq!(scene.taps(), [1]);
+}
+
+fn new_flow_from(host: &str) -> Cast {
+    Cast {
+        host: Some(host.into()),
+        is_active: false,
+        ..flow(2, 1)
+    }
+}
+
+#[test]
+fn another_hosts_flow_is_taken_only_once_it_is_repeated_as_active() {
+    let mut scene = Scene::settled();
+    scene.hear(&new_flow_from("there"));
+    assert_eq!(scene.syncs_within(1), 1);
+    scene.syncs_within(30);
+    assert_eq!((scene.taps(), scene.carried()), (vec![1, 2], vec![1]));
+    scene.hear(&Cast {
+        is_active: true,
+        ..new_flow_from("there")
+    });
+    assert_eq!(scene.carried(), [1, 2]);
+    assert_eq!(scene.syncs_within(300), 0);
+}
+
+#[test]
+fn a_flow_that_stays_down_is_given_up_after_a_few_syncs() {
+    let mut scene = Scene::settled();
+    scene.hear(&new_flow_from("there"));
+    assert_eq!((scene.syncs_within(1000), scene.taps()), (8, vec![1]));
+}
+
+#[test]
+fn a_new_flow_from_here_starts_at_once_and_one_from_nowhere_is_ignored() {
+    for (host, taps) in [(HERE, vec![1, 2]), ("", vec![1])] {
+        let mut scene = Scene::settled();
+        scene.hear(&new_flow_from(host));
+        assert_eq!((scene.taps(), scene.carried()), (taps.clone(), taps));
+        assert_eq!(scene.syncs_within(10), 0);
+    }
+}
+
+#[test]
+fn a_flow_to_an_unknown_service_here_is_asked_about_once() {
+    let mut scene = Scene::settled();
+    let mut stray = flow(2, 9);
+    if let Some(TapRole::Flow(flow)) = &mut stray.role {
+        flow.key = 3901.try_into().unwrap();
+    }
+    for syncs in [1, 0] {
+        scene.hear(&stray);
+        assert_eq!(scene.syncs_within(2), syncs);
+    }
+}
+
+#[test]
+fn a_host_is_sought_only_by_a_type_of_tunnel_that_both_have() {
+    let mut scene = Scene::new();
+    let config = plan::TunnelConfig {
+        bridge: String::new(),
+        integration_patch: String::new(),
+        tunnel_patch: String::new(),
+        local_ip: [192, 0, 2, 1].into(),
+        types: [TunnelType::Vxlan, TunnelType::Geneve].into(),
+        vxlan_udp_port: 4789,
+        dont_fragment: true,
+        checksum: false,
+        dscp: None,
+        l2_population: false,
+        arp_responder: false,
+    };
+    let mut asked = |announced: Option<TunnelType>| {
+        let ways = &mut scene.0.ways;
+        ways.need(&["there"].into(), BTreeSet::new());
+        if let Some(kind) = announced {
+            let address = [192, 0, 2, 2].into();
+            ways.endpoint_announced(Peer { kind, address }, &config.types);
+        }
+        ways.step(&config, &mut scene.1);
+        match scene.answer(Ok(Reply::Tunnels(Vec::new()))) {
+            Some(Request::TunnelSync { kind, .. }) => Some(kind),
+            _ => None,
+        }
+    };
+    assert_eq!(asked(None), config.types.first().copied());
+    assert_eq!(asked(Some(TunnelType::Gre)), None);
+    for &kind in &config.types {
+        assert_eq!(asked(Some(kind)), Some(kind));
+    }
+}
+
+fn port_on(host: &str) -> Object {
+    let binding = model::Binding {
+        host: host.into(),
+        active: true,
+        migrating_to: None,
+        vif_type: model::VifType::Ovs,
+        vnic: model::Vnic::Normal,
+    };
+    let port = model::Port {
+        id: PortId(id(5)),
+        network: model::NetworkId(id(6)),
+        mac: model::MacAddr::nil(),
+        admin_state_up: true,
+        active: true,
+        device_owner: "compute:nova".into(),
+        fixed_ips: Default::default(),
+        address_pairs: Vec::new(),
+        port_security: true,
+        security_groups: BTreeSet::new(),
+        qos_policy: None,
+        bindings: vec![binding],
+        levels: Vec::new(),
+        tx_steering: None,
+        dhcp: Default::default(),
+        labels: Default::default(),
+    };
+    Object {
+        id: id(5),
+        version: neutron::Version(1, 0),
+        revision: 1,
+        body: Body::Port(Known::Is(port.into())),
+    }
+}
+
+#[test]
+fn a_recorded_mirror_follows_its_port_only_if_that_was_seen_here() {
+    for (first_home, is_handed_over) in [(HERE, true), ("there", false)] {
+        let mirror = model::TapMirror {
+            kind: model::MirrorKind::Gre,
+            collector: [192, 0, 2, 9].into(),
+            tunnels: [(TapDirection::In, 7)].into(),
+        };
+        let mut scene = Scene::settled();
+        scene
+            .0
+            .book
+            .inherit(id(5), cast(5, TapRole::Mirror(mirror)).tap().unwrap());
+        for home in [first_home, "there"] {
+            scene.0.checks.survey(id(5));
+            scene.check_after(1);
+            scene.answer(Ok(Reply::Objects(neutron::Objects(vec![port_on(home)]))));
+        }
+        scene.check_after(1);
+        let request = scene.answer(Ok(Reply::Done));
+        let is_handover = matches!(request, Some(Request::Taas(taas::Request::HandOver { .. })));
+        assert_eq!((is_handover, scene.taps()), (is_handed_over, vec![1]));
+    }
 }

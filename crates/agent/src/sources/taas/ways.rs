@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use model::{Known, Network, SegmentType, TapKey, TunnelType};
+use model::{Known, Network, Peer, SegmentType, TapKey, TunnelType};
 use neutron::api::{Filter, Reply, Request};
 use neutron::{Body, Object, ResourceType};
 use plan::TunnelConfig;
@@ -20,7 +20,8 @@ pub(super) struct Ways {
     pub has_listing: bool,
     /// Hosts for whose sake it was called. It writes to every agent, so each is asked about once.
     sought: BTreeSet<String>,
-    listings: Job<()>,
+    /// By type of tunnel. `None` is for this host's first.
+    listings: Job<Option<TunnelType>>,
     pub free_keys: BTreeMap<TapKey, BTreeSet<TunnelType>>,
     /// The keys that taps of this host travel under.
     keys: BTreeSet<TapKey>,
@@ -71,7 +72,7 @@ impl Ways {
 
     pub fn list(&mut self) {
         if !self.listings.is_busy() {
-            self.listings.add(());
+            self.listings.add(None);
         }
     }
 
@@ -86,11 +87,19 @@ impl Ways {
         }
     }
 
-    /// A host that was missed may be the one that has come.
-    pub fn endpoint_announced(&mut self, address: IpAddr) {
+    /// A host that was missed may be the one that has come. Asking announces this host in turn, so
+    /// it is done only for the type whose list will have the newcomer.
+    pub fn endpoint_announced(
+        &mut self,
+        Peer { kind, address }: Peer,
+        types: &BTreeSet<TunnelType>,
+    ) {
         let is_missing = |host: &String| !self.addresses.contains_key(host);
-        if self.sought.iter().any(is_missing) && !self.addresses.values().any(|it| *it == address) {
-            self.list();
+        if types.contains(&kind)
+            && self.sought.iter().any(is_missing)
+            && !self.addresses.values().any(|it| *it == address)
+        {
+            self.listings.add(Some(kind));
         }
     }
 
@@ -118,10 +127,10 @@ impl Ways {
     }
 
     pub fn step(&mut self, config: &TunnelConfig, cx: &mut StepContext) {
-        if let Some(&kind) = config.types.first()
-            && let Some(batch) = self.listings.take(cx, 1, |()| true)
+        if let Some(&first) = config.types.first()
+            && let Some(batch) = self.listings.take(cx, 1, |_| true)
         {
-            let address = config.local_ip;
+            let (kind, address) = (batch.first().flatten().unwrap_or(first), config.local_ip);
             (self.listings).call(batch, (), Request::TunnelSync { kind, address }, cx);
         }
         if let Some(batch) = self.pulls.take(cx, KEYS_PER_PULL, |_| true) {
@@ -143,9 +152,23 @@ impl Ways {
             self.addresses.extend(named);
             (self.has_listing, self.is_changed) = (true, true);
         }
-        if let (Some((batch, ())), Err(error)) = (self.listings.finish(answer.id), &answer.result) {
-            tracing::warn!("Cannot look up the hosts of taps: {error}");
-            self.listings.retry(batch, error.blame(), cx);
+        match (self.listings.finish(answer.id), &answer.result) {
+            (Some((batch, ())), Err(error)) => {
+                tracing::warn!("Cannot look up the hosts of taps: {error}");
+                self.listings.retry(batch, error.blame(), cx);
+            }
+            (Some(_), Ok(_)) => {
+                for host in self
+                    .sought
+                    .iter()
+                    .filter(|it| !self.addresses.contains_key(*it))
+                {
+                    tracing::warn!(
+                        "Tap flows to or from host {host:?} copy nothing: the server lists no tunnel endpoint for it. Compare the two hosts' [agent] tunnel_types"
+                    );
+                }
+            }
+            (None, _) => {}
         }
         let Some((batch, ())) = self.pulls.finish(answer.id) else {
             return;

@@ -25,11 +25,16 @@ pub(super) enum Target {
 type Targets = BTreeSet<Target>;
 
 /// In a frame, that it has been seen. In its clone, which taps it is to be tried against.
+/// Each is a bit of the register. Bit 0 is the stock agent's, and the top four are local IPs'.
 #[derive(Clone, Copy)]
 enum Side {
-    Sender,
-    Addressee,
+    Sender = 8,
+    Addressee = 9,
 }
+
+/// Only a clone has this bit. After a hand-back, the stock agent sends frames that have been seen
+/// through the table of copies, for its own ends.
+const CLONE: u32 = 1 << 10;
 
 impl Side {
     fn is(self, is_set: bool, matches: Match) -> Match {
@@ -38,12 +43,15 @@ impl Side {
     }
 
     fn clones(self, matches: Match) -> Match {
-        matches.register(TAP_REGISTER, 1 << self as u16)
+        matches.register(TAP_REGISTER, CLONE | 1 << self as u16)
     }
 
     /// `labels` tell the clone's sender and VLAN, where the frame has none yet.
     fn hook(self, table: Table, priority: Priority, matches: Match, labels: &[Action]) -> Flow {
-        let look_up = [TAP_REGISTER.set(1 << self as u16), COPIES.resubmit()];
+        let look_up = [
+            TAP_REGISTER.set(CLONE | 1 << self as u16),
+            COPIES.resubmit(),
+        ];
         let clone = Action::Clone([labels, &look_up].concat().into());
         let seen = Action::Load {
             value: 1,

@@ -3,9 +3,8 @@
 use openflow::Subfield;
 
 use crate::features::prelude::*;
-use crate::taps::STOCK_LINK;
+use crate::taps::{LINK as NEAR, STOCK_LINK};
 
-const NEAR: &str = "patch-int-copy";
 const FAR: &str = "patch-copy-int";
 /// The stock agent floods to every port of the tunnel bridge that it does not know by name.
 const FROM_TUNNELS: &str = "patch-tap-tun";

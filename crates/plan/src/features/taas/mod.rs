@@ -77,7 +77,10 @@ impl Feature for Taas {
                 .port(tap.port)
                 .filter(|_| tap.host == view.host());
             // What was not flowing when the agent started waits for the server's word.
-            let may_travel = |port: &LocalPort| port.inherited || !facts.unconfirmed.contains(&id);
+            let was_running = (facts.running_keys.as_ref()).is_none_or(|it| it.contains(&flow.key));
+            let may_travel = |port: &LocalPort| {
+                (port.inherited && was_running) || !facts.unconfirmed.contains(&id)
+            };
             match (source, monitor) {
                 (Some(source), Some(monitor)) => {
                     copies.add(source, flow.direction, Target::Port(monitor.ofport));

@@ -130,6 +130,13 @@ fn tapped_ports_keep_their_filters_and_tenants_stay_apart(cloud: &Cloud) -> Resu
     let trace = says(&native, &line, 0, &[])?;
     ensure!(!trace.contains("copies"), "{trace}");
 
+    says(
+        &native,
+        &format!("explain {}", one.port().id),
+        0,
+        &[&ones_flow.id],
+    )?;
+
     // A service on the tapped port's own host, for one direction.
     let local_flow = others.flow_from(&near_one, "IN")?.active()?;
     sees(&others_monitor, &one, &near_one)?;
@@ -266,6 +273,7 @@ fn a_stock_host_exchanges_copies_and_is_taken_over_and_back(cloud: &Cloud) -> Re
     let their_service = Tap::service(cloud, &their_monitor)?;
     let our_service = Tap::service(cloud, &our_monitor)?.active()?;
     let their_flow = our_service.flow_from(&at_theirs, "BOTH")?;
+    their_flow.force_active()?;
     let _our_flow = their_service.flow_from(&at_ours, "BOTH")?.active()?;
     let mirror = Tap::mirror(cloud, &mirrored, "gre", json!({"OUT": 201}))?;
     let copies_cross = || {
@@ -282,7 +290,6 @@ fn a_stock_host_exchanges_copies_and_is_taken_over_and_back(cloud: &Cloud) -> Re
     copies_cross()?;
     collects(&theirs, "gre", 201, [&mirrored, &peer])?;
     their_service.force_active()?;
-    their_flow.force_active()?;
 
     let log = Log::from_now(&theirs);
     replace_agent(&theirs, Agent::Ferrule)?;

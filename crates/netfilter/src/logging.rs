@@ -28,6 +28,11 @@ impl LogLimit {
             burst: u16::try_from(burst).map_or(SCALE, |it| it.min(SCALE)),
         }
     }
+
+    /// The limit drops nothing until it has passed this many packets within a second.
+    pub fn safe_rate(self) -> u32 {
+        self.rate.min(self.burst).into()
+    }
 }
 
 /// Copies packets to the agent.
@@ -145,6 +150,13 @@ mod tests {
     }
 
     #[test]
+    fn the_safe_rate_is_the_lower_of_rate_and_burst() {
+        for (rate, burst, safe) in [(100, 25, 25), (100, 500, 100), (1 << 20, 1 << 20, 10_000)] {
+            assert_eq!(LogLimit::new(rate, burst).safe_rate(), safe);
+        }
+    }
+
+    #[test]
     fn each_drop_gets_a_copy_that_is_read_back() {
         let chain = Chain {
             family: Family::V4,
@@ -152,7 +164,10 @@ mod tests {
             name: ChainName::new("i0123456789").unwrap(),
         };
         let rules = [
-            Rule::new([Match::Tracked(CtMatch::New)], Target::Goto(chain.name)),
+            Rule::new(
+                [Match::Tracked(CtMatch::NewOrInvalid)],
+                Target::Goto(chain.name),
+            ),
             Rule::new([Match::Tracked(CtMatch::Reply)], Target::Drop),
             Rule::new([], Target::Drop),
         ];

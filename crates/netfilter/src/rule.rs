@@ -28,8 +28,8 @@ pub enum CtMatch {
     /// How TCP answers a segment of a connection that it does not have, if conntrack does not either.
     /// Needs the same.
     StrayReset,
-    /// It opens a connection, or nothing has answered that yet.
-    New,
+    /// It opens a connection, or nothing has answered that yet, or it fits none.
+    NewOrInvalid,
 }
 
 /// The side of a guest's bridge from which a connection was opened, as a bit of its mark. Addresses

@@ -107,7 +107,7 @@ fn write_match(
         Match::InSet(End::Destination, set) => format!("-m set --match-set {} dst", set.as_str()),
         Match::Tracked(CtMatch::Original) => "-m conntrack --ctdir ORIGINAL".into(),
         Match::Tracked(CtMatch::Reply) => "-m conntrack --ctstate ESTABLISHED --ctdir REPLY".into(),
-        Match::Tracked(CtMatch::New) => "-m conntrack --ctstate NEW".into(),
+        Match::Tracked(CtMatch::NewOrInvalid) => "-m conntrack --ctstate INVALID,NEW".into(),
         Match::Tracked(CtMatch::Related) => "-m conntrack --ctstate RELATED".into(),
         Match::Tracked(CtMatch::Expected) => {
             "-m conntrack --ctstate ESTABLISHED --ctstatus EXPECTED".into()
@@ -247,7 +247,7 @@ pub(crate) fn read_option(option: &str, value: &str, protocols: &Protocols) -> O
         ("--mac-source", _) => Match::SourceMac(value.parse().ok()?),
         ("--bytecode", _) => Match::DestinationMac(read_sent_to(value)?),
         ("--ctdir", "ORIGINAL") => Match::Tracked(CtMatch::Original),
-        ("--ctstate", "NEW") => Match::Tracked(CtMatch::New),
+        ("--ctstate", "INVALID,NEW") => Match::Tracked(CtMatch::NewOrInvalid),
         ("--ctstate", "RELATED") => Match::Tracked(CtMatch::Related),
         ("--u32", PROTOCOL_0) => Match::Protocol(0),
         ("--u32", ICMP_TYPE) => Match::Icmp(255, None),
@@ -342,6 +342,14 @@ mod tests {
         ] {
             assert_eq!(parse(&write(&rule, Family::V4).unwrap()), Some(rule));
         }
+    }
+
+    #[test]
+    fn states_are_in_the_order_that_iptables_prints() {
+        let rule = Rule::new([Match::Tracked(CtMatch::NewOrInvalid)], Target::Return);
+        let text = "-m conntrack --ctstate INVALID,NEW -j RETURN";
+        assert_eq!(write(&rule, Family::V4).unwrap(), text);
+        assert_eq!(parse(text), Some(rule));
     }
 
     #[test]

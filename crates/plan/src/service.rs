@@ -7,14 +7,21 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use model::{MacAddr, NetworkId, PortId};
+use openflow::MeterId;
 
 pub use crate::features::services::{Asked, is_domain_name};
+use crate::shaping::FIRST_SERVICE_METER;
 
 pub const METADATA_V4: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
 pub const METADATA_V6: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0xa9fe, 0xa9fe);
 pub const METADATA_PORT: u16 = 80;
 /// The MAC of the services' addresses. It is the stock agent's, and the same on every host.
 pub const SERVICE_MAC: MacAddr = MacAddr::new(0xfa, 0x16, 0xee, 0xff, 0xff, 0xff);
+
+/// Whether the id is one that a port's limit has, for the guests' services or for `log`.
+pub fn has_meter(meter: MeterId) -> bool {
+    meter.0 & !0xffff == FIRST_SERVICE_METER || crate::logged_by(meter).is_some()
+}
 
 /// All that one service must know of one port.
 #[derive(Clone, Debug, PartialEq)]

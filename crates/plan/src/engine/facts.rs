@@ -1,6 +1,6 @@
 //! What the life of every port depends on. Each feature keeps the facts that only it needs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use model::{PortId, Resources};
@@ -41,6 +41,10 @@ pub(crate) struct Facts {
     pub held_ports: Demands<LocalVlan>,
     /// The ports whose last plan had them open.
     pub open_ports: BTreeMap<PortName, Interface>,
+    /// The ports whose last plan had something that they can do without.
+    pub with_extras: BTreeSet<PortName>,
+    /// Why ports do without. It outlasts the retries, which would only be rejected again.
+    pub refused_extras: BTreeMap<PortName, Arc<str>>,
 }
 
 impl Facts {
@@ -99,6 +103,10 @@ impl Facts {
             Fact::Fenced(vlans) => self.vlans.set_fenced(vlans, stale),
             Fact::ZonesUnused => (self.vlans.zones).none_was_used(self.vlans.by_vlan.untracked()),
             Fact::ZoneFlushed(vlan) => self.vlans.zone_flushed(vlan, stale),
+            Fact::Rejected(Owner::Port(name), Some(reason)) if self.with_extras.contains(&name) => {
+                self.refused_extras.insert(name.clone(), reason);
+                stale.owners.insert(Owner::Port(name));
+            }
             Fact::Rejected(owner, reason) => {
                 let is_repeated = self.rejections.untracked().contains_key(&owner);
                 let rejection = reason.map(|reason| Rejection {
@@ -110,6 +118,19 @@ impl Facts {
             }
             // The rest are for features.
             _ => {}
+        }
+    }
+
+    /// Call when a port has been planned. One that was closed all the same may have been rejected
+    /// for something else, so it gets its extras again when it opens.
+    pub fn note_extras(&mut self, name: &PortName, are_wanted: bool) {
+        if !are_wanted {
+            self.refused_extras.remove(name);
+        }
+        if are_wanted && !self.refused_extras.contains_key(name) {
+            self.with_extras.insert(name.clone());
+        } else {
+            self.with_extras.remove(name);
         }
     }
 

@@ -91,6 +91,12 @@ pub(crate) trait Feature: Any + Send {
         true
     }
 
+    /// Whether it would add something that the port can do without. If the port's plan is rejected,
+    /// the port is planned again, and that must be left out: see [`View::extras_refusal`].
+    fn has_extras(&self, view: &View<'_>, port: &BoundPort<'_>) -> bool {
+        false
+    }
+
     fn plan_bridge(&self, view: &View<'_>, bridge: BridgeId, plan: &mut OwnerPlan) {}
 
     fn plan_network(&self, view: &View<'_>, network: &Assignment, plan: &mut OwnerPlan) {}

@@ -166,6 +166,9 @@ impl Planner {
     fn revise(&mut self, owner: Owner) -> (Owner, OwnerPlan) {
         let view = View::new(&self.facts, Some(&owner));
         let (plan, port) = self.plan(&view, &owner);
+        let admitted = port.as_ref().and_then(|port| port.admitted.as_ref());
+        let wants_extras = admitted
+            .is_some_and(|port| (self.features.iter()).any(|it| it.has_extras(&view, &port.bound)));
         let (opened, held_on) = match port.map(|port| (port.phase, port.switch.interface())) {
             Some((PortPhase::Open, interface)) => (interface, None),
             Some((PortPhase::Held(vlan), _)) => (None, Some((vlan, ()))),
@@ -176,6 +179,7 @@ impl Planner {
         if let Owner::Port(name) = &owner {
             replace(&mut self.facts.open_ports, name.clone(), opened);
             self.facts.held_ports.set(name, held_on, &mut self.stale);
+            self.facts.note_extras(name, wants_extras);
         }
         (owner, plan)
     }

@@ -116,6 +116,11 @@ impl<'a> View<'a> {
         self.read(&self.facts.rejections, owner)
     }
 
+    /// Why a port's plan was rejected while it had extras. Only for the port's own plan.
+    pub fn extras_refusal(&self, name: &PortName) -> Option<&'a str> {
+        Some(self.facts.refused_extras.get(name)?)
+    }
+
     pub fn port_groups(&self, id: PortId) -> Option<&'a [GroupId]> {
         Some(self.read(&self.facts.groups.of_port, &id)?)
     }

@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use model::{
     Direction, Known, Log, LogId, Member, Packet, PolicyChange, Port, PortLogs, Remote, Service,
-    SetId, Uuid, Verdict,
+    SetId, Uuid, Verdict, Vnic,
 };
-use netfilter::{Device, Piece, Rule, Target};
-use plan::{BridgeId, DeviceRules, Fact, HoldScope, LoggedPort, Owner, OwnerPlan};
+use netfilter::{CtMatch, Device, Match, Piece, Rule, Target};
+use plan::{
+    BridgeId, DeviceRules, DownReason, Fact, HoldScope, LoggedPort, Owner, OwnerPlan, PortState,
+};
 
 use crate::build::*;
 use crate::host::Host;
@@ -104,6 +106,98 @@ fn a_log_only_adds_to_a_port_and_leaves_nothing_behind() {
         host.hear([logs(1, &[])]);
         assert_eq!(*plan(&host), before);
     }
+}
+
+fn rejection(reason: Option<&str>) -> Fact {
+    Fact::Rejected(Owner::Port(tap(1)), reason.map(Into::into))
+}
+
+/// A host whose port is logged, the port's plan, and what that is without the log but for a warning.
+fn logged_host(mode: Mode, reason: &str) -> (Host, OwnerPlan, OwnerPlan) {
+    let mut host = host(mode);
+    host.hear([logs(1, &[])]);
+    let mut unlogged = plan(&host).clone();
+    unlogged
+        .warnings
+        .push(format!("nothing is logged: {reason}"));
+    host.hear([logs(1, &[(None, None)])]);
+    let logged = plan(&host).clone();
+    (host, logged, unlogged)
+}
+
+#[test]
+fn a_rejected_port_stays_open_without_its_log_until_that_is_made_anew() {
+    for mode in FIREWALLS {
+        let (mut host, logged, unlogged) = logged_host(mode, "no NFLOG");
+        // Both the switch and iptables may refuse one plan.
+        host.learn(rejection(Some("no NFLOG")));
+        host.learn(rejection(Some("no NFLOG")));
+        host.replan();
+        assert_eq!(*plan(&host), unlogged);
+        assert_eq!(host.state(1), PortState::Forwarding(local(1)));
+        host.hear([rejection(None)]);
+        assert_eq!(*plan(&host), unlogged);
+        host.hear([logs(1, &[])]);
+        host.hear([logs(1, &[(None, None)])]);
+        assert_eq!(*plan(&host), logged);
+    }
+}
+
+#[test]
+fn a_port_that_is_rejected_for_something_else_closes_and_comes_back_logged() {
+    let group = Owner::SecurityGroup(group_id(1));
+    for mode in FIREWALLS {
+        for owner in [Owner::Port(tap(1)), group.clone()] {
+            let (mut host, logged, _) = logged_host(mode, "full");
+            host.hear([rejection(Some("full"))]);
+            host.hear([Fact::Rejected(owner.clone(), Some("full".into()))]);
+            let closed = PortState::Closed(DownReason::Rejected("full".into()));
+            assert_eq!(host.state(1), closed);
+            let flows = Vec::from_iter(plan(&host).flows.iter().map(|it| it.1.to_string()));
+            assert_eq!(flows, ["table=0,priority=65534,in_port=1001 actions=drop"]);
+            host.hear([Fact::Rejected(owner, None)]);
+            assert_eq!(*plan(&host), logged);
+        }
+    }
+}
+
+#[test]
+fn a_port_that_the_nic_forwards_for_is_not_logged() {
+    let mut host = host(Mode::LoggedNative);
+    let bound = |vnic| {
+        let mut port = port(1, 1, segment(1, vlan(100)));
+        (port.port_security, port.bindings[0].vnic) = (true, vnic);
+        known(port)
+    };
+    for (is_offloaded, vnic, is_logged) in [
+        (false, Vnic::Function, true),
+        (true, Vnic::Normal, true),
+        (true, Vnic::Function, false),
+    ] {
+        host.hear([
+            Fact::HardwareOffload(is_offloaded),
+            bound(vnic),
+            logs(1, &[]),
+        ]);
+        let mut unlogged = plan(&host).clone();
+        let warning = "nothing is logged: a copy would take its traffic off the NIC";
+        unlogged.warnings.push(warning.into());
+        host.hear([logs(1, &[(None, None)])]);
+        if is_logged {
+            assert_eq!(published(&host).id, port_id(1));
+        } else {
+            assert_eq!(*plan(&host), unlogged);
+        }
+    }
+}
+
+#[test]
+fn iptables_tries_invalid_packets_against_the_logged_rules() {
+    let (_, logged, _) = logged_host(Mode::LoggedHybrid, "");
+    let mut rules = rules(&logged);
+    rules.retain(|it| it.matches() == [Match::Tracked(CtMatch::NewOrInvalid)]);
+    // For each direction and IP version.
+    assert_eq!(rules.len(), 4);
 }
 
 #[test]

@@ -50,7 +50,7 @@ pub(super) struct Bridge {
     id: BridgeId,
     pub name: String,
     pub flows: FlowTable,
-    /// On the integration bridge, once the `qos` extension has been on or a meter was wanted.
+    /// On the integration bridge, once something that has meters has been on.
     pub meters: Option<Meters>,
     connection: Option<(ConnectionId, Activity)>,
     dumped_at: Option<Instant>,
@@ -313,7 +313,8 @@ impl Bridge {
             *activity = Activity::Idle;
             self.rejects = false;
             self.installed = Some(planned);
-            meter_changes = self.meters.as_mut().and_then(Meters::after_flows);
+            meter_changes = (self.meters.as_mut())
+                .and_then(|it| it.after_flows(self.flows.installed_actions()));
         }
         if let Some(changes) = meter_changes {
             cx.effects.push(Effect::ChangeMeters(*connection, changes));

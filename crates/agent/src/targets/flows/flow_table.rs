@@ -136,6 +136,10 @@ impl FlowTable {
         })
     }
 
+    pub fn installed_actions(&self) -> impl Iterator<Item = &Action> {
+        self.installed.values().flat_map(|flow| &flow.actions)
+    }
+
     pub fn installed_count(&self) -> usize {
         self.installed.len()
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use openflow::{Action, FlowMod, InstalledFlow, InstalledMeter, Meter, MeterId, MeterMod};
-use plan::{BridgeId, Owner, pipeline};
+use plan::{BridgeId, Config, Owner, pipeline};
 
 use crate::support::claims::Claims;
 use crate::support::context::{StepContext, Timer};
@@ -15,6 +15,31 @@ const SHORTEST_READ_INTERVAL: Duration = Duration::from_secs(15);
 const READ_INTERVAL_SPREAD: Duration = Duration::from_secs(10);
 
 type Found = BTreeMap<MeterId, InstalledMeter>;
+
+/// Which of the meters that are found may be an earlier agent's.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub(super) enum Share {
+    /// Those of `log` and the guests' services, which their ids tell.
+    Services,
+    /// The stock agent's `qos` draws any id.
+    All,
+}
+
+impl Share {
+    pub fn of(config: &Config) -> Option<Self> {
+        if config.has_qos() {
+            return Some(Self::All);
+        }
+        (config.has_log() || config.services.is_any_on()).then_some(Self::Services)
+    }
+
+    fn has(self, id: MeterId) -> bool {
+        match self {
+            Self::Services => plan::service::has_meter(id),
+            Self::All => id <= MeterId::HIGHEST,
+        }
+    }
+}
 
 /// Each list of changes that it returns is to be sent, even an empty one, and answered with
 /// [`Meters::read`].
@@ -30,9 +55,11 @@ pub(super) struct Meters {
     surplus: BTreeSet<MeterId>,
     /// Until the first read: the meters of flows that are no agent's.
     foreign: Option<BTreeSet<MeterId>>,
-    /// Without `qos`, the meters that are found may be anyone's, and are left alone.
-    pub takes_over: bool,
-    has_inherited: bool,
+    /// The other meters that are found may be anyone's, and are left alone.
+    pub takes_over: Option<Share>,
+    inherited: Option<Share>,
+    /// The meters of the installed flows' copies, if they were looked for since the last read.
+    of_copies: Option<BTreeSet<MeterId>>,
     sent: Vec<MeterMod>,
     /// What the switch refused. It is tried again after the next plain read, not in a loop.
     refused: BTreeSet<MeterId>,
@@ -68,20 +95,18 @@ impl Meters {
     }
 
     pub fn has_yet_to_inherit(&self) -> bool {
-        self.takes_over && !self.has_inherited
+        self.inherited < self.takes_over
     }
 
-    /// Takes in the bridge's flows when `qos` first comes on. The next read hands us the
+    /// Takes in the bridge's flows when our share first grows. The next read hands us the
     /// meters that an earlier agent left, which are all but those of other people's flows.
     pub fn inherit(&mut self, flows: &[InstalledFlow]) {
         let foreign = (flows.iter())
             .filter(|found| !pipeline::is_managed(BridgeId::Integration, found))
-            .filter_map(|found| meter_of(&found.flow.actions));
-        // The switch does not count a copy's meter as in use, and a held flow would lose its limit.
-        let of_copies = flows.iter().flat_map(|found| &found.flow.actions);
-        let of_copies = of_copies.filter_map(meter_of_copy);
-        self.foreign = Some(foreign.chain(of_copies).collect());
-        self.has_inherited = true;
+            .map(|found| &found.flow.actions)
+            .flat_map(|it| it.iter().filter_map(meter_of_copy).chain(meter_of(it)));
+        self.foreign = Some(foreign.collect());
+        self.inherited = self.takes_over;
     }
 
     /// Flows that have gone may have gone with their meter.
@@ -137,13 +162,25 @@ impl Meters {
     }
 
     /// Deleting a meter deletes its flows, so one that a held flow uses is held with it.
-    pub fn after_flows(&mut self) -> Option<Vec<MeterMod>> {
+    /// `actions` are those of the installed flows.
+    pub fn after_flows<'a>(
+        &mut self,
+        actions: impl Iterator<Item = &'a Action>,
+    ) -> Option<Vec<MeterMod>> {
         let installed = self.installed.as_ref()?;
         self.surplus.retain(|id| installed.contains_key(id));
-        if self.use_is_stale && !self.surplus.is_empty() {
+        if self.surplus.is_empty() {
+            return None;
+        }
+        if self.use_is_stale {
             return Some(Vec::new());
         }
-        let is_unused = |id: &MeterId| installed.get(id).is_some_and(|found| !found.in_use);
+        // The switch does not count a copy's meter as in use, and a held flow would lose its limit.
+        let of_copies =
+            (self.of_copies).get_or_insert_with(|| actions.filter_map(meter_of_copy).collect());
+        let is_unused = |id: &MeterId| {
+            installed.get(id).is_some_and(|found| !found.in_use) && !of_copies.contains(id)
+        };
         let unused = self.surplus.iter().copied().filter(is_unused);
         self.sent = unused.map(MeterMod::Delete).collect();
         (!self.sent.is_empty()).then(|| self.sent.clone())
@@ -161,7 +198,7 @@ impl Meters {
         if let Some(foreign) = self.foreign.take() {
             let inherited = found.values().filter(|found| {
                 found.meter.is_some()
-                    && found.id <= MeterId::HIGHEST
+                    && self.inherited.is_some_and(|share| share.has(found.id))
                     && !foreign.contains(&found.id)
                     && !self.wanted.contains(&found.id)
             });
@@ -180,6 +217,7 @@ impl Meters {
         }
         self.installed = Some(found);
         self.use_is_stale = false;
+        self.of_copies = None;
         flows_lost
     }
 

@@ -18,6 +18,7 @@ use plan::{BridgeId, Config, Generation, HoldScope, LocalVlan, Planner};
 use self::bridge::{Bridge, Dump};
 use self::flow_table::FlowTable;
 use self::lag::{Lag, Lags};
+use self::meters::Share;
 use self::zones::ZoneFlusher;
 use super::target::{Inputs, PlanChange, Target};
 use crate::messages::{BridgeEvent, BridgeIdentity, ConnectionId, Effect};
@@ -57,8 +58,10 @@ impl Flows {
     fn manage(&mut self, config: &Config, mut bridge_for: impl FnMut(BridgeId, &str) -> Bridge) {
         for (id, name) in config.bridges() {
             let mut bridge = bridge_for(id, name);
-            if id == BridgeId::Integration && config.has_qos() {
-                bridge.meters.get_or_insert_default().takes_over = true;
+            if id == BridgeId::Integration
+                && let Some(share) = Share::of(config)
+            {
+                bridge.meters.get_or_insert_default().takes_over = Some(share);
             }
             self.bridges.insert(id, bridge);
         }

@@ -4,7 +4,7 @@ use model::PortId;
 use openflow::OfPort;
 use ovsdb::{BridgeSettings, Controller};
 
-use plan::{BridgeId, BridgeRow, Row, Tagging, Vif, VlanRecord};
+use plan::{BridgeId, BridgeRow, Config, Row, Tagging, Vif, VlanRecord};
 
 use super::editor::{EDITED, RIGHT, RowEditor, RowState, WAITING};
 use super::trunk_edits::TrunkEditor;
@@ -92,10 +92,7 @@ impl RowEditor<'_> {
             target: self.config.controller_target.clone(),
             max_backoff: Some(MAX_BACKOFF_MS),
             inactivity_probe: mark::probe_ms(self.config.inactivity_probe, self.mark),
-            connection_mode: None,
-            // The stock agent's `log` leaves these, and they would limit every service's packets.
-            controller_rate_limit: None,
-            controller_burst_limit: None,
+            ..Controller::default()
         };
         let Some((uuid, bridge)) = self.replica.bridge_named(self.name) else {
             // Only the operator knows which uplink a physical bridge needs.
@@ -142,10 +139,7 @@ impl RowEditor<'_> {
             .filter_map(|&uuid| Some((uuid, self.replica.controller(uuid)?)));
         match controllers.find(|(_, found)| found.target == controller.target) {
             Some((uuid, found)) => {
-                let controller = Controller {
-                    connection_mode: found.connection_mode.clone(),
-                    ..controller
-                };
+                let controller = with_operators_columns(controller, found, id, self.config);
                 if controller != *found {
                     self.transaction.update_controller(uuid, controller);
                     edited = true;
@@ -213,5 +207,46 @@ impl RowEditor<'_> {
         self.transaction
             .edit_port_other_config(uuid, &other_config, keys());
         Some(EDITED)
+    }
+}
+
+fn with_operators_columns(
+    mut wanted: Controller,
+    found: &Controller,
+    bridge: BridgeId,
+    config: &Config,
+) -> Controller {
+    wanted.connection_mode = found.connection_mode.clone();
+    // The stock agent's `log` leaves a limit, under which one guest could starve all the others.
+    let is_served = config.has_log() || config.services.is_any_on();
+    if bridge != BridgeId::Integration || !is_served {
+        wanted.controller_rate_limit = found.controller_rate_limit;
+        wanted.controller_burst_limit = found.controller_burst_limit;
+    }
+    wanted
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_controllers_limits_are_cleared_only_where_guests_packets_come() {
+        let found = Controller {
+            controller_rate_limit: Some(100),
+            controller_burst_limit: Some(25),
+            ..Controller::default()
+        };
+        let [plain, mut logging, mut serving] = [(); 3].map(|()| Config::default());
+        logging.extensions.extend(plan::Extension::named("log"));
+        serving.services.packet_rate = std::num::NonZeroU32::new(1);
+        let cleared = Controller::default();
+        for (config, on_br_int) in [(plain, &found), (logging, &cleared), (serving, &cleared)] {
+            let row = |bridge| with_operators_columns(cleared.clone(), &found, bridge, &config);
+            assert_eq!(row(BridgeId::Integration), *on_br_int);
+            for other in [BridgeId::Tunnel, BridgeId::Physical(0), BridgeId::Tap] {
+                assert_eq!(row(other), found);
+            }
+        }
     }
 }

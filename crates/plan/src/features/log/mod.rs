@@ -10,7 +10,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use model::{Decision, Direction, GroupId, Known, Member, PolicyChange, PortLogs, SetId, Verdict};
+use model::{
+    Decision, Direction, GroupId, Known, Member, PolicyChange, PortLogs, SetId, Verdict, Vnic,
+};
+use netfilter::LogLimit;
 use openflow::{Meter, MeterId, MeterUnit, PacketIn};
 
 pub use self::published::LoggedPort;
@@ -22,6 +25,12 @@ use crate::{Extension, Service};
 const LOG: Extension = Extension("log");
 /// Beyond those of QoS, probes and watches.
 const FIRST_METER: u32 = 16 << 24;
+
+impl Config {
+    pub fn has_log(&self) -> bool {
+        Log::is_on(self)
+    }
+}
 
 /// `[network_log]`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -38,6 +47,10 @@ impl LogConfig {
     pub(crate) fn bucket(self) -> u32 {
         self.burst.max(self.rate / 100)
     }
+
+    fn safe_rate(self) -> u32 {
+        LogLimit::new(self.rate, self.bucket()).safe_rate()
+    }
 }
 
 /// What is to be logged for a port.
@@ -50,6 +63,10 @@ pub(crate) struct Wanted<'a> {
 
 impl<'a> Wanted<'a> {
     pub fn of(view: &View<'a>, port: &BoundPort<'_>) -> Option<Self> {
+        Self::asked(view, port).filter(|_| obstacle(view, port).is_none())
+    }
+
+    fn asked(view: &View<'a>, port: &BoundPort<'_>) -> Option<Self> {
         let policy = port.policy.as_ref().filter(|_| Log::is_on(view.config()))?;
         let logs = view.get::<PortLogs>(port.port.id).value()?;
         let is_logged = |group: &GroupId| {
@@ -63,6 +80,19 @@ impl<'a> Wanted<'a> {
             drops,
         })
     }
+}
+
+/// Why a port's logs cannot be followed.
+fn obstacle<'a>(view: &View<'a>, port: &BoundPort<'_>) -> Option<&'a str> {
+    if would_leave_nic(view, port) {
+        return Some("a copy would take its traffic off the NIC");
+    }
+    view.extras_refusal(port.name)
+}
+
+fn would_leave_nic(view: &View<'_>, port: &BoundPort<'_>) -> bool {
+    let binding = port.port.active_binding();
+    binding.is_some_and(|it| it.vnic != Vnic::Normal) && view.is_offloaded()
 }
 
 #[derive(Default)]
@@ -90,6 +120,10 @@ impl Feature for Log {
         }
     }
 
+    fn has_extras(&self, view: &View<'_>, port: &BoundPort<'_>) -> bool {
+        Wanted::asked(view, port).is_some() && !would_leave_nic(view, port)
+    }
+
     /// No port waits for its logs.
     fn plan_port(&self, view: &View<'_>, port: &PluggedPort<'_>, plan: &mut OwnerPlan) {
         let is_unknown = match port.open() {
@@ -103,9 +137,12 @@ impl Feature for Log {
             return;
         };
         let (bound, ofport) = (&open.bound, open.ofport);
-        let Some(wanted) = Wanted::of(view, bound) else {
+        let Some(wanted) = Wanted::asked(view, bound) else {
             return;
         };
+        if let Some(reason) = obstacle(view, bound) {
+            return plan.warnings.push(format!("nothing is logged: {reason}"));
+        }
         let config = view.config().log;
         if !wanted.groups.is_empty() && bound.policy_in(Enforcer::Flows).is_some() {
             let copy = copy(config, ofport, Verdict::Accept, plan);
@@ -120,6 +157,7 @@ impl Feature for Log {
             id: bound.port.id,
             tap: iptables::filtered_tap(bound),
             logs: wanted.logs.clone(),
+            safe_rate: config.safe_rate(),
             groups: Vec::new(),
             members: BTreeMap::new(),
         };

@@ -15,6 +15,8 @@ pub struct LoggedPort {
     /// The guest's device, if iptables filters the port.
     pub tap: Option<Device>,
     pub logs: Arc<PortLogs>,
+    /// See [`netfilter::LogLimit::safe_rate`].
+    pub safe_rate: u32,
     /// Those whose connections are logged. Empty unless the lines name rules.
     pub groups: Vec<Arc<Group>>,
     /// Of the sets that it takes to tell those groups' rules apart.

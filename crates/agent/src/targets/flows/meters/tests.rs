@@ -25,18 +25,28 @@ struct Scene {
     cx: StepContext,
     switch: BTreeMap<MeterId, Meter>,
     in_use: BTreeSet<MeterId>,
+    /// Of the agent's installed flows.
+    actions: Vec<Action>,
     full: bool,
 }
 
 impl Scene {
     fn new(found: &[(MeterId, Meter)]) -> Self {
-        let mut meters = Meters::default();
+        Self::with_share(Share::All, found)
+    }
+
+    fn with_share(share: Share, found: &[(MeterId, Meter)]) -> Self {
+        let mut meters = Meters {
+            takes_over: Some(share),
+            ..Meters::default()
+        };
         meters.inherit(&[]);
         Self {
             meters,
             cx: StepContext::new(Instant::now(), 1),
             switch: found.iter().copied().collect(),
             in_use: BTreeSet::new(),
+            actions: Vec::new(),
             full: false,
         }
     }
@@ -50,7 +60,8 @@ impl Scene {
         let mut all = Vec::new();
         for _ in 0..10 {
             let changes = self.meters.before_flows(&self.cx);
-            let Some(changes) = changes.or_else(|| self.meters.after_flows()) else {
+            let Some(changes) = changes.or_else(|| self.meters.after_flows(self.actions.iter()))
+            else {
                 return all;
             };
             for &change in changes.iter().filter(|_| !self.full) {
@@ -124,6 +135,57 @@ fn an_earlier_agents_meters_go_and_other_peoples_stay() {
     assert_eq!(scene.settle(), [MeterMod::Delete(ID)]);
     scene.switch.insert(later, limit(1));
     assert_eq!(scene.after(25), []);
+}
+
+#[test]
+fn a_copys_meter_stays_only_while_a_flow_names_it() {
+    let foreign = MeterId(8);
+    let copy = |id| Action::Clone([Action::MeteredController(1, id)].into());
+    let mut scene = Scene::new(&[ID, foreign].map(|id| (id, limit(1))));
+    let flows = [(93, ID), (200, foreign)].map(|(table, id)| InstalledFlow {
+        flow: Flow::new(table, 151, Match::any(), [copy(id)]),
+        cookie: 0,
+        idle_timeout: 0,
+        hard_timeout: 0,
+    });
+    scene.meters.inherit(&flows);
+    scene.actions.push(copy(ID));
+    assert_eq!([scene.settle(), scene.after(25)], [[], []]);
+    scene.actions.clear();
+    scene.meters.flows_committed();
+    assert_eq!(scene.settle(), [MeterMod::Delete(ID)]);
+}
+
+#[test]
+fn without_qos_only_the_meters_of_services_and_logs_are_reclaimed() {
+    let [service, log] = [6, 16].map(|range| MeterId((range << 24) + 3));
+    let found = [ID, service, log].map(|id| (id, limit(1)));
+    let mut scene = Scene::with_share(Share::Services, &found);
+    scene.in_use.insert(service);
+    assert_eq!(scene.settle(), [MeterMod::Delete(log)]);
+    scene.in_use.clear();
+    scene.meters.flows_committed();
+    assert_eq!(scene.settle(), [MeterMod::Delete(service)]);
+
+    assert!(!scene.meters.has_yet_to_inherit());
+    scene.meters.takes_over = Some(Share::All);
+    assert!(scene.meters.has_yet_to_inherit());
+    scene.meters.inherit(&[]);
+    assert_eq!(scene.after(25), [MeterMod::Delete(ID)]);
+}
+
+#[test]
+fn the_share_follows_what_is_on() {
+    let with = |names: &[&str]| Config {
+        extensions: (names.iter().copied().filter_map(plan::Extension::named)).collect(),
+        ..Config::default()
+    };
+    let mut serving = with(&[]);
+    serving.services.packet_rate = NonZeroU32::new(1);
+    assert_eq!(Share::of(&with(&[])), None);
+    assert_eq!(Share::of(&serving), Some(Share::Services));
+    assert_eq!(Share::of(&with(&["log"])), Some(Share::Services));
+    assert_eq!(Share::of(&with(&["log", "qos"])), Some(Share::All));
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! Counts the events that the rate limits keep from the agent, by the counters of meters and rules.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use model::{PortId, Verdict};
 use plan::BridgeId;
@@ -13,6 +13,23 @@ use crate::daemon::inspection::Inspector;
 const INTERVAL: Duration = Duration::from_secs(5);
 /// A limit drops nothing before it has passed a burst, and the options allow none smaller.
 const SMALLEST_BURST: u64 = 25;
+
+/// When a port's latest events came.
+#[derive(Default)]
+pub(super) struct LastSecond(VecDeque<Instant>);
+
+impl LastSecond {
+    /// Notes an event, and returns whether there have now been `many` within a second.
+    pub fn add(&mut self, now: Instant, many: u32) -> bool {
+        let many = many as usize;
+        self.0.push_back(now);
+        let is_old = |time: &Instant| now - *time > Duration::from_secs(1);
+        while self.0.len() > many || self.0.front().is_some_and(is_old) {
+            self.0.pop_front();
+        }
+        self.0.len() == many
+    }
+}
 
 /// One limit's counters.
 struct Reading<K> {
@@ -66,8 +83,7 @@ pub(super) async fn count(log: Arc<Shared>, inspector: Inspector) {
         {
             meters.take(readings, &log);
         }
-        let mut counts = before.from_iptables.iter().chain(&now.from_iptables);
-        let is_busy = counts.any(|(_, &events)| 2 * events >= SMALLEST_BURST);
+        let is_busy = before.iptables_was_busy || now.iptables_was_busy;
         let is_new = rules.0.is_none() && !log.table.all(behind_iptables).is_empty();
         if (is_new || is_busy)
             && let Ok(readings) = read_rules(&log, &inspector).await
@@ -116,6 +132,15 @@ async fn read_rules(log: &Shared, inspector: &Inspector) -> Result<Vec<Reading<S
 mod tests {
     use super::*;
     use crate::daemon::services::log::{Log, tests::to_file};
+
+    #[test]
+    fn only_a_burst_within_a_second_could_reach_a_limit() {
+        let first_busy = |gap_ms: u64| {
+            let (mut events, start) = (LastSecond::default(), Instant::now());
+            (1..=500).find(|&it| events.add(start + Duration::from_millis(it * gap_ms), 25))
+        };
+        assert_eq!([0, 40, 50].map(first_busy), [Some(25), Some(25), None]);
+    }
 
     #[test]
     fn only_what_a_limit_drops_while_this_agent_runs_is_counted_and_once() {

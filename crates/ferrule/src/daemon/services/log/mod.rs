@@ -9,7 +9,7 @@ mod writer;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use agent::diagnosis::packets::KEPT_BYTES;
 use jiff::Timestamp;
@@ -19,6 +19,7 @@ use openflow::OfPort;
 use plan::{LoggedPort, Service};
 use tokio::sync::{Notify, watch};
 
+use self::losses::LastSecond;
 use super::Table;
 use crate::daemon::inspection::Inspector;
 use crate::daemon::packets::FairQueue;
@@ -65,7 +66,8 @@ struct Tally {
     lost: BTreeMap<Loss, u64>,
     /// Since the limits were last looked at.
     from_flows: u64,
-    from_iptables: BTreeMap<Device, u64>,
+    /// In that time, a port's events from iptables came fast enough to reach a limit.
+    iptables_was_busy: bool,
 }
 
 fn logged(service: &Service) -> Option<Arc<LoggedPort>> {
@@ -145,6 +147,7 @@ async fn collect(log: Arc<Shared>, helper_command: Vec<OsString>) {
     loop {
         log.table.wait_for(behind_iptables).await;
         let (mut collector, mut last_fault) = (Collector::new(helper_command.clone()), None);
+        let mut recent = BTreeMap::<Device, LastSecond>::new();
         loop {
             let packets = collector.packets().await;
             let ports = log.table.all(behind_iptables).into_iter();
@@ -159,9 +162,12 @@ async fn collect(log: Arc<Shared>, helper_command: Vec<OsString>) {
                 tokio::time::sleep(COLLECTOR_RETRY).await;
             }
             last_fault = packets.as_ref().err().cloned();
+            recent.retain(|tap, _| ports.contains_key(tap));
+            let now = Instant::now();
             for packet in packets.unwrap_or_default() {
                 if let Some((ofport, port)) = ports.get(&packet.guest) {
-                    *log.tally().from_iptables.entry(packet.guest).or_default() += 1;
+                    let events = recent.entry(packet.guest).or_default();
+                    log.tally().iptables_was_busy |= events.add(now, port.safe_rate);
                     log.add(*ofport, port.clone(), packet.decision, &packet.frame);
                 }
             }

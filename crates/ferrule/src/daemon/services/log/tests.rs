@@ -32,6 +32,7 @@ fn port(number: u32) -> (OfPort, Service) {
         id: PortId(Uuid::from_u128(number.into())),
         tap: None,
         logs: PortLogs(vec![log.into()]).into(),
+        safe_rate: 25,
         groups: Vec::new(),
         members: BTreeMap::new(),
     };

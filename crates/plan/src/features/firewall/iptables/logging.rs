@@ -41,7 +41,8 @@ impl<'a> Logging<'a> {
     /// For a place from which the packet goes on to the groups' chains.
     pub fn before_openings(&self, direction: Direction, stateful: bool) -> Option<Rule> {
         let [rules, _] = self.names(direction);
-        let first = stateful.then_some(Match::Tracked(CtMatch::New));
+        // A rule passes an invalid packet like any other.
+        let first = stateful.then_some(Match::Tracked(CtMatch::NewOrInvalid));
         (!self.wanted.groups.is_empty()).then(|| Rule::new(first, Target::Jump(rules)))
     }
 

@@ -179,7 +179,10 @@ mod tests {
         let (guest, segments) = mpsc::channel(8);
         let (sender, mut sent) = mpsc::unbounded_channel();
         guest.send(segment(None, 1000)).await.unwrap();
-        let send = move |packet| std::future::ready(sender.send(packet).unwrap());
+        let send = move |packet| {
+            sender.send(packet).unwrap();
+            async {}
+        };
         let serve =
             |mut stream: DuplexStream| async move { stream.write_all(ANSWER).await.unwrap() };
         let address = "169.254.169.254:80".parse().unwrap();

@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use crate::{PortId, Resource};
+use crate::{NetworkId, PortId, Resource};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LocalIp {
     pub address: IpAddr,
+    /// The one that gave out the address, which need not be the port's.
+    pub network: Option<NetworkId>,
     /// The port's own address, to which it is translated.
     pub fixed_ip: IpAddr,
 }

@@ -32,7 +32,7 @@ pub struct Port {
     pub labels: Labels,
 }
 
-/// What people know a port by. No wiring depends on it, and tenants choose some of it. Each is empty if unset.
+/// What people know a port by. Tenants choose all but the project. Each is empty if unset.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Labels {
     pub name: String,

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
-use model::{Known, LocalIp, LocalIps, Network, Port};
+use model::{Known, LocalIp, LocalIps, Network, NetworkId, Port};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -21,6 +21,7 @@ struct Association {
 #[derive(Deserialize)]
 struct WireLocalIp {
     local_ip_address: IpAddr,
+    network_id: Option<Uuid>,
 }
 
 impl Kind for LocalIps {
@@ -36,15 +37,18 @@ impl Kind for LocalIps {
         let associations = Vec::<Association>::deserialize(data)?.into_iter();
         let read = |it: Association| LocalIp {
             address: it.local_ip.data.local_ip_address,
+            network: it.local_ip.data.network_id.map(NetworkId),
             fixed_ip: it.fixed_ip,
         };
         Ok(Self(associations.map(read).collect()))
     }
 
     fn encode(&self) -> Value {
-        let write = |LocalIp { address, fixed_ip }: &LocalIp| {
-            let local_ip = write_child(json!({"local_ip_address": address}));
-            json!({"fixed_ip": fixed_ip, "local_ip": local_ip})
+        let write = |it: &LocalIp| {
+            let network = it.network.map(|id| id.0);
+            let local_ip =
+                write_child(json!({"local_ip_address": it.address, "network_id": network}));
+            json!({"fixed_ip": it.fixed_ip, "local_ip": local_ip})
         };
         self.0.iter().map(write).collect()
     }
@@ -74,7 +78,7 @@ mod tests {
     }
 
     fn association(port: Uuid, address: &str) -> Value {
-        let local_ip = wrap(json!({"local_ip_address": address}));
+        let local_ip = wrap(json!({"local_ip_address": address, "network_id": Uuid::max()}));
         wrap(
             json!({"id": "one_other", "fixed_port_id": port, "fixed_ip": "10.0.0.1", "local_ip": local_ip}),
         )
@@ -124,6 +128,7 @@ mod tests {
         let addresses = ["10.0.0.8", "10.0.0.9"];
         let both = addresses.map(|address| LocalIp {
             address: address.parse().unwrap(),
+            network: Some(NetworkId(Uuid::max())),
             fixed_ip: [10, 0, 0, 1].into(),
         });
         let both = told(Known::Is(LocalIps(both.into()).into()));

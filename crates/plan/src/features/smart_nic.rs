@@ -45,11 +45,18 @@ impl Feature for SmartNic {
         }
     }
 
-    /// Only an interface that this agent plugged, or that has the id of a smart NIC's port.
+    /// Only an interface that this agent plugged, that has the id of a smart NIC's port, or that is a
+    /// deleted port's and stands in the way of one.
     fn removes(&self, view: &View<'_>, name: &PortName, vif: &Vif) -> Option<DownReason> {
-        let has_left = match view.get::<Port>(vif.id?) {
+        let id = vif.id?;
+        let has_left = match view.get::<Port>(id) {
             Known::Unknown | Known::Invalid(_) => false,
-            Known::Absent => vif.is_representor,
+            Known::Absent => {
+                // Whatever Nova or another agent makes for a port is named after it.
+                let is_made = name.ends_with(&id.to_string()[..ID_IN_DEVICE]);
+                let is_wanted = self.wanted_by(view, name).next().is_some();
+                vif.is_representor || (is_wanted && !is_made && checked(Some(name)).is_ok())
+            }
             Known::Is(port) => {
                 let named = named_device(port);
                 // Any change of the profile has the server bind the port anew.
@@ -76,11 +83,9 @@ impl Feature for SmartNic {
         let Owner::Port(name) = owner else {
             return;
         };
-        let claims = self.claims.get(name).into_iter().flatten();
-        let ports = claims.filter_map(|&id| view.get::<Port>(id).value());
         let mut is_taken = view.switch_port(name).is_some();
         let holder = view.switch_port(name).and_then(|it| it.vif()?.id);
-        for port in ports.filter(|port| is_on_host(port, view.host()) && is_bound(port)) {
+        for port in self.wanted_by(view, name) {
             let fault = match checked(named_device(port).flatten()) {
                 Ok(_) if holder == Some(port.id) => continue,
                 Ok(_) if is_taken => format!("device {name} is in use"),
@@ -103,6 +108,15 @@ impl Feature for SmartNic {
 }
 
 impl SmartNic {
+    /// The ports that are bound here and name the device.
+    fn wanted_by<'a>(&self, view: &View<'a>, name: &PortName) -> impl Iterator<Item = &'a Port> {
+        let claims = self.claims.get(name).into_iter().flatten();
+        let ports = claims.filter_map(|&id| view.get::<Port>(id).value());
+        ports
+            .filter(|port| is_on_host(port, view.host()) && is_bound(port))
+            .map(|port| &**port)
+    }
+
     fn claim(&mut self, id: PortId, name: Option<PortName>, stale: &mut Stale) {
         let old = replace(&mut self.claimed_by, id, name.clone());
         if old == name {

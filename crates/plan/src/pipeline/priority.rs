@@ -84,12 +84,12 @@ pub const LEARNED_REPLY: Priority = Priority(30);
 pub const NOT_SERVED: Priority = Priority(29);
 pub const COMMIT_CALL: Priority = Priority(28);
 pub const TRACKED_CALL: Priority = Priority(27);
+pub const DAMAGED: Priority = Priority(27);
 pub const SESSION_CALL: Priority = Priority(26);
 pub const CALL: Priority = Priority(25);
+pub const LEARNED_ANSWER: Priority = Priority(25);
+pub const CALL_IN_PROJECT: Priority = Priority(24);
 pub const ANSWER: Priority = Priority(24);
-pub const NOT_LEARNED: Priority = Priority(23);
-pub const DAMAGED_ANSWER: Priority = Priority(22);
-pub const DIRECT_ECHO: Priority = Priority(23);
 pub const DIRECT: Priority = Priority(22);
 pub const NEXT_STEP: Priority = Priority(21);
 

@@ -19,7 +19,7 @@ pub(crate) const UPLINK_QUEUE_REGISTER: Register = reg(4);
 pub(crate) const TAP_REGISTER: Register = reg(4);
 /// On the integration bridge, the same register's top four bits: how far a frame has come in LOCAL_IP.
 pub(crate) const LOCAL_IP_STEP: Subfield = Subfield::bits(reg(4).field(), 28, 4);
-/// Within LOCAL_IP, the local IP that a packet is for, or is to come from.
+/// Within LOCAL_IP, the local IP that a packet is for, or is to come from. Before that, its sender's project.
 pub(crate) const LOCAL_IP_REGISTER: Register = reg(11);
 /// The ofport whose filter a packet is in. In BANDWIDTH, that its sender has been metered.
 pub const PORT_REGISTER: Register = reg(5);

@@ -79,10 +79,33 @@ fn a_representor_goes_with_its_binding_and_not_for_want_of_news() {
 }
 
 #[test]
-fn no_other_port_is_taken_or_removed() {
+fn a_deleted_ports_unmarked_representor_makes_way_for_a_port_that_is_bound_here() {
     let mut host = smart_nic();
     host.hear([
-        Fact::SwitchPort("gone".into(), Some(new_vif(2))),
+        Fact::SwitchPort("rep0".into(), Some(new_vif(2))),
+        resource::<Port>(port_id(2), Known::Absent),
+    ]);
+    for (at, vif_type) in [("there", VifType::Ovs), (HERE, VifType::Unbound)] {
+        host.hear([bound(1, at, vif_type, Some("rep0"))]);
+        assert_eq!(holder(&host, "rep0"), Some(port_id(2)));
+    }
+    host.hear([bound(1, HERE, VifType::Ovs, Some("rep0"))]);
+    assert_eq!(holder(&host, "rep0"), None);
+    host.hear([Fact::SpareDevice("rep0".into(), true)]);
+    assert_eq!(holder(&host, "rep0"), Some(port_id(1)));
+}
+
+#[test]
+fn no_other_port_is_taken_or_removed() {
+    let mut host = smart_nic();
+    let guests = format!("vhu{:.11}", port_id(2).to_string());
+    host.hear([
+        Fact::SwitchPort(guests.as_str().into(), Some(new_vif(2))),
+        Fact::SwitchPort(tap(6), Some(new_vif(6))),
+        resource::<Port>(port_id(6), Known::Absent),
+        Fact::SwitchPort("spi-0123456789a".into(), Some(new_vif(7))),
+        resource::<Port>(port_id(7), Known::Absent),
+        Fact::SwitchPort("unknown".into(), Some(new_vif(8))),
         resource::<Port>(port_id(2), Known::Absent),
         Fact::SwitchPort(tap(4), Some(new_vif(4))),
         bound(4, "", VifType::Unbound, None),
@@ -90,9 +113,12 @@ fn no_other_port_is_taken_or_removed() {
     ]);
     plug(&mut host, 3, "rep0");
     let before = host.switch.clone();
-    assert!(before.contains_key("gone") && before.contains_key(&tap(4)));
+    assert!(before.contains_key(&*guests) && before.contains_key(&tap(4)));
     for device in [
-        "gone",
+        &*guests,
+        &tap(6),
+        "spi-0123456789a",
+        "unknown",
         "uplink",
         "patch-tun",
         "rep0",

@@ -343,7 +343,8 @@ impl FlowTable {
         let scope = HoldScope::of(self.bridge, &flow).filter(|&scope| is_held(scope))?;
         flow.actions = self.without_gone_links(scope, &flow, is_held)?;
         let group = key.matches.get_exact(GROUP_REGISTER.field());
-        if let Some(group) = group {
+        // Local IPs have a use of their own for the register.
+        if let Some(group) = group.filter(|_| key.table != pipeline::integration::LOCAL_IP.number) {
             let is_planned = self.planned.contains(&RuleUnit::Group(group));
             return (!is_planned).then_some((scope, flow.actions));
         }

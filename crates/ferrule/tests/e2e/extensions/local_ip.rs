@@ -243,6 +243,9 @@ fn ports_and_networks_that_share_an_address_are_told_apart(cloud: &Cloud) -> Res
     let local_ip = LocalIp::new(cloud, &neutron.create_port(blue, at(99))?)?;
     let red_ip = LocalIp::new(cloud, &neutron.create_port(red, at(99))?)?;
     let address = local_ip.address;
+    let mut fields = at(13);
+    fields["project_id"] = "another".into();
+    let [outsider] = &boot(cloud, [(host, blue, fields)])?;
     let before = all_flows(host)?;
 
     local_ip.associate(one)?;
@@ -257,6 +260,15 @@ fn ports_and_networks_that_share_an_address_are_told_apart(cloud: &Cloud) -> Res
         // These two have the same answer, of which only the first is to be translated.
         Call::new(client, address, one).datagram(source_port, 8)?;
         Call::new(red_client, red_server.ip()?, red_server).datagram(source_port, 8)?;
+        Call::new(outsider, address, one).works()?;
+        borrows_an_address(
+            cloud,
+            host,
+            red,
+            [client, outsider],
+            [one, other],
+            source_port + 10,
+        )?;
     }
     host.set("LOCAL_IP", "static_nat", "false")?;
     says(host, "reload", 0, &["static_nat"])?;
@@ -297,6 +309,45 @@ fn ports_and_networks_that_share_an_address_are_told_apart(cloud: &Cloud) -> Res
         )
         .map(|()| true)
     })
+}
+
+/// `server` has an association already, and for a while gets `owner`'s address from another network.
+fn borrows_an_address(
+    cloud: &Cloud,
+    host: &Hypervisor,
+    elsewhere: &Network,
+    [client, outsider]: [&Guest; 2],
+    [server, owner]: [&Guest; 2],
+    source_port: u16,
+) -> Result<()> {
+    let address = owner.port().ipv4()?;
+    let fields = json!({"fixed_ips": [{"ip_address": address}]});
+    let holder = cloud.neutron().create_port(elsewhere, fields)?;
+    let borrowed = LocalIp::new(cloud, &holder)?;
+    borrowed.associate(server)?;
+    Call::new(client, address, server).datagram(source_port, 8)?;
+    Call::new(outsider, address, owner).works()?;
+
+    borrowed.dissociate(server)?;
+    wait_until("the association to end", || {
+        Ok(!host
+            .flows("br-int")?
+            .contains(&format!("arp_tpa={address}")))
+    })?;
+    settle(host)?;
+    // The old call's answer goes first, so it would be here before the other.
+    let bind = |guest: &Guest, port| guest.enter(|| Ok(UdpSocket::bind(("0.0.0.0", port))?));
+    let listener = bind(client, source_port)?;
+    listener.set_read_timeout(Some(lab::PATIENCE))?;
+    for port in [OPEN, OPEN + 1] {
+        bind(server, port)?.send_to(b"late", (client.ip()?, source_port))?;
+    }
+    let (_, source) = listener.recv_from(&mut [0; 8])?;
+    same("the late answer's source", source.ip(), server.ip()?)?;
+
+    let path = borrowed.associations.trim_end_matches("/port_associations");
+    cloud.neutron().delete(path)?;
+    cloud.neutron().delete_port(&holder)
 }
 
 /// Both ends' meters count the calls, though the caller sends them to some other MAC.

@@ -4,12 +4,14 @@
 //! ends' filters. So the caller's rules see the address that it called, as they would if the address's
 //! real owner answered, and the port's rules see the caller.
 
+mod learning;
 mod served;
 mod steps;
 
 use std::net::IpAddr;
 
 use model::{Known, LocalIps, SegmentId};
+use sha1::{Digest, Sha1};
 
 use self::served::Served;
 use self::steps::Step;
@@ -97,6 +99,7 @@ impl Feature for LocalIp {
             open.bound.port.device_owner.is_compute() || associations.value().is_some();
         if takes_part && view.is_demanded(&self.served, open.bound.segment) {
             plan.br_int(ways_in(view.config(), open));
+            plan.br_int(learning::flows(open));
         }
         match associations {
             Known::Is(associations) => serve(view, open, associations, plan),
@@ -113,10 +116,18 @@ fn is_stateless(config: &Config, port: &AdmittedPort<'_>) -> bool {
     config.static_nat || port.bound.policy_in(Enforcer::Flows).is_some()
 }
 
+/// Stands for the port's project in a register. Nobody chooses a project's id, so none can aim at another's.
+fn project_label(port: &AdmittedPort<'_>) -> u32 {
+    let digest = Sha1::digest(port.bound.port.labels.project.as_bytes());
+    u32::from_be_bytes([digest[0], digest[1], digest[2], digest[3]])
+}
+
 /// Takes what a port sends through the table: to be steered, and later to be translated.
 fn ways_in(config: &Config, port: &AdmittedPort<'_>) -> [Flow; 3] {
     let (sent, tag) = (|| from_port(port.ofport), port.record.vlan.tag());
+    let project = || LOCAL_IP_REGISTER.set(project_label(port));
     let steer = [
+        project(),
         VLAN_REGISTER.set(tag.into()),
         Step::Steer.set(),
         LOCAL_IP.resubmit(),
@@ -132,14 +143,15 @@ fn ways_in(config: &Config, port: &AdmittedPort<'_>) -> [Flow; 3] {
     let unseen = Step::Unseen.matching(sent().untagged());
     let translate = if steps::switching_table(config) == EGRESS_SWITCHING {
         let arrived = Stage::Arrived.matching(unseen);
-        EGRESS_SWITCHING.flow(priority::TRANSLATE, arrived, first.enter())
+        let actions = [project()].into_iter().chain(first.enter());
+        EGRESS_SWITCHING.flow(priority::TRANSLATE, arrived, actions)
     } else {
         // A flow that set the whole register here would pass for a firewall's.
         let label = Action::Load {
             value: tag.into(),
             dst: VLAN_REGISTER.bits(0, 16),
         };
-        let actions = [label].into_iter().chain(first.enter());
+        let actions = [label, project()].into_iter().chain(first.enter());
         SWITCHING.flow(priority::TRANSLATE_WITHOUT_FIREWALL, unseen, actions)
     };
     [
@@ -155,7 +167,12 @@ fn serve(view: &View<'_>, port: &AdmittedPort<'_>, all: &LocalIps, plan: &mut Ow
     if (bound.port.active_binding()).is_none_or(|it| it.host != view.host()) {
         return;
     }
-    for &model::LocalIp { address, fixed_ip } in &all.0 {
+    for &model::LocalIp {
+        address,
+        network,
+        fixed_ip,
+    } in &all.0
+    {
         let reason = match (address, fixed_ip) {
             _ if !bound.port.fixed_ips.contains(&fixed_ip) => {
                 format!("the port no longer has {fixed_ip}")
@@ -166,6 +183,7 @@ fn serve(view: &View<'_>, port: &AdmittedPort<'_>, all: &LocalIps, plan: &mut Ow
                     port,
                     address,
                     fixed_ip,
+                    is_from_network: network == Some(bound.port.network),
                 };
                 plan.br_int(served.flows());
                 continue;

@@ -6,49 +6,25 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::IpNet;
-use openflow::ip_proto::{ICMP, TCP, UDP};
-use openflow::{Ct, CtState, CtZone, Learn, LearnSource, LearnSpec, Subfield, eth_type};
+use openflow::{Ct, CtState, CtZone};
 
-use super::is_stateless;
 use super::steps::{Step, damaged_by_rewriting, go_on, sent};
+use super::{is_stateless, project_label};
 use crate::features::firewall::native::commit_sent;
 use crate::features::prelude::*;
 use crate::pipeline::integration::LOCAL_IP;
-
-/// As the stock agent's.
-const IDLE_SECONDS: u16 = 30;
-/// Every call starts it anew.
-const LIFETIME_SECONDS: u16 = 300;
-/// For each serving port, so that no tenant can fill the table.
-const MOST_LEARNED: u32 = 8192;
-/// Each with its source and destination port.
-const SESSIONS: [(u8, Field, Field); 2] = [
-    (TCP, Field::TcpSrc, Field::TcpDst),
-    (UDP, Field::UdpSrc, Field::UdpDst),
-];
 
 pub(super) struct Served<'a> {
     pub config: &'a Config,
     pub port: &'a AdmittedPort<'a>,
     pub address: Ipv4Addr,
     pub fixed_ip: Ipv4Addr,
+    /// Whether the port's own network gave out the address.
+    pub is_from_network: bool,
 }
 
 fn host(address: Ipv4Addr) -> IpNet {
     IpAddr::V4(address).into()
-}
-
-fn is(field: Field, value: impl Into<u128>) -> LearnSpec {
-    has(Subfield::whole(field), value)
-}
-
-fn has(dst: Subfield, value: impl Into<u128>) -> LearnSpec {
-    let src = LearnSource::Value(value.into());
-    LearnSpec::Match { src, dst }
-}
-
-fn mirrors(dst: Field, from: Field) -> LearnSpec {
-    LearnSpec::matching(Subfield::whole(dst), Subfield::whole(from))
 }
 
 impl Served<'_> {
@@ -87,8 +63,22 @@ impl Served<'_> {
         self.on_network().eth_dst(self.mac()).ip_dst(host(address))
     }
 
+    fn answers_from(&self, source: Ipv4Addr) -> Match {
+        (self.on_network().in_port(self.port.ofport)).ip_src(host(source))
+    }
+
     fn answers(&self) -> Match {
-        (self.on_network().in_port(self.port.ofport)).ip_src(host(self.fixed_ip))
+        self.answers_from(self.fixed_ip)
+    }
+
+    /// Any member can get any address from a network of their own, so that one draws no other
+    /// project's traffic.
+    fn draw(&self, matches: Match, actions: impl IntoIterator<Item = Action>) -> Flow {
+        if self.is_from_network {
+            return LOCAL_IP.flow(priority::CALL, matches, actions);
+        }
+        let own = matches.register(LOCAL_IP_REGISTER, project_label(self.port));
+        LOCAL_IP.flow(priority::CALL_IN_PROJECT, own, actions)
     }
 
     /// From a caller for whom conntrack does not translate.
@@ -108,16 +98,8 @@ impl Served<'_> {
         };
         let pass = |matches| LOCAL_IP.flow(priority::NOT_SERVED, matches, go_on(self.config));
         [
-            LOCAL_IP.flow(
-                priority::CALL,
-                call(),
-                [Action::set_mac(Field::EthDst, self.mac())],
-            ),
-            LOCAL_IP.flow(
-                priority::CALL,
-                request(),
-                answer_arp(self.address, self.mac()),
-            ),
+            self.draw(call(), [Action::set_mac(Field::EthDst, self.mac())]),
+            self.draw(request(), answer_arp(self.address, self.mac())),
             // The port itself reaches the address's real owner.
             LOCAL_IP.drop(priority::NOT_SERVED, call().in_port(self.port.ofport)),
             pass(request().in_port(self.port.ofport)),
@@ -128,7 +110,7 @@ impl Served<'_> {
     }
 
     /// In the stock agent's zone, so that connections outlast a change of agent.
-    fn tracked(&self) -> [Flow; 3] {
+    fn tracked(&self) -> [Flow; 5] {
         let nat = |destination: Option<Ipv4Addr>| {
             Action::from(Ct {
                 commit: destination.is_some(),
@@ -145,7 +127,10 @@ impl Served<'_> {
             nat(Some(self.fixed_ip)),
         ];
         let mapped = self.to(self.fixed_ip).register(LOCAL_IP_REGISTER, address);
-        let not_learned = self.answers().register(LOCAL_IP_REGISTER, 0);
+        let may_come_from = |source| {
+            let restored = Step::Restored.matching(self.answers_from(source));
+            LOCAL_IP.flow(priority::ANSWER, restored, Step::Translated.enter())
+        };
         [
             LOCAL_IP.flow(
                 priority::TRACKED_CALL,
@@ -159,115 +144,53 @@ impl Served<'_> {
             ),
             LOCAL_IP.flow(
                 priority::ANSWER,
-                Step::LookedUp.matching(not_learned),
-                [Step::Translated.set(), nat(None)],
+                Step::LookedUp.matching(self.answers()),
+                [Step::Restored.set(), nat(None)],
             ),
+            may_come_from(self.address),
+            may_come_from(self.fixed_ip),
         ]
     }
 
     /// Every port has these, since its callers may need them.
     fn stateless(&self) -> Vec<Flow> {
-        let call = |priority, matches, learn: Option<Action>| {
-            let rewrite = Action::set(Field::Ipv4Dst, self.fixed_ip.to_bits().into());
-            let actions = learn
-                .into_iter()
-                .chain([self.learn_fragments(self.address), rewrite]);
-            LOCAL_IP.flow(
-                priority,
-                sent(matches),
-                actions.chain(Step::Translated.enter()),
-            )
+        let address = self.address.to_bits();
+        let visit = |step: Step, value, then: [Action; 2]| {
+            ([LOCAL_IP_REGISTER.set(value)].into_iter())
+                .chain(step.enter())
+                .chain(then)
         };
+        let rewrite = |field, to: Ipv4Addr| [Action::set(field, to.to_bits().into())].into_iter();
         let calls = || self.to(self.address);
-        let mut flows = Vec::from(SESSIONS.map(|(protocol, source, destination)| {
-            let reverse = [
-                is(Field::IpProto, protocol),
-                mirrors(source, destination),
-                mirrors(destination, source),
-            ];
-            let learn = self.learn(priority::LEARNED_REPLY, &reverse, self.address);
-            call(
-                priority::SESSION_CALL,
-                calls().ip_proto(protocol),
-                Some(learn),
-            )
-        }));
-
-        // No port tells what an echo or a fragment answers, so the caller's last packet does.
-        let direct = |priority, matches, learn: Option<Action>| {
-            let actions = learn
-                .into_iter()
-                .chain([self.learn_fragments(Ipv4Addr::UNSPECIFIED)]);
+        let learned =
+            || Step::LookedUp.matching(self.answers().register(LOCAL_IP_REGISTER, address));
+        let translate = visit(Step::Called, address, Step::Translated.enter());
+        let mut flows = vec![
             LOCAL_IP.flow(
-                priority,
-                self.untracked(matches),
-                actions.chain(go_on(self.config)),
-            )
-        };
-        let look_up = [LOCAL_IP_REGISTER.set(0)]
-            .into_iter()
-            .chain(Step::LookUp.enter());
-        flows.extend([
-            call(
-                priority::SESSION_CALL,
-                calls().ip_proto(ICMP),
-                Some(self.learn_echoes(self.address)),
+                priority::CALL,
+                sent(calls()),
+                rewrite(Field::Ipv4Dst, self.fixed_ip).chain(translate),
             ),
-            call(priority::CALL, calls(), None),
-            direct(
-                priority::DIRECT_ECHO,
-                self.to(self.fixed_ip).ip_proto(ICMP),
-                Some(self.learn_echoes(Ipv4Addr::UNSPECIFIED)),
+            LOCAL_IP.flow(
+                priority::DIRECT,
+                self.untracked(self.to(self.fixed_ip)),
+                visit(Step::Direct, 0, go_on(self.config)),
             ),
-            direct(priority::DIRECT, self.to(self.fixed_ip), None),
             LOCAL_IP.flow(
                 priority::ANSWER,
                 sent(self.answers()),
-                look_up.chain(Step::LookedUp.enter()),
+                visit(Step::LookUp, 0, Step::LookedUp.enter()),
             ),
-        ]);
-        let damaged = damaged_by_rewriting(self.config, self.untracked(calls()));
-        flows.extend(damaged.map(|it| LOCAL_IP.drop(priority::TRACKED_CALL, it)));
-        flows
-    }
-
-    fn learn_echoes(&self, source: Ipv4Addr) -> Action {
-        let reply = echo_reply(model::Family::V4);
-        let replies = [is(Field::IpProto, ICMP), is(Field::IcmpType, reply)];
-        self.learn(priority::LEARNED_REPLY, &replies, source)
-    }
-
-    fn learn_fragments(&self, source: Ipv4Addr) -> Action {
-        let fragments = [has(Subfield::bits(Field::IpFrag, 0, 1), true)];
-        self.learn(priority::LEARNED_FRAGMENTS, &fragments, source)
-    }
-
-    /// Has such answers to the packet's sender come from `source`, or as they are if it is unspecified.
-    fn learn(&self, priority: Priority, answers: &[LearnSpec], source: Ipv4Addr) -> Action {
-        let ends = [
-            has(LOCAL_IP_STEP, Step::LookUp as u8),
-            is(VLAN_REGISTER.field(), self.tag()),
-            is(Field::EthType, eth_type::IPV4),
-            is(Field::Ipv4Src, self.fixed_ip.to_bits()),
-            mirrors(Field::Ipv4Dst, Field::Ipv4Src),
+            LOCAL_IP.flow(
+                priority::LEARNED_ANSWER,
+                learned(),
+                rewrite(Field::Ipv4Src, self.address).chain(Step::Translated.enter()),
+            ),
         ];
-        let load = LearnSpec::Load {
-            src: LearnSource::Value(source.to_bits().into()),
-            dst: LOCAL_IP_REGISTER.whole(),
-        };
-        Action::from(Learn {
-            table: LOCAL_IP.number,
-            priority: priority.0,
-            idle_timeout: IDLE_SECONDS,
-            hard_timeout: LIFETIME_SECONDS,
-            cookie: COOKIE << 32 | u64::from(self.tag()) << 16 | u64::from(self.port.ofport.0),
-            flags: Learn::DELETE_LEARNED,
-            limit: MOST_LEARNED,
-            specs: ends
-                .into_iter()
-                .chain(answers.iter().copied())
-                .chain([load])
-                .collect(),
-        })
+        for matches in [self.untracked(calls()), learned()] {
+            let damaged = damaged_by_rewriting(self.config, matches);
+            flows.extend(damaged.map(|it| LOCAL_IP.drop(priority::DAMAGED, it)));
+        }
+        flows
     }
 }

@@ -21,6 +21,11 @@ pub(super) enum Step {
     Mapped = 6,
     Translated = 7,
     Done = 8,
+    /// It is an answer that is back from conntrack, which may remember an association that has ended.
+    Restored = 9,
+    /// Its sender's flows may learn from it, and nothing else. The register has the local IP, or 0.
+    Called = 10,
+    Direct = 11,
 }
 
 const ALL_BITS: u128 = (1 << LOCAL_IP_STEP.len) - 1;
@@ -52,6 +57,11 @@ pub(super) fn sent(matches: Match) -> Match {
     Step::Stateless.matching_bits(ALL_BITS & !1, matches)
 }
 
+/// At [`Step::Called`] or [`Step::Direct`].
+pub(super) fn noted(matches: Match) -> Match {
+    Step::Called.matching_bits(ALL_BITS & !1, matches)
+}
+
 /// Where a frame is once its sender's filter has passed it.
 pub(super) fn switching_table(config: &Config) -> Table {
     match config.firewall.enforcer() {
@@ -80,30 +90,23 @@ pub(super) fn fixed_flows(config: &Config) -> Vec<Flow> {
             first.iter().cloned().chain(then),
         )
     };
-    let restore = |field| Action::copy(LOCAL_IP_REGISTER.field(), field);
-    let not_learned = at(Step::LookedUp).register(LOCAL_IP_REGISTER, 0);
-    let damaged = damaged_by_rewriting(config, ipv4_at(Step::LookedUp));
-    let mut flows = vec![
+    let restore = Action::copy(LOCAL_IP_REGISTER.field(), Field::Ipv4Dst);
+    vec![
         // For the stock agent's flows, while they are held.
         LOCAL_IP.default_goto(PACKET_RATE),
         LOCAL_IP.drop(priority::NEXT_STEP, at(Step::Steer)),
         LOCAL_IP.drop(priority::NEXT_STEP, at(Step::LookUp)),
+        LOCAL_IP.drop(priority::NEXT_STEP, noted(Match::any())),
+        LOCAL_IP.drop(priority::NEXT_STEP, at(Step::Restored)),
         next(sent(Match::any()), &[], go_on(config)),
-        LOCAL_IP.flow(priority::NOT_LEARNED, not_learned, go_on(config)),
-        next(
-            ipv4_at(Step::LookedUp),
-            &[restore(Field::Ipv4Src)],
-            Step::Translated.enter(),
-        ),
+        next(at(Step::LookedUp), &[], go_on(config)),
         // Conntrack had no room for the call, or knew it from when another port served the address.
         next(
             ipv4_at(Step::Mapped),
-            &[Action::CtClear, restore(Field::Ipv4Dst)],
+            &[Action::CtClear, restore],
             Step::Stateless.enter(),
         ),
         // To the receiver's filter it is a connection of its own.
         next(at(Step::Translated), &[Action::CtClear], go_on(config)),
-    ];
-    flows.extend(damaged.map(|it| LOCAL_IP.drop(priority::DAMAGED_ANSWER, it)));
-    flows
+    ]
 }

@@ -73,7 +73,7 @@ impl Source for Tunnels {
             }
             Notification::FdbAdd(all) => {
                 for added in all {
-                    self.leaving.came_back(added);
+                    self.leaving.came_back(added, cx);
                     fdb.heard(added.network, Fact::FdbAdd(added.clone()), cx);
                 }
             }

@@ -73,11 +73,12 @@ pub fn measure(cloud: &Cloud, agent: Agent) -> Result<String> {
         .map(|_| new_port())
         .collect::<Result<Vec<_>>>()?;
 
-    // The stock agent goes over all its ports a second time.
+    // The stock agent goes over all its ports a second time, mostly waiting for the server.
+    let cpu = || anyhow::Ok(host.agent_usage()?.cpu + cloud.server_usage()?.cpu);
     wait_until_within("the agent to be idle", LONGEST_WIRING, || {
-        let before = host.agent_usage()?.cpu;
+        let before = cpu()?;
         sleep(IDLE_WINDOW);
-        Ok(host.agent_usage()?.cpu.saturating_sub(before) < IDLE_WINDOW / 20)
+        Ok(cpu()?.saturating_sub(before) < IDLE_WINDOW / 10)
     })?;
     let quiet = [median_plug(&host, &spare[..PLUGS])?, boot(guests)?];
     let is_done = AtomicBool::new(false);

@@ -148,7 +148,7 @@ pub fn a_capture_has_the_ports_packets_under_both_firewalls(cloud: &Cloud) -> Re
         let text = captured(
             cloud,
             &native,
-            &format!("{} arp", port.id),
+            &format!("{} arp dst host {}", port.id, port.ipv4()?),
             &peer.nic(),
             &[frame],
         )?;

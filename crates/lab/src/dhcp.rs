@@ -54,17 +54,15 @@ impl Client {
         Self::start(guest, "udhcpc", &[args, &own].concat(), "")
     }
 
-    /// `config` is the text of its file.
-    pub fn dhclient(guest: &Guest, args: &[&str], config: &str) -> Result<Self> {
+    pub fn dhclient(guest: &Guest, args: &[&str]) -> Result<Self> {
         let files = [
             "-sf", "script", "-cf", "config", "-lf", "leases", "--no-pid",
         ];
-        let config = format!("initial-interval 1; backoff-cutoff 2; {config}");
         Self::start(
             guest,
             "dhclient",
             &[args, &["-d"], &files, &["eth0"]].concat(),
-            &config,
+            "initial-interval 1; backoff-cutoff 2;",
         )
     }
 
@@ -93,7 +91,7 @@ impl Client {
         Ok(Self { daemon, dir })
     }
 
-    /// Waits for an event that has all these values, and forgets it and those before it.
+    /// Waits for an event that has all these values, and then forgets all events so far.
     pub fn wait_for(&self, values: &[(&str, &str)]) -> Result<Event> {
         let path = self.dir.path().join("events");
         let read = |text: &str| -> Event {

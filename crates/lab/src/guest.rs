@@ -1,5 +1,6 @@
 //! A guest: a namespace behind a veth.
 
+use std::fmt::Display;
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::fs::PermissionsExt;
@@ -187,6 +188,12 @@ impl Guest {
     }
 
     /// Pings another guest until it answers.
+    /// Has it send to this MAC for the address, without ARP or neighbour discovery.
+    pub fn set_neighbour(&self, address: impl Display, mac: impl Display) -> Result<()> {
+        let line = format!("ip neighbour replace {address} lladdr {mac} dev eth0");
+        self.run(&Vec::from_iter(line.split(' '))).map(drop)
+    }
+
     pub fn ping(&self, other: &Guest) -> Result<()> {
         self.ping_address(other.ip()?)
     }

@@ -23,6 +23,11 @@ pub fn has_meter(meter: MeterId) -> bool {
     meter.0 & !0xffff == FIRST_SERVICE_METER || crate::logged_by(meter).is_some()
 }
 
+/// Whether a service, its guest or its resolver can have the address.
+pub fn is_one_host(address: IpAddr) -> bool {
+    !address.is_unspecified() && !address.is_multicast() && address != IpAddr::from([255; 4])
+}
+
 /// All that one service must know of one port.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Service {

@@ -15,6 +15,7 @@ const FIRST_OWN_METER: u32 = 1 << 24;
 pub const FIRST_PROBE_METER: u32 = 2 * FIRST_OWN_METER;
 pub(crate) const FIRST_WATCH_METER: u32 = 3 * FIRST_OWN_METER;
 pub(crate) const FIRST_SERVICE_METER: u32 = 6 * FIRST_OWN_METER;
+pub(crate) const FIRST_LOG_METER: u32 = 16 * FIRST_OWN_METER;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Shaping {

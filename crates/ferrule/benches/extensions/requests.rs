@@ -43,16 +43,7 @@ fn start(cloud: &Cloud, agent: Agent, extension: &str) -> Result<(Hypervisor, Gu
         json!({"device_id": "instance", "security_groups": [neutron.security_group(&[])?]});
     let guest = host.boot_with(&neutron.network(NetworkType::Vxlan)?, fields)?;
     guest.run(&["ip", "route", "add", ADDRESS, "dev", "eth0"])?;
-    guest.run(&[
-        "ip",
-        "neigh",
-        "add",
-        ADDRESS,
-        "lladdr",
-        "fa:16:ee:ff:ff:ff",
-        "dev",
-        "eth0",
-    ])?;
+    guest.set_neighbour(ADDRESS, plan::service::SERVICE_MAC)?;
     Ok((host, guest))
 }
 

@@ -146,8 +146,7 @@ fn tls(reader: &mut Reader) -> tls::Client {
         tls::File::Certificate,
         tls::File::Authorities,
     ]
-    .map(|file| Some(reader.text(option_for(file))).filter(|path| !path.is_empty()))
-    .map(|path| path.map(PathBuf::from));
+    .map(|file| reader.path(option_for(file)));
     if key.is_some() && certificate.is_none() {
         reader.refuse(
             option_for(tls::File::Key),

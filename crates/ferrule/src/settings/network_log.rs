@@ -31,9 +31,8 @@ pub(super) fn read(reader: &Reader) -> NetworkLog {
         program: PROGRAM.name,
         facility: Default::default(),
     };
-    let file = reader.text(&options::NETWORK_LOG_FILE);
-    let destination = if !file.is_empty() {
-        Destination::File(file.into())
+    let destination = if let Some(file) = reader.path(&options::NETWORK_LOG_FILE) {
+        Destination::File(file)
     } else if reader.is_on(&options::USE_JOURNAL) {
         Destination::Journal(system_log(SystemLog::JOURNAL_SOCKET))
     } else {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use oslo::config::{Config, Fallback, Fault, Kind, Origin, Setting, Value};
@@ -106,6 +107,12 @@ impl Reader {
             self.refuse(option, EMPTY);
         }
         self.text(option)
+    }
+
+    /// `None` if it is empty.
+    pub fn path(&self, option: &Declared) -> Option<PathBuf> {
+        let text = self.text(option);
+        (!text.is_empty()).then(|| text.into())
     }
 
     pub fn list(&self, option: &Declared) -> Vec<String> {

@@ -158,14 +158,10 @@ fn dns_addresses(reader: &mut Reader) -> Vec<SocketAddr> {
 
 /// A faulty item is named by position: it may hold the indented lines that follow it.
 fn socket_addresses(reader: &mut Reader, option: &Declared) -> Vec<SocketAddr> {
-    let is_one_host = |it: &SocketAddr| {
-        let address = it.ip();
-        let is_broadcast = address == std::net::Ipv4Addr::BROADCAST;
-        it.port() != 0 && !address.is_unspecified() && !address.is_multicast() && !is_broadcast
-    };
+    let is_usable = |it: &SocketAddr| it.port() != 0 && plan::service::is_one_host(it.ip());
     let mut addresses = Vec::new();
     for (position, item) in (1..).zip(reader.list(option)) {
-        match item.parse().ok().filter(is_one_host) {
+        match item.parse().ok().filter(is_usable) {
             Some(address) if !addresses.contains(&address) => addresses.push(address),
             None if !item.is_empty() => reader.refuse(
                 option,
@@ -220,7 +216,8 @@ fn nova(reader: &mut Reader) -> Option<Nova> {
         requests: reader.integer(requests),
         window: reader.seconds(window),
     }));
-    let pids = path(reader, &options::EXTERNAL_PIDS)
+    let pids = reader
+        .path(&options::EXTERNAL_PIDS)
         .unwrap_or_else(|| PathBuf::from(reader.text(&options::STATE_PATH)).join("external/pids"));
     Some(Nova {
         tls: nova_tls(reader, protocol == "https"),
@@ -229,12 +226,6 @@ fn nova(reader: &mut Reader) -> Option<Nova> {
         limits,
         pid_file: pids.join("host_metadata_proxy.pid.haproxy"),
     })
-}
-
-fn path(reader: &Reader, option: &Declared) -> Option<PathBuf> {
-    Some(reader.text(option))
-        .filter(|it| !it.is_empty())
-        .map(PathBuf::from)
 }
 
 fn nova_tls(reader: &mut Reader, is_used: bool) -> tls::Client {
@@ -251,10 +242,12 @@ fn nova_tls(reader: &mut Reader, is_used: bool) -> tls::Client {
             authorities,
             checks_name: true,
         };
-        client.trust = path(reader, &options::NOVA_CA_CERT).map_or(tls::Trust::System, listed);
+        client.trust = reader
+            .path(&options::NOVA_CA_CERT)
+            .map_or(tls::Trust::System, listed);
     }
-    let key = path(reader, &options::NOVA_CLIENT_KEY);
-    let key_option = match (path(reader, &options::NOVA_CLIENT_CERT), &key) {
+    let key = reader.path(&options::NOVA_CLIENT_KEY);
+    let key_option = match (reader.path(&options::NOVA_CLIENT_CERT), &key) {
         (None, Some(_)) => {
             reader.refuse(&options::NOVA_CLIENT_KEY, "needs nova_client_cert too");
             return client;

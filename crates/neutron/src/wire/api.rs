@@ -57,10 +57,10 @@ pub enum Filter {
     DownOnNetwork(NetworkId),
     /// The active ports that have a binding on the asking host. Only their ids can be relied on.
     ActiveOnHost,
-    /// The networks with one of these segmentation ids. An old server answers with all networks.
-    SegmentationIds(Vec<u32>),
     /// The same, whatever their status.
     OnHost,
+    /// The networks with one of these segmentation ids. An old server answers with all networks.
+    SegmentationIds(Vec<u32>),
 }
 
 /// An agent's tunnel address.

@@ -220,6 +220,12 @@ impl<'a> View<'a> {
         self.read(&self.facts.offload, &()).is_some()
     }
 
+    /// Whether the NIC forwards for the port, so that a queue or a copy would take it to software.
+    pub fn is_forwarded_by_nic(&self, port: &model::Port) -> bool {
+        let binding = port.active_binding();
+        binding.is_some_and(|it| it.vnic != model::Vnic::Normal) && self.is_offloaded()
+    }
+
     pub fn lags(&self, bridge: BridgeId) -> bool {
         self.read(&self.facts.lagging, &bridge).is_some()
     }

@@ -5,7 +5,7 @@
 
 use std::num::NonZeroU32;
 
-use model::{Direction, Known, Limit, QosPolicy, SegmentType, Vnic};
+use model::{Direction, Known, Limit, QosPolicy, SegmentType};
 use openflow::{Meter, MeterUnit, eth_type};
 
 use crate::features::prelude::*;
@@ -254,8 +254,7 @@ impl PortQos<'_> {
             self.plan.warnings.push(warning.into());
             return None;
         };
-        let binding = self.port.bound.port.active_binding();
-        if view.is_offloaded() && binding.is_some_and(|it| it.vnic != Vnic::Normal) {
+        if view.is_forwarded_by_nic(self.port.bound.port) {
             let warning =
                 "its minimum bandwidth is not enforced: a queue would take its traffic off the NIC";
             self.plan.warnings.push(warning.into());

@@ -4,7 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 use model::Family;
-use openflow::{Action, CtState, Field, MacAddr, Match, OfPort, Subfield};
+use openflow::ip_proto::UDP;
+use openflow::{Action, CtState, Field, MacAddr, Match, OfPort, Subfield, eth_type};
 
 use super::registers::{ICMP_REGISTER, MatchRegister};
 
@@ -54,6 +55,34 @@ pub(crate) fn dhcp_ports(family: Family) -> (u16, u16) {
         Family::V4 => (68, 67),
         Family::V6 => (546, 547),
     }
+}
+
+pub(crate) fn ip(family: Family) -> Match {
+    with_family(Match::any(), family)
+}
+
+pub(crate) fn with_family(matches: Match, family: Family) -> Match {
+    matches.eth_type(match family {
+        Family::V4 => eth_type::IPV4,
+        Family::V6 => eth_type::IPV6,
+    })
+}
+
+fn udp(family: Family, source: u16, destination: u16) -> Match {
+    ip(family)
+        .ip_proto(UDP)
+        .exact(Field::UdpSrc, source.into())
+        .exact(Field::UdpDst, destination.into())
+}
+
+pub(crate) fn dhcp_request(family: Family) -> Match {
+    let (client, server) = dhcp_ports(family);
+    udp(family, client, server)
+}
+
+pub(crate) fn dhcp_reply(family: Family) -> Match {
+    let (client, server) = dhcp_ports(family);
+    udp(family, server, client)
 }
 
 /// Packets that have been through conntrack.

@@ -47,15 +47,19 @@ pub(crate) struct Policy<'a> {
     pub enforcer: Enforcer,
 }
 
+/// A running guest keeps the MAC that it was plugged with when the server's changes.
+pub(crate) fn own_macs(port: &Port, vif: &Vif) -> BTreeSet<MacAddr> {
+    BTreeSet::from_iter([port.mac].into_iter().chain(vif.attached_mac))
+}
+
 impl<'a> BoundPort<'a> {
     /// The port's policy, if `enforcer` is what filters it.
     pub fn policy_in(&self, enforcer: Enforcer) -> Option<&Policy<'a>> {
         self.policy.as_ref().filter(|it| it.enforcer == enforcer)
     }
 
-    /// A running guest keeps the MAC that it was plugged with when the server's changes.
     pub fn own_macs(&self) -> BTreeSet<MacAddr> {
-        BTreeSet::from_iter([self.port.mac].into_iter().chain(self.vif.attached_mac))
+        own_macs(self.port, self.vif)
     }
 
     /// Whether its guest is migrating to `host`, or came there so. Only its row tells the second.

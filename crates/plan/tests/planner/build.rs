@@ -151,6 +151,11 @@ pub fn tap(port: u16) -> PortName {
     format!("qvo{:.11}", port_id(port).to_string()).into()
 }
 
+/// What iptables calls the port.
+pub fn device(port: u16) -> netfilter::Device {
+    netfilter::Device::new(&tap(port).replace("qvo", "tap")).unwrap()
+}
+
 pub fn port_id(port: u16) -> PortId {
     PortId(Uuid::from_u128(u128::from(port) << 96))
 }

@@ -1,7 +1,7 @@
 //! The `fdb` extension: which MACs the shared NICs are to list.
 
 use model::{Port, SegmentType};
-use plan::{Config, Extension, Planner};
+use plan::{Config, Extension};
 
 use crate::build::*;
 use crate::host::Host;
@@ -12,10 +12,7 @@ fn sharing_host() -> Host {
         fdb_devices: [("physnet1".into(), ["eth1".into(), "eth2".into()].into())].into(),
         ..config(Mode::NoTunnels)
     };
-    Host {
-        planner: Planner::new(config, HERE.into()),
-        ..Host::starting(Mode::NoTunnels)
-    }
+    Host::starting_with(config)
 }
 
 fn entries(host: &Host) -> Vec<String> {

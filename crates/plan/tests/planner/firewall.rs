@@ -205,7 +205,7 @@ fn an_address_pair_that_cannot_be_read_is_left_out_and_closes_no_port() {
     assert_eq!(host.state(1), PortState::Forwarding(local(1)));
     assert_eq!(host.flows(BridgeId::Integration), flows);
     assert_eq!(
-        host.plans[&Owner::Port(tap(1))].warnings,
+        host.plan(1).warnings,
         ["an address pair is left out: it is junk"]
     );
 }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use model::{Peer, SegmentType};
 use openflow::OfPort;
 use plan::{
-    BridgeId, Fact, Generation, HoldScope, LocalVlan, OfportState, Owner, OwnerPlan, Planner,
-    PortName, PortRole, PortState, Row, SwitchPort, Tagging,
+    BridgeId, Config, Fact, Generation, HoldScope, LocalVlan, OfportState, Owner, OwnerPlan,
+    Planner, PortName, PortRole, PortState, Row, SwitchPort, Tagging,
 };
 
 use crate::build::*;
@@ -27,8 +27,12 @@ pub struct Host {
 impl Host {
     /// A host that has heard nothing yet.
     pub fn starting(mode: Mode) -> Self {
+        Self::starting_with(config(mode))
+    }
+
+    pub fn starting_with(config: Config) -> Self {
         Self {
-            planner: Planner::new(config(mode), HERE.into()),
+            planner: Planner::new(config, HERE.into()),
             plans: BTreeMap::new(),
             switch: BTreeMap::new(),
             trunk_bridges: BTreeMap::new(),
@@ -165,9 +169,12 @@ impl Host {
         self.hear([Fact::SwitchPort(tap(number), None)]);
     }
 
+    pub fn plan(&self, number: u16) -> &OwnerPlan {
+        &self.plans[&Owner::Port(tap(number))]
+    }
+
     pub fn state(&self, number: u16) -> PortState {
-        let status = self.plans[&Owner::Port(tap(number))].status.clone();
-        status.unwrap().state
+        self.plan(number).status.clone().unwrap().state
     }
 
     pub fn tagging(&self, number: u16) -> Tagging {

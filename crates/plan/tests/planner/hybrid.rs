@@ -2,7 +2,7 @@
 
 use model::{GroupId, Member, PolicyChange, Port, Remote, Service, SetId, Uuid};
 use netfilter::{Device, Family, Reconciler};
-use plan::{Awaited, Fact, Owner, Planner, PortState};
+use plan::{Awaited, Fact, Owner, PortState};
 
 use crate::build::*;
 use crate::host::Host;
@@ -13,10 +13,7 @@ const FRIENDS: SetId = SetId::Group(GroupId(Uuid::from_u128(0xf << 124)));
 fn host(ipset: bool, stateful: bool) -> Host {
     let mut config = config(Mode::HybridFirewall);
     config.firewall.ipset = ipset;
-    let mut host = Host {
-        planner: Planner::new(config, HERE.into()),
-        ..Host::starting(Mode::HybridFirewall)
-    };
+    let mut host = Host::starting_with(config);
     let ping = Service::Icmp {
         kind: 8,
         code: None,

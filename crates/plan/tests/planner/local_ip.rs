@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use model::{Known, LocalIp, LocalIps, Port};
 use openflow::{Action, OfPort};
-use plan::{BridgeId, Config, Extension, Fact, HoldScope, Owner, Planner};
+use plan::{BridgeId, Config, Extension, Fact, HoldScope, Owner};
 
 use crate::build::*;
 use crate::host::Host;
@@ -19,10 +19,7 @@ fn host(mode: Mode, static_nat: bool) -> Host {
         static_nat,
         ..config(mode)
     };
-    Host {
-        planner: Planner::new(config, HERE.into()),
-        ..Host::starting(mode)
-    }
+    Host::starting_with(config)
 }
 
 pub fn serves(port: u16, address: u8) -> Fact {
@@ -102,7 +99,7 @@ fn each_caller_has_an_allowance_of_its_own() {
     }
     host.hear([serves(1, 99)]);
     let allowances = [2, 3].map(|caller| {
-        let flows = host.plans[&Owner::Port(tap(caller))].flows.iter();
+        let flows = host.plan(caller).flows.iter();
         let actions = flows.flat_map(|(_, flow)| flow.actions.iter());
         BTreeSet::from_iter(actions.filter_map(|action| match action {
             Action::Learn(it) if it.table == 31 => Some((it.cookie & 0xffff, it.limit)),
@@ -192,7 +189,7 @@ fn a_port_serves_only_where_its_guest_runs_and_while_it_has_its_address() {
         assert_eq!(!flows_with(&host, "10.0.0.99").is_empty(), is_served);
     }
     assert_eq!(
-        host.plans[&Owner::Port(tap(1))].warnings,
+        host.plan(1).warnings,
         ["local IP 10.0.0.99 is left out: the port no longer has 10.0.0.1"]
     );
 }

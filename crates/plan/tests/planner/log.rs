@@ -6,7 +6,7 @@ use model::{
     Direction, Known, Log, LogId, Member, Packet, PolicyChange, Port, PortLogs, Remote, Service,
     SetId, Uuid, Verdict, Vnic,
 };
-use netfilter::{CtMatch, Device, Match, Piece, Rule, Target};
+use netfilter::{CtMatch, Match, Piece, Rule, Target};
 use plan::{
     BridgeId, DeviceRules, DownReason, Fact, HoldScope, LoggedPort, Owner, OwnerPlan, PortState,
 };
@@ -53,17 +53,12 @@ fn host(mode: Mode) -> Host {
         port_groups(1, &[1, 2]),
         Fact::SwitchPort(tap(1), Some(new_vif(1))),
     ]);
-    let device = Device::new(&tap(1).replace("qvo", "tap")).unwrap();
-    host.hear([Fact::DeviceRules(device, DeviceRules::Filter)]);
+    host.hear([Fact::DeviceRules(device(1), DeviceRules::Filter)]);
     host
 }
 
-fn plan(host: &Host) -> &OwnerPlan {
-    &host.plans[&Owner::Port(tap(1))]
-}
-
 fn published(host: &Host) -> &LoggedPort {
-    match &plan(host).services[..] {
+    match &host.plan(1).services[..] {
         [(_, plan::Service::Log(port))] => port,
         other => panic!("{other:?}"),
     }
@@ -83,9 +78,9 @@ fn a_log_only_adds_to_a_port_and_leaves_nothing_behind() {
     for mode in FIREWALLS {
         let mut host = host(mode);
         host.hear([logs(1, &[])]);
-        let before = plan(&host).clone();
+        let before = host.plan(1).clone();
         host.hear([logs(1, &[(None, None)])]);
-        let logged = plan(&host).clone();
+        let logged = host.plan(1).clone();
         assert!(before.flows.iter().all(|it| logged.flows.contains(it)));
         let decide = |plan| {
             let mut rules = rules(plan);
@@ -104,7 +99,7 @@ fn a_log_only_adds_to_a_port_and_leaves_nothing_behind() {
             );
         }
         host.hear([logs(1, &[])]);
-        assert_eq!(*plan(&host), before);
+        assert_eq!(*host.plan(1), before);
     }
 }
 
@@ -116,12 +111,12 @@ fn rejection(reason: Option<&str>) -> Fact {
 fn logged_host(mode: Mode, reason: &str) -> (Host, OwnerPlan, OwnerPlan) {
     let mut host = host(mode);
     host.hear([logs(1, &[])]);
-    let mut unlogged = plan(&host).clone();
+    let mut unlogged = host.plan(1).clone();
     unlogged
         .warnings
         .push(format!("nothing is logged: {reason}"));
     host.hear([logs(1, &[(None, None)])]);
-    let logged = plan(&host).clone();
+    let logged = host.plan(1).clone();
     (host, logged, unlogged)
 }
 
@@ -133,13 +128,13 @@ fn a_rejected_port_stays_open_without_its_log_until_that_is_made_anew() {
         host.learn(rejection(Some("no NFLOG")));
         host.learn(rejection(Some("no NFLOG")));
         host.replan();
-        assert_eq!(*plan(&host), unlogged);
+        assert_eq!(*host.plan(1), unlogged);
         assert_eq!(host.state(1), PortState::Forwarding(local(1)));
         host.hear([rejection(None)]);
-        assert_eq!(*plan(&host), unlogged);
+        assert_eq!(*host.plan(1), unlogged);
         host.hear([logs(1, &[])]);
         host.hear([logs(1, &[(None, None)])]);
-        assert_eq!(*plan(&host), logged);
+        assert_eq!(*host.plan(1), logged);
     }
 }
 
@@ -153,10 +148,10 @@ fn a_port_that_is_rejected_for_something_else_closes_and_comes_back_logged() {
             host.hear([Fact::Rejected(owner.clone(), Some("full".into()))]);
             let closed = PortState::Closed(DownReason::Rejected("full".into()));
             assert_eq!(host.state(1), closed);
-            let flows = Vec::from_iter(plan(&host).flows.iter().map(|it| it.1.to_string()));
+            let flows = Vec::from_iter(host.plan(1).flows.iter().map(|it| it.1.to_string()));
             assert_eq!(flows, ["table=0,priority=65534,in_port=1001 actions=drop"]);
             host.hear([Fact::Rejected(owner, None)]);
-            assert_eq!(*plan(&host), logged);
+            assert_eq!(*host.plan(1), logged);
         }
     }
 }
@@ -179,14 +174,14 @@ fn a_port_that_the_nic_forwards_for_is_not_logged() {
             bound(vnic),
             logs(1, &[]),
         ]);
-        let mut unlogged = plan(&host).clone();
+        let mut unlogged = host.plan(1).clone();
         let warning = "nothing is logged: a copy would take its traffic off the NIC";
         unlogged.warnings.push(warning.into());
         host.hear([logs(1, &[(None, None)])]);
         if is_logged {
             assert_eq!(published(&host).id, port_id(1));
         } else {
-            assert_eq!(*plan(&host), unlogged);
+            assert_eq!(*host.plan(1), unlogged);
         }
     }
 }
@@ -228,7 +223,7 @@ fn only_the_logged_group_is_tried() {
     let mut hybrid = host(Mode::LoggedHybrid);
     for (group, copies) in [(Some(1), 2), (Some(2), 1), (None, 3)] {
         hybrid.hear([logs(1, &[(Some(Verdict::Accept), group)])]);
-        let mut rules = rules(plan(&hybrid));
+        let mut rules = rules(hybrid.plan(1));
         rules.retain(|it| matches!(it.target(), Target::Goto(_)));
         assert_eq!(rules.len(), copies);
     }

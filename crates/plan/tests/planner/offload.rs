@@ -2,7 +2,7 @@
 
 use model::{Family, Known, Port, QosPolicy, Remote, RuleSpec, Service, Vnic};
 use openflow::OfPort;
-use plan::{Config, Extension, Fact, HoldScope, Owner, Planner, Row};
+use plan::{Config, Extension, Fact, HoldScope, Owner, Row};
 
 use crate::build::*;
 use crate::host::Host;
@@ -23,10 +23,7 @@ fn busy_host() -> Host {
         extensions: [Extension::named("qos").unwrap()].into(),
         ..config(Mode::NativeFirewall)
     };
-    let mut host = Host {
-        planner: Planner::new(config, HERE.into()),
-        ..Host::starting(Mode::NativeFirewall)
-    };
+    let mut host = Host::starting_with(config);
     host.hear([Fact::InheritedTunnelFlows(Vec::new())]);
     let services = [
         Service::Ports(17, 53..=53),

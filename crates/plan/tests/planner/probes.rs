@@ -1,8 +1,8 @@
 //! Which ports get probes for the connections that they brought from another host.
 
 use model::{Binding, Direction, Port, Remote, RuleSpec, Service};
-use netfilter::{Device, Match, Piece, Target};
-use plan::{DeviceRules, Fact, Owner, OwnerPlan};
+use netfilter::{Match, Piece, Target};
+use plan::{DeviceRules, Fact};
 
 use crate::build::*;
 use crate::host::Host;
@@ -45,13 +45,8 @@ fn host(mode: Mode, stateful: bool, port: Fact) -> Host {
         port_groups(1, &[1]),
         Fact::SwitchPort(tap(1), Some(new_vif(1))),
     ]);
-    let device = Device::new(&tap(1).replace("qvo", "tap")).unwrap();
-    host.hear([Fact::DeviceRules(device, DeviceRules::Filter)]);
+    host.hear([Fact::DeviceRules(device(1), DeviceRules::Filter)]);
     host
-}
-
-fn plan(host: &Host) -> &OwnerPlan {
-    &host.plans[&Owner::Port(tap(1))]
 }
 
 fn gets_probes(host: &Host) -> bool {
@@ -60,7 +55,7 @@ fn gets_probes(host: &Host) -> bool {
         _ => false,
     };
     let flows = host.flows(plan::BridgeId::Integration);
-    plan(host).netfilter.iter().any(asks) || flows.iter().any(|it| it.contains("controller"))
+    host.plan(1).netfilter.iter().any(asks) || flows.iter().any(|it| it.contains("controller"))
 }
 
 #[test]
@@ -73,7 +68,7 @@ fn a_port_gets_probes_from_its_arrival_until_it_is_plugged_anew() {
         host.unplug(1);
         host.hear([Fact::SwitchPort(tap(1), Some(new_vif(1)))]);
         assert!(!gets_probes(&host), "{mode:?}");
-        assert!(plan(&host).meters.is_empty());
+        assert!(host.plan(1).meters.is_empty());
     }
 }
 
@@ -103,14 +98,14 @@ fn only_a_stateful_port_that_comes_from_another_host_gets_probes() {
 #[test]
 fn the_switch_meters_what_it_hands_over() {
     let host = host(Mode::NativeFirewall, true, arriving());
-    let [(id, meter)] = plan(&host).meters[..] else {
-        panic!("{:?}", plan(&host).meters);
+    let [(id, meter)] = host.plan(1).meters[..] else {
+        panic!("{:?}", host.plan(1).meters);
     };
     assert_eq!(
         (meter.rate.get(), meter.unit),
         (100, openflow::MeterUnit::Packets)
     );
-    for (_, flow) in &plan(&host).flows {
+    for (_, flow) in &host.plan(1).flows {
         if flow.to_string().contains("controller") {
             assert_eq!(flow.actions[0], openflow::Action::Meter(id));
         }
@@ -120,10 +115,14 @@ fn the_switch_meters_what_it_hands_over() {
 #[test]
 fn iptables_asks_for_probes_by_the_present_rules_for_tcp() {
     let asked_for = |host: &Host| {
-        let rules = plan(host).netfilter.iter().filter_map(|piece| match piece {
-            Piece::Rule(chain, rule) if chain.name.as_str().starts_with('q') => Some(rule),
-            _ => None,
-        });
+        let rules = host
+            .plan(1)
+            .netfilter
+            .iter()
+            .filter_map(|piece| match piece {
+                Piece::Rule(chain, rule) if chain.name.as_str().starts_with('q') => Some(rule),
+                _ => None,
+            });
         Vec::from_iter(rules.map(|rule| rule.matches().to_vec()))
     };
     let from = |port| {

@@ -6,7 +6,7 @@ use model::{Known, Limit, Port, QosPolicy, Remote, SegmentType, Service};
 use openflow::{Action, Field, Flow, Match, MeterId, OfPort};
 use plan::{
     Awaited, BridgeId, Config, DownReason, Fact, FirewallDriver, HoldScope, MeterIds, Owner,
-    OwnerPlan, Planner, PortRole, PortState, Shaping, Tagging,
+    PortRole, PortState, Shaping, Tagging,
 };
 
 use crate::build::*;
@@ -17,10 +17,7 @@ fn host(qos_meter_bandwidth: bool) -> Host {
         qos_meter_bandwidth,
         ..config(Mode::Qos)
     };
-    Host {
-        planner: Planner::new(config, HERE.into()),
-        ..Host::starting(Mode::Qos)
-    }
+    Host::starting_with(config)
 }
 
 fn limit(rate: u32) -> Option<Limit> {
@@ -42,12 +39,8 @@ fn rules(policy: QosPolicy) -> Fact {
     resource::<QosPolicy>(port_id(1), Known::Is(policy.into()))
 }
 
-fn plan_of(host: &Host) -> &OwnerPlan {
-    &host.plans[&Owner::Port(tap(1))]
-}
-
 fn meters(host: &Host) -> Vec<String> {
-    let meters = plan_of(host).meters.iter();
+    let meters = host.plan(1).meters.iter();
     meters.map(|(id, meter)| format!("{id},{meter}")).collect()
 }
 
@@ -98,15 +91,15 @@ fn a_minimum_bandwidth_needs_a_physical_network() {
     let mut host = host(false);
     host.learn(rules(every_rule()));
     host.boot(1, 1, SegmentType::Local);
-    let Some(Shaping::Limits(limits)) = &plan_of(&host).shaping else {
-        panic!("{:?}", plan_of(&host));
+    let Some(Shaping::Limits(limits)) = &host.plan(1).shaping else {
+        panic!("{:?}", host.plan(1));
     };
     assert_eq!(
         (limits.egress, limits.ingress, limits.guarantee),
         (limit(100), limit(200), None)
     );
     assert_eq!(
-        plan_of(&host).warnings,
+        host.plan(1).warnings,
         ["its minimum bandwidth is not enforced: that needs a flat or VLAN network"]
     );
 }
@@ -127,10 +120,7 @@ fn a_new_port_waits_for_its_policy_and_a_bad_one_closes_it() {
         host.state(1),
         PortState::Closed(DownReason::Invalid("junk".into()))
     );
-    assert_eq!(
-        plan_of(&host).shaping,
-        Some(Shaping::Limits(Box::default()))
-    );
+    assert_eq!(host.plan(1).shaping, Some(Shaping::Limits(Box::default())));
     assert_eq!(meters(&host), [""; 0]);
 }
 
@@ -147,12 +137,12 @@ fn an_inherited_port_keeps_its_limits_and_then_the_stock_agents_meter_ids() {
     host.describe(1, 1, vlan(300));
     host.hear([Fact::SwitchPort(tap(1), Some(port))]);
     assert_eq!(
-        plan_of(&host).shaping,
+        host.plan(1).shaping,
         Some(Shaping::AsFound(Some(port_id(1))))
     );
     assert_eq!(host.tagging(1), Tagging::Access(local(5)));
     host.hear([rules(every_rule())]);
-    let ids: Vec<_> = plan_of(&host).meters.iter().map(|(id, _)| id.0).collect();
+    let ids: Vec<_> = host.plan(1).meters.iter().map(|(id, _)| id.0).collect();
     assert_eq!(ids, [4711, 16781221]);
 }
 
@@ -177,10 +167,7 @@ fn with_limited_port() -> Host {
         ..config(Mode::Qos)
     };
     config.firewall.driver = FirewallDriver::Native;
-    let mut host = Host {
-        planner: Planner::new(config, HERE.into()),
-        ..Host::starting(Mode::Qos)
-    };
+    let mut host = Host::starting_with(config);
     host.describe(1, 1, vlan(300));
     host.hear([
         filtered_port(&[77]),
@@ -216,7 +203,7 @@ fn unwanted(host: &Host, flows: &[(BridgeId, Flow)]) -> [Vec<String>; 2] {
 #[test]
 fn an_open_port_that_waits_for_its_policy_keeps_its_limits_and_nothing_else() {
     let mut host = with_limited_port();
-    let before = plan_of(&host).flows.clone();
+    let before = host.plan(1).flows.clone();
     // And the queue on the physical bridge.
     let limits = qos_flows(&host).len() + 1;
 
@@ -224,7 +211,7 @@ fn an_open_port_that_waits_for_its_policy_keeps_its_limits_and_nothing_else() {
     assert_eq!(host.state(1), PortState::Awaiting(Awaited::QosPolicy));
     assert_eq!(host.tagging(1), Tagging::Access(local(1)));
     assert_eq!(
-        plan_of(&host).shaping,
+        host.plan(1).shaping,
         Some(Shaping::AsFound(Some(port_id(1))))
     );
     assert_eq!((meters(&host), qos_flows(&host)), (vec![], vec![]));
@@ -267,19 +254,19 @@ fn after_a_restart_the_firewall_does_not_wait_for_the_policy() {
             [Action::Meter(MeterId(7)), Action::GotoTable(59)],
         ),
     ];
-    let mut found = plan_of(&earlier).flows.clone();
+    let mut found = earlier.plan(1).flows.clone();
     found.extend(stocks.map(|flow| (BridgeId::Integration, flow)));
     host.hear([Fact::SwitchPort(
         tap(1),
         Some(inherited_vif(1, 1, vlan(300), 1)),
     )]);
-    assert!(plan_of(&host).status.as_ref().unwrap().is_held);
+    assert!(host.plan(1).status.as_ref().unwrap().is_held);
     assert_eq!(unwanted(&host, &found)[1], [""; 0]);
 
     host.describe(1, 1, vlan(300));
     host.hear([filtered_port(&[]), port_groups(1, &[])]);
     assert_eq!(host.state(1), PortState::Awaiting(Awaited::QosPolicy));
-    assert!(!plan_of(&host).status.as_ref().unwrap().is_held);
+    assert!(!host.plan(1).status.as_ref().unwrap().is_held);
     let [held, deleted] = unwanted(&host, &found);
     assert_eq!(held.len(), qos_flows(&earlier).len() + 3, "{held:#?}");
     assert!(

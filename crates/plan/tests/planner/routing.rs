@@ -301,7 +301,7 @@ fn the_source_is_that_of_the_router_on_the_ports_subnet_and_family() {
     let guest = port(6, 1, segment(1, vxlan(7)));
     plug(&mut host, 6, with(&["10.0.1.6", "2001:db8::6"], guest));
     let sources = |guest| {
-        let flows = host.plans[&Owner::Port(tap(guest))].flows.iter();
+        let flows = host.plan(guest).flows.iter();
         let restoring = flows.filter(|(_, flow)| flow.key.table == 1 && flow.key.priority == 22);
         Vec::from_iter(restoring.map(|(_, flow)| flow.actions[0].clone()))
     };
@@ -390,7 +390,7 @@ fn networks_with_one_tag_on_two_physnets_share_no_routed_frame() {
             plug(&mut host, on, router);
             let flows = [10 + on, on]
                 .into_iter()
-                .flat_map(|port| &host.plans[&Owner::Port(tap(port))].flows);
+                .flat_map(|port| &host.plan(port).flows);
             let entrances = flows
                 .filter(|(bridge, flow)| *bridge == INTEGRATION && [2, 4].contains(&flow.key.table))
                 .map(|(_, flow)| flow.key.matches.get_in_port());

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use model::{ExtraDhcpOption, Family, Known, Port, SavedPort, Subnet, SubnetId, Subnets, Uuid};
 use plan::service::{DhcpConfig, Lease, ServiceConfig};
-use plan::{Awaited, BridgeId, Config, Extension, Fact, Owner, PortState, Service};
+use plan::{Awaited, BridgeId, Config, Extension, Fact, PortState, Service};
 
 use crate::build::*;
 use crate::host::Host;
@@ -77,7 +77,7 @@ fn serving(port: Port) -> Host {
 }
 
 fn lease(host: &Host) -> Option<&Lease> {
-    let mut services = host.plans[&Owner::Port(tap(1))].services.iter();
+    let mut services = host.plan(1).services.iter();
     services.find_map(|(_, service)| match service {
         Service::Dhcp(lease) => Some(&**lease),
         _ => None,
@@ -196,7 +196,7 @@ fn extra_options_are_read_as_dnsmasq_reads_them() {
         ("tag:blue,67", "file", "only tags"),
     ] {
         let host = with(name, value);
-        let [warning] = &host.plans[&Owner::Port(tap(1))].warnings[..] else {
+        let [warning] = &host.plan(1).warnings[..] else {
             panic!("{name} gives no warning");
         };
         assert!(

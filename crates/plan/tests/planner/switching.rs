@@ -36,8 +36,7 @@ fn vhost_user(number: u16) -> PortName {
 /// Tells all that is needed to open the port, which iptables knows if it has a Linux bridge.
 fn describe(host: &mut Host, number: u16, port: Port) {
     let segment = port.levels[0].segment.clone().unwrap();
-    let device = netfilter::Device::new(&tap(number).replace("qvo", "tap")).unwrap();
-    host.learn(Fact::DeviceRules(device, plan::DeviceRules::Filter));
+    host.learn(Fact::DeviceRules(device(number), plan::DeviceRules::Filter));
     host.learn(network(1, vec![segment]));
     host.learn(port_groups(number, &[]));
     host.learn(known(port));
@@ -77,7 +76,7 @@ fn a_port_without_a_linux_bridge_is_filtered_by_flows_and_takes_its_network_from
     let mut host = Host::new(Mode::HybridFirewall);
     plug(&mut host, tap, 1, filtered(1, vlan(100)));
     assert_eq!(starting(&host, ENTRY), [""; 0]);
-    let bridged = host.plans[&Owner::Port(tap(1))].clone();
+    let bridged = host.plan(1).clone();
 
     plug(&mut host, vhost_user, 2, filtered(2, vlan(100)));
     let plan = &host.plans[&Owner::Port(vhost_user(2))];

@@ -5,8 +5,8 @@ use model::{
 };
 use plan::taps::TapFacts;
 use plan::{
-    BridgeId, Config, DatapathType, Fact, HoldScope, Owner, Planner, PortName, PortRole, Row,
-    SwitchPort, Tagging,
+    BridgeId, Config, DatapathType, Fact, HoldScope, Owner, PortName, PortRole, Row, SwitchPort,
+    Tagging,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -355,10 +355,7 @@ fn erspan_is_kept_from_a_userspace_switch_that_may_have_gre_networks() {
             datapath_type,
             ..config(Mode::Taas)
         };
-        let mut host = Host {
-            planner: Planner::new(config, HERE.into()),
-            ..Host::starting(Mode::Taas)
-        };
+        let mut host = Host::starting_with(config);
         let (id, mut tap) = mirror(1, COLLECTOR);
         if let TapRole::Mirror(mirror) = &mut tap.role {
             mirror.kind = MirrorKind::ErspanV1;

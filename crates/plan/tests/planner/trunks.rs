@@ -314,7 +314,7 @@ fn an_ancillary_port_has_a_status_and_nothing_else() {
         };
         host.hear([Fact::AncillaryPort(tap(1), Some(port))]);
         assert_eq!(host.state(1), state);
-        let plan = host.plans[&Owner::Port(tap(1))].clone();
+        let plan = host.plan(1).clone();
         assert!(
             OwnerPlan {
                 status: None,

@@ -10,7 +10,7 @@ use etherparse::{
 };
 use model::{MacAddr, PortId};
 use openflow::{Action, OfPort, Switch};
-use plan::service::SERVICE_MAC;
+use plan::service::{SERVICE_MAC, is_one_host};
 
 use super::Table;
 use super::pace::Pace;
@@ -109,10 +109,6 @@ impl Frame {
             _ => None,
         }
     }
-}
-
-fn is_one_host(address: IpAddr) -> bool {
-    !address.is_unspecified() && !address.is_multicast() && address != IpAddr::from([255; 4])
 }
 
 /// The way back to the port that asked.

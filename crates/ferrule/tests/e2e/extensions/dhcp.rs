@@ -77,7 +77,7 @@ fn leases_follow_the_port_and_its_subnet(cloud: &Cloud) -> Result<()> {
     host.wait_for_log("DHCP option \"mtu\" is left out")?;
     Client::udhcpc(&guest, &["-q", "-x", "175:0101"])?
         .wait_for(&[("boot_file", "http://192.0.2.5/boot.ipxe")])?;
-    Client::dhclient(&guest, &["-6", "-S"], "")?
+    Client::dhclient(&guest, &["-6", "-S"])?
         .wait_for(&[("new_dhcp6_name_servers", "2001:db8::53")])?;
 
     let mut inform = dhcp::message(mac, MessageType::Inform, &[]);
@@ -98,7 +98,7 @@ fn leases_follow_the_port_and_its_subnet(cloud: &Cloud) -> Result<()> {
 
     // dhclient calls it RENEW only if its unicast request was answered.
     stand_in_for_router(&guest, "10.77.0.1")?;
-    let client = Client::dhclient(&guest, &["-4"], "")?;
+    let client = Client::dhclient(&guest, &["-4"])?;
     client.wait_for(&[
         ("reason", "RENEW"),
         ("new_ip_address", &address.to_string()),

@@ -370,18 +370,8 @@ fn are_metered(cloud: &Cloud, host: &Hypervisor, call: Call<'_>) -> Result<()> {
     wait_until("two meters", || {
         Ok(host.flows("br-int")?.matches("meter:").count() == 3)
     })?;
-    let address = call.address.to_string();
-    let mac = "02:00:00:00:00:99";
-    (call.caller).run(&[
-        "ip",
-        "neighbour",
-        "replace",
-        &address,
-        "lladdr",
-        mac,
-        "dev",
-        "eth0",
-    ])?;
+    call.caller
+        .set_neighbour(call.address, "02:00:00:00:00:99")?;
     call.works()?;
     settle(host)?;
     let (before, socket) = (

@@ -15,6 +15,7 @@ use ring::hmac;
 use serde_json::Value;
 
 use crate::operators::says;
+use crate::qos::support::has_a_meter_dropped;
 use crate::support::{
     Writes, all_flows, is_oldest_neutron, replace_agent, same, vsctl, wait_for_flows,
     wait_for_tables,
@@ -90,17 +91,7 @@ pub fn lease(guest: &Guest) -> Result<Event> {
 
 /// The agent takes what is sent to any MAC, so the guest need only believe in one.
 pub fn stand_in_for_router(guest: &Guest, address: &str) -> Result<()> {
-    let entry = [
-        "ip",
-        "neigh",
-        "replace",
-        address,
-        "lladdr",
-        "02:00:00:00:00:01",
-        "dev",
-        "eth0",
-    ];
-    guest.run(&entry).map(drop)
+    guest.set_neighbour(address, "02:00:00:00:00:01")
 }
 
 /// The status, and the body.
@@ -194,7 +185,7 @@ fn a_cloud_needs_no_dhcp_or_metadata_agent(cloud: &Cloud) -> Result<()> {
             v4.as_str(),
         )?;
         gets_metadata(&guest, "http://[fe80::a9fe:a9fe%25eth0]")?;
-        Client::dhclient(&guest, &["-6"], "")?.wait_for(&[
+        Client::dhclient(&guest, &["-6"])?.wait_for(&[
             ("reason", "BOUND6"),
             ("new_ip6_address", &v6),
             ("new_dhcp6_name_servers", "fd00::254"),
@@ -259,15 +250,7 @@ fn guests_are_served_through_restarts_outages_and_a_flood(cloud: &Cloud) -> Resu
             anyhow::Ok(())
         });
         let meanwhile = (|| {
-            wait_until("the flooder's meter to drop", || {
-                let meters = host
-                    .switch()
-                    .ofctl(&["-OOpenFlow13", "meter-stats", "br-int"])?;
-                let mut bands = meters
-                    .lines()
-                    .filter(|it| it.starts_with("0: packet_count"));
-                Ok(bands.any(|it| !it.starts_with("0: packet_count:0 ")))
-            })?;
+            wait_until("the flooder's meter to drop", || has_a_meter_dropped(&host))?;
             is_served(&guest)?;
             is_served(&instance(cloud, &host, &network, json!({}))?)?;
             ensure!(!flood.is_finished(), "the flood ended too early");

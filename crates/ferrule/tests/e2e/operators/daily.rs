@@ -198,16 +198,7 @@ fn follow<'a>(
 fn top(loud: &End, busy: &End, receiver: &End) -> Result<()> {
     let [a, b, c, _] = busy.guest.port().ipv4()?.octets();
     let nobody = Ipv4Addr::new(a, b, c, 250);
-    busy.guest.run(&[
-        "ip",
-        "neighbour",
-        "add",
-        &nobody.to_string(),
-        "lladdr",
-        "02:00:00:00:00:99",
-        "dev",
-        "eth0",
-    ])?;
+    busy.guest.set_neighbour(nobody, "02:00:00:00:00:99")?;
     let socket = busy.guest.enter(|| Ok(UdpSocket::bind("0.0.0.0:0")?))?;
     (5000..5040).try_for_each(|port| socket.send_to(b"x", (nobody, port)).map(drop))?;
     let first = |by: &str| json_of(loud.host, &format!("top --by {by}"), 0);

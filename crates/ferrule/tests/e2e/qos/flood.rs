@@ -71,17 +71,7 @@ impl Rate {
 
     fn flood(self, from: &Guest, to: &Guest) -> Result<Arrivals> {
         // A limit drops ARP too.
-        let (ip, mac) = (to.ip()?.to_string(), to.mac().to_string());
-        from.run(&[
-            "ip",
-            "neighbour",
-            "replace",
-            &ip,
-            "lladdr",
-            &mac,
-            "dev",
-            "eth0",
-        ])?;
+        from.set_neighbour(to.ip()?, to.mac())?;
         let bind = |guest: &Guest| guest.enter(|| Ok(UdpSocket::bind((guest.ip()?, 0))?));
         let (sender, receiver) = (bind(from)?, bind(to)?);
         receiver.set_nonblocking(true)?;

@@ -76,6 +76,16 @@ pub fn meters(host: &Hypervisor) -> Result<Vec<String>> {
     Ok(sorted(meters))
 }
 
+pub fn has_a_meter_dropped(host: &Hypervisor) -> Result<bool> {
+    let stats = host
+        .switch()
+        .ofctl(&["-OOpenFlow13", "meter-stats", "br-int"])?;
+    let mut bands = stats
+        .lines()
+        .filter_map(|it| it.strip_prefix("0: packet_count:"));
+    Ok(bands.any(|count| !count.starts_with("0 ")))
+}
+
 fn sorted(lines: impl Iterator<Item = String>) -> Vec<String> {
     let mut lines: Vec<_> = lines.collect();
     lines.sort();

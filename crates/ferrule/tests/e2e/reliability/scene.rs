@@ -103,17 +103,7 @@ impl<'a> Scene<'a> {
         }
         for (_, from, to) in &paths {
             // A guest that waited for ARP would send nothing just when its path returns.
-            let (ip, mac) = (to.ip()?.to_string(), to.mac().to_string());
-            from.run(&[
-                "ip",
-                "neighbour",
-                "replace",
-                &ip,
-                "lladdr",
-                &mac,
-                "dev",
-                "eth0",
-            ])?;
+            from.set_neighbour(to.ip()?, to.mac())?;
             neutron.wait_for_status(from.port(), "ACTIVE")?;
         }
         wait_for_entry(&native, vxlan.hybrid.port())?;

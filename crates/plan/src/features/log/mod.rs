@@ -10,9 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use model::{
-    Decision, Direction, GroupId, Known, Member, PolicyChange, PortLogs, SetId, Verdict, Vnic,
-};
+use model::{Decision, Direction, GroupId, Known, Member, PolicyChange, PortLogs, SetId, Verdict};
 use netfilter::LogLimit;
 use openflow::{Meter, MeterId, MeterUnit, PacketIn};
 
@@ -20,11 +18,10 @@ pub use self::published::LoggedPort;
 use super::firewall::{iptables, native};
 use crate::features::prelude::*;
 use crate::pipeline::integration::{ACCEPTED, DROPPED};
+use crate::shaping::FIRST_LOG_METER;
 use crate::{Extension, Service};
 
 const LOG: Extension = Extension("log");
-/// Beyond those of QoS, probes and watches.
-const FIRST_METER: u32 = 16 << 24;
 
 impl Config {
     pub fn has_log(&self) -> bool {
@@ -84,15 +81,10 @@ impl<'a> Wanted<'a> {
 
 /// Why a port's logs cannot be followed.
 fn obstacle<'a>(view: &View<'a>, port: &BoundPort<'_>) -> Option<&'a str> {
-    if would_leave_nic(view, port) {
+    if view.is_forwarded_by_nic(port.port) {
         return Some("a copy would take its traffic off the NIC");
     }
     view.extras_refusal(port.name)
-}
-
-fn would_leave_nic(view: &View<'_>, port: &BoundPort<'_>) -> bool {
-    let binding = port.port.active_binding();
-    binding.is_some_and(|it| it.vnic != Vnic::Normal) && view.is_offloaded()
 }
 
 #[derive(Default)]
@@ -121,7 +113,7 @@ impl Feature for Log {
     }
 
     fn has_extras(&self, view: &View<'_>, port: &BoundPort<'_>) -> bool {
-        Wanted::asked(view, port).is_some() && !would_leave_nic(view, port)
+        Wanted::asked(view, port).is_some() && !view.is_forwarded_by_nic(port.port)
     }
 
     /// No port waits for its logs.
@@ -198,7 +190,7 @@ pub(crate) fn is_own(found: &FoundFlow<'_>) -> bool {
 
 /// Plans a meter, and returns the action that copies behind it.
 fn copy(config: LogConfig, ofport: OfPort, verdict: Verdict, plan: &mut OwnerPlan) -> Action {
-    let id = MeterId(FIRST_METER + 2 * ofport.0 + verdict as u32);
+    let id = MeterId(FIRST_LOG_METER + 2 * ofport.0 + verdict as u32);
     let meter = Meter {
         unit: MeterUnit::Packets,
         rate: NonZeroU32::new(config.rate).unwrap_or(NonZeroU32::MIN),
@@ -212,7 +204,7 @@ fn copy(config: LogConfig, ofport: OfPort, verdict: Verdict, plan: &mut OwnerPla
 
 /// Whose events a meter limits, if it is one of this extension's.
 pub fn logged_by(meter: MeterId) -> Option<(OfPort, Verdict)> {
-    let index = meter.0.checked_sub(FIRST_METER)?;
+    let index = meter.0.checked_sub(FIRST_LOG_METER)?;
     let ofport = u16::try_from(index / 2).ok()?;
     Some((OfPort(ofport.into()), Verdict::ALL[index as usize % 2]))
 }

@@ -5,8 +5,6 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use ipnet::{IpNet, Ipv4Net};
 use model::{Family, Known, Subnet, Subnets};
-use openflow::eth_type;
-use openflow::ip_proto::UDP;
 
 use super::extra_options::{self, labels, octets, route};
 use super::{Asked, Guest, on_link_addresses};
@@ -62,14 +60,8 @@ impl Feature for Dhcp {
         if bridge == BridgeId::Integration
             && let Some(config) = &view.config().services.dhcp
         {
-            let request = |family, eth_type| {
-                let (client, server) = dhcp_ports(family);
-                (Match::any().eth_type(eth_type).ip_proto(UDP))
-                    .exact(Field::UdpSrc, client.into())
-                    .exact(Field::UdpDst, server.into())
-            };
-            let v4 = Asked::Dhcp.sort(request(Family::V4, eth_type::IPV4), SERVICES);
-            let v6 = Asked::Dhcp.sort(request(Family::V6, eth_type::IPV6), DHCPV6);
+            let v4 = Asked::Dhcp.sort(dhcp_request(Family::V4), SERVICES);
+            let v6 = Asked::Dhcp.sort(dhcp_request(Family::V6), DHCPV6);
             plan.br_int([v4].into_iter().chain(config.ipv6.then_some(v6)));
         }
     }

@@ -24,7 +24,6 @@ use crate::shaping::FIRST_SERVICE_METER;
 
 const ASKED_SHIFT: u16 = 16;
 const ASKED_BITS: u16 = 2;
-const ARP_REQUEST: u16 = 1;
 const USUAL_MTU: u16 = 1500;
 const METADATA_ADDRESSES: [IpAddr; 2] = [IpAddr::V4(METADATA_V4), IpAddr::V6(METADATA_V6)];
 
@@ -168,7 +167,7 @@ impl<'a> Guest<'a> {
         (!port.device_owner.is_trusted()).then_some(Self {
             port,
             ofport: plugged.switch.ofport.valid()?,
-            macs: BTreeSet::from_iter([port.mac].into_iter().chain(plugged.vif.attached_mac)),
+            macs: own_macs(port, plugged.vif),
             mtu: mtu.and_then(|it| it.try_into().ok()).filter(|&it| it > 0),
             saved,
         })

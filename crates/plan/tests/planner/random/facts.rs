@@ -292,8 +292,7 @@ fn policy_fact() -> impl Strategy<Value = Fact> {
         prefix: guest_ip(guest).into(),
         mac: None,
     });
-    let device = (0..PORTS)
-        .prop_map(|port| netfilter::Device::new(&tap(port).replace("qvo", "tap")).unwrap());
+    let device = (0..PORTS).prop_map(device);
     let device_rules = option::of(any::<bool>()).prop_map(|filters| match filters {
         None => DeviceRules::Missing,
         Some(false) => DeviceRules::AcceptAll,

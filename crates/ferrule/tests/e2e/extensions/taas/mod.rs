@@ -10,6 +10,7 @@ use lab::{
 
 use self::api::*;
 use crate::operators::says;
+use crate::qos::support::{Policy, has_a_meter_dropped};
 use crate::support::{
     Log, STRANGER, all_flows, bare, replace_agent, same, settle, vsctl, wait_for_flows,
 };
@@ -56,26 +57,14 @@ fn keeps_its_filters(tapped: &Guest, peer: &Guest) -> Result<()> {
 }
 
 fn keeps_its_meter(cloud: &Cloud, host: &Hypervisor, tapped: &Guest, peer: &Guest) -> Result<()> {
-    let neutron = cloud.neutron();
-    let mut policy = neutron.post("qos/policies", json!({"policy": {}}))?;
-    let policy = policy["policy"]["id"].take();
-    let path = format!(
-        "qos/policies/{}/packet_rate_limit_rules",
-        policy.as_str().context("no id")?
-    );
+    let policy = Policy::new(cloud)?;
     let rule = json!({"max_kpps": 1, "max_burst_kpps": 1, "direction": "egress"});
-    neutron.post(&path, json!({"packet_rate_limit_rule": rule}))?;
-    neutron.update_port(tapped.port(), json!({"qos_policy_id": policy}))?;
+    policy.add("packet_rate_limit", rule)?;
+    cloud.neutron().update_port(tapped.port(), policy.field())?;
     let (frame, sender) = (datagram(tapped, peer, OPEN)?, tapped.nic().capture()?);
     wait_until("the port's meter to drop a packet", || {
         (0..1500).try_for_each(|_| sender.send(&frame))?;
-        let meters = host
-            .switch()
-            .ofctl(&["-OOpenFlow13", "meter-stats", "br-int"])?;
-        let mut bands = meters
-            .lines()
-            .filter_map(|it| it.strip_prefix("0: packet_count:"));
-        Ok(bands.any(|count| !count.starts_with("0 ")))
+        has_a_meter_dropped(host)
     })
 }
 

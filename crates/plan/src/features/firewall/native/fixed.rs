@@ -9,7 +9,7 @@ use openflow::CtState;
 use openflow::ip_proto::UDP;
 
 use super::verdicts::{Leg, tracked};
-use super::{REASSEMBLY_ZONE, deliver, dhcp_reply, dhcp_request, fragment, ip, switching, track};
+use super::{REASSEMBLY_ZONE, deliver, fragment, switching, track};
 use crate::features::prelude::*;
 use crate::pipeline::icmpv6::*;
 use crate::pipeline::integration::*;

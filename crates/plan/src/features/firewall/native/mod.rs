@@ -13,9 +13,8 @@ mod sources;
 pub(crate) mod switching;
 mod verdicts;
 
-use model::{Family, PolicyChange};
-use openflow::ip_proto::UDP;
-use openflow::{Ct, CtState, CtZone, eth_type};
+use model::PolicyChange;
+use openflow::{Ct, CtState, CtZone};
 
 use self::loading::Loading;
 use self::switching::SwitchedPorts;
@@ -192,34 +191,6 @@ impl Planner {
         let firewall = self.feature::<NativeFirewall>();
         firewall.is_some_and(|it| it.loading.is_unfinished())
     }
-}
-
-fn ip(family: Family) -> Match {
-    with_family(Match::any(), family)
-}
-
-fn with_family(matches: Match, family: Family) -> Match {
-    matches.eth_type(match family {
-        Family::V4 => eth_type::IPV4,
-        Family::V6 => eth_type::IPV6,
-    })
-}
-
-fn udp(family: Family, source: u16, destination: u16) -> Match {
-    ip(family)
-        .ip_proto(UDP)
-        .exact(Field::UdpSrc, source.into())
-        .exact(Field::UdpDst, destination.into())
-}
-
-fn dhcp_request(family: Family) -> Match {
-    let (client, server) = dhcp_ports(family);
-    udp(family, client, server)
-}
-
-fn dhcp_reply(family: Family) -> Match {
-    let (client, server) = dhcp_ports(family);
-    udp(family, server, client)
 }
 
 fn of_port(ofport: OfPort) -> Match {

@@ -7,7 +7,7 @@ use openflow::{Meter, MeterId, MeterUnit, PacketIn};
 
 use super::switching::Stage;
 use super::verdicts::{ARRIVING, LEAVING, Leg, tracked, unsigned};
-use super::{deliver, fragment, new_connection, of_port, with_family};
+use super::{deliver, fragment, new_connection, of_port};
 use crate::FIRST_PROBE_METER;
 use crate::features::prelude::*;
 

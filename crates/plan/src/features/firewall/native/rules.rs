@@ -7,9 +7,9 @@ use model::{Direction, Family, GroupId, Member, Remote, RuleId, Service, SetId};
 use openflow::CtState;
 use openflow::ip_proto::{SCTP, TCP, UDP};
 
+use super::fragment;
 use super::loading::{LoadedRule, Loading};
 use super::verdicts::{ARRIVING, LEAVING, Leg, Side, tracked};
-use super::{fragment, ip};
 use crate::features::prelude::*;
 use crate::port::policy::obstacle;
 

@@ -9,7 +9,7 @@ use model::{Family, MacAddr};
 use openflow::eth_type;
 use openflow::ip_proto::ICMPV6;
 
-use super::{dhcp_request, fragment, of_port, reassemble, track, with_family};
+use super::{fragment, of_port, reassemble, track};
 use crate::features::prelude::*;
 use crate::pipeline::icmpv6::NEIGHBOUR_ADVERTISEMENT;
 use crate::pipeline::integration::*;

@@ -9,7 +9,7 @@ use model::{DropReason, PortId};
 use openflow::ip_proto::{SCTP, TCP};
 use openflow::{Ct, CtState, Subfield};
 
-use super::{deliver, network_zone, new_connection, of_port, reassembled, with_family};
+use super::{deliver, network_zone, new_connection, of_port, reassembled};
 use crate::features::prelude::*;
 use crate::pipeline::integration::{EGRESS_RULES, EGRESS_SWITCHING, INGRESS_RULES};
 

@@ -2,7 +2,7 @@
 
 use model::Family;
 
-use super::super::{ct, fragment, ip, network_zone, track};
+use super::super::{ct, fragment, network_zone, track};
 use super::{Stage, again, flow, on_vlan};
 use crate::features::prelude::*;
 use crate::pipeline::integration::EGRESS_SWITCHING;

@@ -20,7 +20,7 @@ pub(super) use self::ports::port_flows;
 pub(crate) use self::ports::{Delivery, borrowed_macs, roams};
 
 use super::verdicts::commit_switched;
-use super::{dhcp_reply, ip, new_connection, reassembled};
+use super::{new_connection, reassembled};
 use crate::features::prelude::*;
 use crate::pipeline::icmpv6::*;
 use crate::pipeline::integration::{EGRESS_SWITCHING, NORMAL_OUTPUT, SWITCHING};

@@ -198,7 +198,10 @@ impl Server {
         match notice {
             SwitchNotice::Identified(switch) => self.saved_facts.switch_seen(switch, cx),
             SwitchNotice::Taps(found) => {
+                let before = self.topics();
                 self.each_source(planner, |source, shared| source.taps_found(&found, shared));
+                let topics = Some(self.topics()).filter(|it| *it != before);
+                cx.effects.extend(topics.map(Effect::Subscribe));
             }
             SwitchNotice::Blank => self.saved_facts.switch_is_blank(),
             SwitchNotice::Restarted => self.resync(Resync::Registration, planner, cx),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use neutron::api::{Reply, Request};
-use neutron::{Notification, NotificationError, topics};
+use neutron::{Notification, NotificationError, taas, topics};
 use oslo::messaging::{self, Bus, Failure, Listen, Route};
 use serde_json::Value;
 use tokio::sync::{mpsc, watch};
@@ -81,12 +81,17 @@ impl Broker {
         match message {
             messaging::Event::Connected => Some(ServerEvent::Connected),
             messaging::Event::Disconnected => Some(ServerEvent::Disconnected),
+            messaging::Event::Missed(topic) => (topic == taas::AGENT_TOPIC)
+                .then_some(ServerEvent::Notified(Notification::TapsMissed, None)),
             messaging::Event::Request(request) if request.topic == questions::TOPIC => {
                 self.peers.offer(&self.bus, request);
                 None
             }
             messaging::Event::Request(request) => {
-                let cast = self.dispatch(&request)?;
+                let mut cast = self.dispatch(&request)?;
+                if let Notification::Tap(tap) = &mut cast {
+                    tap.is_late = request.is_late;
+                }
                 Some(ServerEvent::Notified(cast, request.request_id))
             }
         }
@@ -150,6 +155,9 @@ async fn subscribe(bus: &Bus, topic: &str) -> Result<(), messaging::Error> {
         Listen::FanoutOnly
     } else if topic == questions::TOPIC {
         Listen::ProcessOnly
+    } else if topic == taas::AGENT_TOPIC {
+        // The server cannot be asked for what these casts have said.
+        Listen::Lasting
     } else {
         Listen::All
     };

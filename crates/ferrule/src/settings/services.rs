@@ -79,7 +79,7 @@ pub(super) fn upstreams(reader: &mut Reader, plan: &ServiceConfig) -> Upstreams 
         if upstreams.resolvers.addresses.is_empty() {
             reader.notice(
                 option,
-                "is empty, so dns_forwarder resolves no name but a guest's own",
+                "is empty, so dns_forwarder resolves only the names of ports",
             );
         }
     }

@@ -16,6 +16,8 @@ pub enum Notification {
     Push(Objects),
     Trunks(trunk::TrunkPush),
     Tap(Box<taas::Cast>),
+    /// The broker has not kept the taps' casts since this host last listened.
+    TapsMissed,
     TunnelUpdate(Peer),
     TunnelDelete(Peer),
     /// Whole tables, which the server sends to one host.

@@ -35,6 +35,8 @@ pub struct Cast {
     pub role: Option<TapRole>,
     /// The server only repeats what it has told before.
     pub is_active: bool,
+    /// It waited in the broker while the agent was away, and may no longer hold.
+    pub is_late: bool,
 }
 
 #[derive(Deserialize)]
@@ -104,6 +106,7 @@ impl Cast {
                 host: is_ours.then(|| host.unwrap_or_default()),
                 role: role.map_err(|why| serde_json::Error::custom(format!("in {id}, {why}")))?,
                 is_active: message.resource.status.as_deref() == Some("ACTIVE"),
+                is_late: false,
             })
         })
     }

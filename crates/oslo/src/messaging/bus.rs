@@ -32,12 +32,16 @@ pub enum Event {
     Disconnected,
     /// In order within each topic and route.
     Request(Request),
+    /// A new subscription to this topic found no lasting queue, so earlier fanouts are lost.
+    Missed(String),
 }
 
 /// Which of a topic's queues to consume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Listen {
     All,
+    /// All, and the broker keeps the fanouts while this host does not listen.
+    Lasting,
     FanoutOnly,
     /// For `TOPIC.HOST`, leaving no queue behind for a program that takes this one's place.
     ProcessOnly,
@@ -61,6 +65,7 @@ impl Bus {
     pub async fn subscribe(&self, topic: &str, listen: Listen) -> Result<(), Error> {
         let routes: &[Route] = match listen {
             Listen::All => &[Route::Topic, Route::Host, Route::Fanout],
+            Listen::Lasting => &[Route::Topic, Route::Host, Route::LastingFanout],
             Listen::FanoutOnly => &[Route::Fanout],
             Listen::ProcessOnly => &[Route::Process],
         };
@@ -76,8 +81,8 @@ impl Bus {
             .await
     }
 
-    /// Stops consuming and deletes our fanout queue, now or on the next connection. Requests that
-    /// are already on their way still arrive.
+    /// Stops consuming and deletes our fanout queue, unless it is a lasting one, now or on the next
+    /// connection. Requests that are already on their way still arrive.
     pub async fn unsubscribe(&self, topic: &str) {
         let edit = self.edit_subscriptions(|wanted| wanted.retain(|source| source.topic != topic));
         edit.await.ok();

@@ -51,6 +51,34 @@ pub(super) async fn queue(
     }
 }
 
+/// How many messages wait in the queue. `None` if it is not there, or its node is down.
+pub(super) async fn backlog(
+    connection: &Connection,
+    queue: &Queue,
+    suspicious: bool,
+) -> Result<Option<u32>, Fault> {
+    let options = QueueDeclareOptions {
+        passive: true,
+        ..Default::default()
+    };
+    let (channel, name) = (connection.create_channel().await?, queue.name.as_str());
+    let looking = channel.queue_declare(name.into(), options, FieldTable::default());
+    let is_classic = matches!(queue.kind, QueueKind::Classic { .. });
+    match timeout(patience(suspicious && is_classic), looking).await {
+        Ok(Ok(found)) => Ok(Some(found.message_count())),
+        Ok(Err(error)) if !is_not_found(&error) => Err(error.into()),
+        _ => Ok(None),
+    }
+}
+
+fn patience(suspicious: bool) -> Duration {
+    if suspicious {
+        SIGN_OF_LIFE
+    } else {
+        Duration::MAX
+    }
+}
+
 pub(super) async fn bind(channel: &Channel, queue: &Queue) -> lapin::Result<()> {
     let Some((source, key)) = &queue.binding else {
         return Ok(());
@@ -86,12 +114,7 @@ async fn try_classic_queue(
     suspicious: bool,
 ) -> lapin::Result<()> {
     let mut first = pin!(try_queue(connection, queue, durable));
-    let limit = if suspicious {
-        SIGN_OF_LIFE
-    } else {
-        Duration::MAX
-    };
-    match timeout(limit, &mut first).await {
+    match timeout(patience(suspicious), &mut first).await {
         Ok(Err(error)) if is_not_found(&error) => delete_unless_used(connection, queue).await?,
         Ok(outcome) => return outcome,
         Err(_) => {

@@ -106,6 +106,7 @@ pub(super) fn decode_request(
         args: (wire.args).map_or_else(|| RawValue::from_string("{}".into()), Ok)?,
         request_id: wire._context_request_id,
         reply_to,
+        is_late: false,
     };
     Ok((request, wire._unique_id))
 }

@@ -5,7 +5,6 @@ use std::convert::Infallible;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Mutex;
 
-use lapin::message::Delivery;
 use tokio::sync::mpsc;
 
 use super::calls::lock;
@@ -13,7 +12,7 @@ use super::fault::Fault;
 use super::receipts::Receipts;
 use super::state::Source;
 use super::subscriber::Consumer;
-use super::{Event, Route, envelope};
+use super::{Event, Request, Route, envelope};
 
 /// Covers what the broker sends again when our acknowledgements are lost with a connection.
 const REMEMBERED_IDS: usize = 1024;
@@ -36,9 +35,10 @@ impl Inbox {
 
     /// A request is acknowledged only once there is room for it, so a flood waits in the broker.
     pub async fn feed(&self, source: &Source, mut consumer: Consumer) -> Result<Infallible, Fault> {
-        // Other queues outlive this process, and the next reader must not get what it has handled.
+        // The next reader of a shared queue must not get what this one has handled. That of a
+        // lasting queue had better, in case this one dies before it has acted.
         let batch = match source.route {
-            Route::Fanout => consumer.prefetch.div_ceil(2),
+            Route::Fanout | Route::LastingFanout => consumer.prefetch.div_ceil(2),
             Route::Topic | Route::Host | Route::Process => 1,
         };
         let mut receipts = Receipts::new(batch.into());
@@ -55,21 +55,24 @@ impl Inbox {
                 // After a cancellation they would stay open. Any other fault says more than this one.
                 receipts.send().await.ok();
             }
-            let Delivery { data, acker, .. } = delivery?;
-            self.hand_on(&data, source).await;
+            let delivery = delivery?;
+            let is_late = source.route == Route::LastingFanout
+                && (consumer.backlog > 0 || delivery.redelivered);
+            consumer.backlog = consumer.backlog.saturating_sub(1);
+            self.hand_on(&delivery.data, source, is_late).await;
             // Garbage too: a stream takes no rejection.
-            receipts.add(acker).await?;
+            receipts.add(delivery.acker).await?;
         }
     }
 
-    async fn hand_on(&self, body: &[u8], source: &Source) {
+    async fn hand_on(&self, body: &[u8], source: &Source, is_late: bool) {
         let room = self.events.reserve().await;
         match envelope::decode_request(body, &source.topic, source.route) {
             Ok((request, id)) => {
                 if let Ok(room) = room
                     && id.is_none_or(|id| self.is_new(source, &id))
                 {
-                    room.send(Event::Request(request));
+                    room.send(Event::Request(Request { is_late, ..request }));
                 }
             }
             Err(cause) => {

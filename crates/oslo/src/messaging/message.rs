@@ -31,6 +31,8 @@ pub enum Route {
     Process,
     /// To every listener.
     Fanout,
+    /// To every listener, by a queue that waits for this host's next process.
+    LastingFanout,
 }
 
 /// A call or cast that has arrived.
@@ -47,6 +49,8 @@ pub struct Request {
     pub request_id: Option<String>,
     /// `None` for a cast.
     pub reply_to: Option<ReplyTo>,
+    /// It waited in a lasting fanout queue, so a later request there may undo it.
+    pub is_late: bool,
 }
 
 /// Where a caller waits for its answer.

@@ -27,6 +27,8 @@ pub(super) struct Consumer {
     deliveries: lapin::Consumer,
     /// How many deliveries the broker sends ahead of their acknowledgements.
     pub prefetch: u16,
+    /// How many of the deliveries to come had waited in a lasting queue.
+    pub backlog: u32,
 }
 
 impl Subscriber {
@@ -93,6 +95,7 @@ impl Subscriber {
         Ok(Consumer {
             deliveries: consumer.await?,
             prefetch: self.prefetch,
+            backlog: 0,
         })
     }
 

@@ -20,7 +20,7 @@ use super::retry::Retry;
 use super::state::{Shared, Source, State};
 use super::subscriber::{Consumer, Subscriber};
 use super::topology::Queue;
-use super::{Error, Event, Host, declare, envelope, socket};
+use super::{Error, Event, Host, Route, declare, envelope, socket};
 
 const QUEUED_MESSAGES: usize = 256;
 const UNCONFIRMED_MESSAGES: usize = 64;
@@ -35,6 +35,10 @@ struct Supervisor {
     consumers: BTreeMap<Source, String>,
     /// Fanout queues of ours that may exist on the broker, from this connection or an earlier one.
     owned: BTreeSet<Source>,
+    /// Lasting queues that have been looked for since they were subscribed to.
+    followed: BTreeSet<Source>,
+    /// The topics of those that were not there then, until the application is told.
+    missed: BTreeSet<String>,
     /// A declaration hung, so on the next connection the queues' node is suspected of being down.
     has_hung: bool,
     /// While that connection is set up. If it hangs too, the broker may only be slow.
@@ -54,6 +58,8 @@ pub(super) async fn run(
         publisher: None,
         consumers: BTreeMap::new(),
         owned: BTreeSet::new(),
+        followed: BTreeSet::new(),
+        missed: BTreeSet::new(),
         has_hung: false,
         suspicious: false,
     };
@@ -143,11 +149,33 @@ impl Supervisor {
     }
 
     async fn declare(&mut self, subscriber: &Subscriber, queue: &Queue) -> Result<(), Fault> {
-        let limit = self.shared.options.connect_timeout;
         let declaring = declare::queue(&subscriber.connection, queue, self.suspicious);
-        let outcome = within(limit, declaring).await;
+        self.notice_hang(declaring).await
+    }
+
+    async fn notice_hang<T>(
+        &mut self,
+        declaring: impl Future<Output = Result<T, Fault>>,
+    ) -> Result<T, Fault> {
+        let outcome = within(self.shared.options.connect_timeout, declaring).await;
         self.has_hung = !self.suspicious && matches!(outcome, Err(Fault::Timeout(_)));
         outcome
+    }
+
+    /// How many fanouts wait in a lasting queue. Comes before the declaration, which would make it anew.
+    async fn backlog(&mut self, subscriber: &Subscriber, source: &Source) -> Result<u32, Fault> {
+        let queue = self.shared.queue(source);
+        let looking = declare::backlog(&subscriber.connection, &queue, self.suspicious);
+        let backlog = self.notice_hang(looking).await?;
+        match (backlog, self.followed.insert(source.clone())) {
+            (Some(_), _) => {}
+            (None, true) => _ = self.missed.insert(source.topic.clone()),
+            (None, false) => tracing::warn!(
+                "the message broker has lost queue {}, and whatever was sent to it meanwhile",
+                queue.name
+            ),
+        }
+        Ok(backlog.unwrap_or(0))
     }
 
     async fn follow_subscriptions(
@@ -162,6 +190,10 @@ impl Supervisor {
         let mut rebind_at = next_rebind();
         loop {
             started.extend(self.reconcile(subscriber).await?);
+            while let Some(topic) = self.missed.first().cloned() {
+                self.inbox.events.send(Event::Missed(topic)).await.ok();
+                self.missed.pop_first();
+            }
             for (source, consumer) in started.drain(..) {
                 let inbox = self.inbox.clone();
                 feeds.spawn(async move {
@@ -212,6 +244,7 @@ impl Supervisor {
             within(limit, subscriber.delete_queue(&shared.queue(&source).name)).await?;
             self.owned.remove(&source);
         }
+        self.followed.retain(|source| wanted.contains(source));
         self.inbox.forget_all_but(&wanted);
         let mut started = Vec::new();
         for source in wanted {
@@ -219,7 +252,10 @@ impl Supervisor {
                 continue;
             }
             let queue = shared.queue(&source);
-            if queue.is_ours_alone() && !self.owned.contains(&source) {
+            let mut backlog = 0;
+            if source.route == Route::LastingFanout {
+                backlog = self.backlog(subscriber, &source).await?;
+            } else if queue.is_ours_alone() && !self.owned.contains(&source) {
                 // What waited there for a process that crashed is older than anything that we will pull.
                 if shared.options.queues.stable_name.is_some() {
                     within(limit, subscriber.delete_queue(&queue.name)).await?;
@@ -227,7 +263,8 @@ impl Supervisor {
                 self.owned.insert(source.clone());
             }
             self.declare(subscriber, &queue).await?;
-            let consumer = within(limit, subscriber.consume(&queue)).await?;
+            let mut consumer = within(limit, subscriber.consume(&queue)).await?;
+            consumer.backlog = backlog;
             self.consumers.insert(source.clone(), consumer.tag());
             started.push((source, consumer));
         }

@@ -5,6 +5,9 @@ use std::time::Duration;
 
 use super::{Options, Queues, QuorumLimits, Route, envelope};
 
+/// Outlasts a repair of the host, and bounds what one that is gone for good leaves on the broker.
+const LASTING: Duration = Duration::from_secs(24 * 3600);
+
 pub(super) struct Topology {
     control_exchange: String,
     host: String,
@@ -94,16 +97,29 @@ impl Topology {
                 self.transient(name, Some((self.control_exchange(), key)))
             }
             Route::Fanout => self.fanout(topic),
+            // No more durable than its exchange: a queue that is still there has kept its binding.
+            Route::LastingFanout => {
+                let exchange = self.fanout_exchange(topic);
+                let name = format!("{}_ferrule:{}", exchange.name, self.host);
+                Queue {
+                    lifetime: Some(LASTING),
+                    ..self.transient(name, Some((exchange, topic.into())))
+                }
+            }
         }
     }
 
-    fn fanout(&self, topic: &str) -> Queue {
-        let exchange = Exchange {
+    fn fanout_exchange(&self, topic: &str) -> Exchange {
+        Exchange {
             name: format!("{topic}_fanout"),
             role: Role::Transient,
             durable: self.queues.transient_quorum,
             auto_delete: true,
-        };
+        }
+    }
+
+    fn fanout(&self, topic: &str) -> Queue {
+        let exchange = self.fanout_exchange(topic);
         let name = exchange.name.clone();
         let binding = Some((exchange, topic.into()));
         if self.queues.stream_fanout {

@@ -48,6 +48,7 @@ fn main() -> ExitCode {
         queue_kinds::each_kind_agrees_with_oslo_messaging,
         queue_kinds::a_disagreement_names_the_option,
         queue_kinds::stable_names_leave_nothing_behind_after_a_crash,
+        queue_kinds::a_lasting_queue_keeps_fanouts_for_the_next_process,
         tls::both_sides_check_certificates,
         cluster::the_bus_moves_to_another_node,
         outages::a_deleted_queue_is_a_disconnection,

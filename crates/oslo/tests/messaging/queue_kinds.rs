@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use lab::Broker;
-use oslo::messaging::{Bus, Failure, Listen, Options, Queues, QuorumLimits, Route};
+use oslo::messaging::{Bus, Event, Failure, Listen, Options, Queues, QuorumLimits, Route};
 use serde_json::json;
 use tokio::time::timeout;
 
@@ -256,4 +256,43 @@ pub async fn stable_names_leave_nothing_behind_after_a_crash(broker: &Broker) {
         Ok(queues_in(broker, "stable", &[]).is_empty())
     })
     .unwrap();
+}
+
+pub async fn a_lasting_queue_keeps_fanouts_for_the_next_process(broker: &Broker) {
+    for (vhost, queues, query) in [
+        ("lasting", Queues::default(), ""),
+        ("lasting_streams", streams(), STREAMS),
+    ] {
+        let (options, mut peer) = site(broker, vhost, queues, query);
+        let everyone = json!({"topic": "agent", "fanout": true});
+        let (first, mut events) = connect(options.clone()).await;
+        first.subscribe("agent", Listen::Lasting).await.unwrap();
+        let event = events.next().await;
+        assert!(
+            matches!(&event, Event::Missed(it) if it == "agent"),
+            "{event:?}"
+        );
+        first.shutdown().await;
+
+        // More than are prefetched.
+        peer.cast(everyone.clone(), 40).await;
+        let (next, mut events) = connect(options).await;
+        next.subscribe("agent", Listen::Lasting).await.unwrap();
+        for number in 0..40 {
+            let request = events.request().await;
+            assert_eq!(request.args.get(), format!(r#"{{"number": {number}}}"#));
+            assert!(request.is_late, "{vhost}");
+        }
+        peer.cast(everyone.clone(), 1).await;
+        assert!(!events.request().await.is_late, "{vhost}");
+
+        // A queue that is lost under a running process is made anew, as any other.
+        let name = "agent_fanout_ferrule:rust";
+        broker.ctl(&["delete_queue", "-p", vhost, name]).unwrap();
+        events.disconnected().await;
+        events.connected().await;
+        peer.cast(everyone, 1).await;
+        assert!(!events.request().await.is_late, "{vhost}");
+        next.shutdown().await;
+    }
 }

@@ -19,6 +19,8 @@ pub(super) struct Book {
     heard: BTreeMap<Uuid, Instant>,
     /// Flows that were last cast as not active.
     inactive: BTreeSet<Uuid>,
+    /// Services and flows that were last cast while the agent was away.
+    late: BTreeSet<Uuid>,
     /// Mirrors whose ports this run has seen bound here.
     bound_here: BTreeSet<Uuid>,
     /// What the server repeats, or a host hands over, can be older than its deletion.
@@ -123,9 +125,17 @@ impl Book {
         } else {
             self.inactive.remove(&id);
         }
+        self.late.remove(&id);
         self.heard.insert(id, now);
         self.taps.insert(id, tap);
         self.is_changed = true;
+    }
+
+    /// Keeps a tap from being carried until the server repeats it.
+    pub fn await_repeat(&mut self, id: Uuid) {
+        if self.taps.contains_key(&id) {
+            self.late.insert(id);
+        }
     }
 
     /// A service takes its flows with it. Of the stock agent's mirrors only the short id is known.
@@ -169,6 +179,7 @@ impl Book {
             }
             self.heard.remove(&id);
             self.inactive.remove(&id);
+            self.late.remove(&id);
             self.bound_here.remove(&id);
             self.is_changed = true;
         }
@@ -178,12 +189,14 @@ impl Book {
         self.heard.get(&id).copied()
     }
 
-    /// When a flow from another host was cast, if it is not known to be active yet. Until it is,
-    /// that host's agent may be away, and its switch sending another tenant's copies under the key.
+    /// When a tap was heard of that is not known to be active yet. One that was cast late may be
+    /// deleted since. For a flow from another host, that host's agent may be away, and its switch
+    /// sending another tenant's copies under the key.
     pub fn awaited_since(&self, id: Uuid, host: &str) -> Option<Instant> {
-        let tap = self.taps.get(self.inactive.get(&id)?)?;
-        self.last_heard(id)
-            .filter(|_| tap.host != host && tap.concerns(host))
+        let tap = self.taps.get(&id).filter(|it| it.concerns(host))?;
+        let is_awaited =
+            self.late.contains(&id) || (self.inactive.contains(&id) && tap.host != host);
+        self.last_heard(id).filter(|_| is_awaited)
     }
 
     pub fn port_is_here(&mut self, port: PortId) {

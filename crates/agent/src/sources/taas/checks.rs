@@ -92,8 +92,10 @@ impl Checks {
         let Some(&youngest) = ages.values().min() else {
             return;
         };
-        self.sync(host);
-        let reason = "the agent of its port has not made it active";
+        for (_, other) in ages.keys().filter_map(|id| book.taps.get(id)?.monitor()) {
+            self.sync(other);
+        }
+        let reason = "the server does not list it as active";
         book.remove(host, reason, |id, _| {
             ages.get(&id).is_some_and(|&it| it > PATIENCE)
         });

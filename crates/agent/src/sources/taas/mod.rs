@@ -1,5 +1,6 @@
 //! The taps of the `taas` extension, from the server's casts and the switch's record.
 
+mod absence;
 mod book;
 mod checks;
 mod statuses;
@@ -10,12 +11,13 @@ mod ways;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use model::{Known, PortId, TapKey, TapRole, Taps};
+use model::{Known, PortId, Tap, TapKey, TapRole, Taps};
 use neutron::taas::{self, Cast, Kind};
 use neutron::{Body, Notification, Object, ResourceType};
 use plan::taps::TapFacts;
 use plan::{Config, Fact, Generation, Owner, Planner};
 
+use self::absence::Absence;
 use self::book::Book;
 use self::checks::Checks;
 use self::statuses::Statuses;
@@ -30,6 +32,7 @@ use crate::targets::target::PlanChange;
 
 pub(super) struct Taas {
     book: Book,
+    absence: Absence,
     checks: Checks,
     statuses: Statuses,
     ways: Ways,
@@ -50,6 +53,7 @@ impl Taas {
     pub fn new() -> Self {
         Self {
             book: Book::default(),
+            absence: Absence::default(),
             checks: Checks::new(),
             statuses: Statuses::new(),
             ways: Ways::new(),
@@ -66,6 +70,7 @@ impl Taas {
             FoundTaps::Record(_) if self.has_record => {}
             FoundTaps::Record(record) => {
                 self.has_record = true;
+                self.absence.found(record);
                 for (&id, tap) in &record.by_id {
                     self.book.inherit(id, tap.clone());
                 }
@@ -99,24 +104,43 @@ impl Taas {
             Some("") => !is_created && self.book.taps.get(&id).is_some_and(|it| it.concerns(host)),
             named => named == Some(host),
         };
-        if let Some(tap) = cast.tap() {
-            // Only once: the repeat may again lack the service, if that is another kind of agent's.
-            let lacks_service = !self.book.taps.contains_key(&id)
-                && matches!(&tap.role, TapRole::Flow(flow)
-                    if flow.service_host == host && !self.book.taps.contains_key(&flow.service));
-            self.book.created(id, tap, cast.is_active, host, cx.now);
-            if lacks_service && self.book.taps.contains_key(&id) {
-                self.checks.sync(host);
-            }
-            if self.book.awaited_since(id, host).is_some() {
-                self.checks.poll_soon(cx);
-            }
-        } else if !is_created {
-            self.book.deleted(id, cast.port, host);
+        self.absence.heard(cast, host, cx);
+        match cast.tap() {
+            Some(_) if cast.is_late && cast.kind == Kind::Mirror => {}
+            Some(tap) if cast.is_late => self.on_late_tap(cast, tap, host, cx),
+            Some(tap) => self.on_tap(cast, tap, host, cx),
+            None if is_created => {}
+            None => self.book.deleted(id, cast.port, host),
         }
         let is_news = !is_created || (!cast.is_active && self.book.taps.contains_key(&id));
         if is_ours_to_report && is_news && cast.kind != Kind::Mirror {
             self.statuses.report(cast.kind, id, is_created, cx.now);
+        }
+    }
+
+    fn on_tap(&mut self, cast: &Cast, tap: Tap, host: &str, cx: &mut StepContext) {
+        let id = cast.id;
+        // Only once: the repeat may again lack the service, if that is another kind of agent's.
+        let lacks_service = !self.book.taps.contains_key(&id)
+            && matches!(&tap.role, TapRole::Flow(flow)
+                if flow.service_host == host && !self.book.taps.contains_key(&flow.service));
+        self.book.created(id, tap, cast.is_active, host, cx.now);
+        if lacks_service && self.book.taps.contains_key(&id) {
+            self.checks.sync(host);
+        }
+        if self.book.awaited_since(id, host).is_some() {
+            self.checks.poll_soon(cx);
+        }
+    }
+
+    /// It is only a reason to ask: a tap that never became active is deleted without a cast.
+    fn on_late_tap(&mut self, cast: &Cast, tap: Tap, host: &str, cx: &StepContext) {
+        if tap.concerns(host) {
+            self.checks.survey(cast.id);
+        }
+        if !self.book.taps.contains_key(&cast.id) {
+            (self.book).created(cast.id, tap, cast.is_active, host, cx.now);
+            self.book.await_repeat(cast.id);
         }
     }
 
@@ -189,8 +213,10 @@ impl Taas {
 }
 
 impl Source for Taas {
+    /// Until the switch answers, nothing could be recorded, so the casts are safer in the broker.
     fn topics(&self, config: &Config) -> Vec<String> {
-        Vec::from_iter(config.has_taas().then(|| taas::AGENT_TOPIC.into()))
+        let listens = config.has_taas() && self.has_record;
+        Vec::from_iter(listens.then(|| taas::AGENT_TOPIC.into()))
     }
 
     fn taps_found(&mut self, found: &FoundTaps, shared: &Shared<'_>) {
@@ -201,6 +227,7 @@ impl Source for Taas {
         match cast {
             _ if !shared.planner.config().has_taas() => {}
             Notification::Tap(cast) => self.on_cast(cast, shared.host, cx),
+            Notification::TapsMissed => self.absence.casts_are_lost(&mut self.book, shared.host),
             Notification::Push(objects) => {
                 (objects.0.iter()).for_each(|it| self.on_push(it, shared.host));
             }
@@ -235,6 +262,7 @@ impl Source for Taas {
             return;
         }
         let (book, planner) = (&mut self.book, shared.planner);
+        (self.absence).step(book, &mut self.checks, shared.host, cx);
         // A service's key is given out again as soon as it is reported gone.
         if !book.is_changed && shared.installed >= self.planned {
             self.statuses.step(cx);

@@ -22,13 +22,15 @@ fn cast(number: u8, role: TapRole) -> Cast {
     Cast {
         kind: match role {
             TapRole::Service(_) => Kind::Service,
-            _ => Kind::Flow,
+            TapRole::Flow(_) => Kind::Flow,
+            TapRole::Mirror(_) => Kind::Mirror,
         },
         id: id(number),
         port: PortId(id(number)),
         host: Some(HERE.into()),
         role: Some(role),
         is_active: true,
+        is_late: false,
     }
 }
 
@@ -45,6 +47,22 @@ fn flow(number: u8, service: u8) -> Cast {
         service_host: HERE.into(),
     };
     cast(number, TapRole::Flow(flow))
+}
+
+fn mirror(number: u8) -> Cast {
+    let mirror = model::TapMirror {
+        kind: model::MirrorKind::Gre,
+        collector: [192, 0, 2, 9].into(),
+        tunnels: [(TapDirection::In, 7)].into(),
+    };
+    cast(number, TapRole::Mirror(mirror))
+}
+
+fn late(cast: Cast) -> Cast {
+    Cast {
+        is_late: true,
+        ..cast
+    }
 }
 
 fn failure(text: &str) -> Result<Reply, CallError> {
@@ -113,6 +131,7 @@ impl Scene {
     fn check_after(&mut self, seconds: u64) {
         self.1.now += Duration::from_secs(seconds);
         let taas = &mut self.0;
+        (taas.absence).step(&mut taas.book, &mut taas.checks, HERE, &self.1);
         taas.checks
             .step(&mut taas.book, &taas.statuses, HERE, &mut self.1);
     }
@@ -320,16 +339,8 @@ fn port_on(host: &str) -> Object {
 #[test]
 fn a_recorded_mirror_follows_its_port_only_if_that_was_seen_here() {
     for (first_home, is_handed_over) in [(HERE, true), ("there", false)] {
-        let mirror = model::TapMirror {
-            kind: model::MirrorKind::Gre,
-            collector: [192, 0, 2, 9].into(),
-            tunnels: [(TapDirection::In, 7)].into(),
-        };
         let mut scene = Scene::settled();
-        scene
-            .0
-            .book
-            .inherit(id(5), cast(5, TapRole::Mirror(mirror)).tap().unwrap());
+        scene.0.book.inherit(id(5), mirror(5).tap().unwrap());
         for home in [first_home, "there"] {
             scene.0.checks.survey(id(5));
             scene.check_after(1);
@@ -340,4 +351,43 @@ fn a_recorded_mirror_follows_its_port_only_if_that_was_seen_here() {
         let is_handover = matches!(request, Some(Request::Taas(taas::Request::HandOver { .. })));
         assert_eq!((is_handover, scene.taps()), (is_handed_over, vec![1]));
     }
+}
+
+#[test]
+fn a_mirror_that_was_made_and_deleted_in_the_agents_absence_never_starts() {
+    let mut scene = Scene::settled();
+    scene.hear(&late(mirror(5)));
+    scene.hear(&late(mirror(6)));
+    assert_eq!(scene.carried(), [1]);
+    scene.hear(&Cast {
+        role: None,
+        ..late(mirror(5))
+    });
+    scene.check_after(1);
+    assert_eq!(scene.carried(), [1, 6]);
+}
+
+#[test]
+fn a_late_flow_is_reported_but_starts_only_when_it_is_repeated() {
+    let mut scene = Scene::settled();
+    scene.hear(&late(new_flow_from(HERE)));
+    scene.hear(&late(service(1)));
+    assert!(scene.report(Ok(Reply::Done)).is_some());
+    assert_eq!(scene.carried(), [1]);
+    scene.hear(&flow(2, 1));
+    assert_eq!(scene.carried(), [1, 2]);
+}
+
+#[test]
+fn lost_casts_end_the_recorded_mirrors_and_nothing_else() {
+    let taps = |casts: &[Cast]| casts.iter().map(|it| (it.id, it.tap().unwrap())).collect();
+    let record = Taps {
+        by_id: taps(&[service(1), mirror(5)]),
+        ..Taps::default()
+    };
+    let mut taas = Taas::new();
+    taas.on_found(&FoundTaps::Record(record), HERE);
+    taas.on_found(&FoundTaps::StockMirrors(taps(&[mirror(6)])), HERE);
+    taas.absence.casts_are_lost(&mut taas.book, HERE);
+    assert_eq!(Vec::from_iter(taas.book.taps.into_keys()), [id(1), id(6)]);
 }

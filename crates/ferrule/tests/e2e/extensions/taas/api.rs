@@ -1,5 +1,7 @@
 //! Taps as a user makes them, and their copies as a monitor or a collector sees them.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, ensure};
 use lab::{Cloud, Frame, Guest, Hypervisor, json, wait_for, wait_until};
 use serde_json::Value;
@@ -79,9 +81,13 @@ impl<'a> Tap<'a> {
         self.cloud.neutron().delete(&self.path())
     }
 
-    /// The record goes only when the agent says so.
     pub fn delete(self) -> Result<()> {
         self.request_deletion()?;
+        self.wait_until_gone()
+    }
+
+    /// The record goes only when the agent says so.
+    pub fn wait_until_gone(self) -> Result<()> {
         wait_until(&format!("{} to go", self.path()), || {
             let all = self.cloud.neutron().list(&format!("taas/{}s", self.kind))?;
             Ok(all.iter().all(|it| it["id"] != self.id))
@@ -155,10 +161,14 @@ pub fn collects(host: &Hypervisor, kind: &str, id: u32, [from, to]: [&Guest; 2])
     )
 }
 
-pub fn wait_for_mirror_ports(host: &Hypervisor, wanted: usize) -> Result<()> {
-    wait_until(&format!("{wanted} mirror ports on {}", host.name()), || {
+/// Waits until the host has the ports of just these mirrors.
+pub fn wait_for_mirrors(host: &Hypervisor, wanted: &[&Tap]) -> Result<()> {
+    let wanted = BTreeSet::from_iter(wanted.iter().map(|it| &it.id[..6]));
+    wait_until(&format!("mirrors {wanted:?} on {}", host.name()), || {
         let ports = host.switch().vsctl(&["list-ports", "br-tap"])?;
-        ensure!(ports.matches("tm_").count() == wanted, "there are {ports}");
+        let mirrors = ports.lines().filter(|it| it.starts_with("tm_"));
+        let ids = BTreeSet::from_iter(mirrors.filter_map(|it| it.rsplit('_').next()));
+        ensure!(ids == wanted, "there are {ports}");
         Ok(true)
     })
 }

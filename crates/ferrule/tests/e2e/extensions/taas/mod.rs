@@ -19,6 +19,7 @@ pub fn tests() -> Vec<Test> {
     let tests = [
         Test::shared(tapped_ports_keep_their_filters_and_tenants_stay_apart),
         Test::shared(taps_survive_restarts_and_follow_migrations),
+        Test::exclusive(what_changed_while_the_agent_was_away_is_made_good),
         Test::shared(a_stock_host_exchanges_copies_and_is_taken_over_and_back),
     ];
     tests.map(|it| it.ignored_if(!lab::has_taas())).into()
@@ -150,7 +151,7 @@ fn tapped_ports_keep_their_filters_and_tenants_stay_apart(cloud: &Cloud) -> Resu
 
     let at_host = Tap::mirror_to(cloud, &one, "gre", json!({"OUT": 104}), hybrid.local_ip())?;
     native.wait_for_log("is a hypervisor's GRE endpoint")?;
-    wait_for_mirror_ports(&native, 0)?;
+    wait_for_mirrors(&native, &[])?;
     at_host.request_deletion()?;
 
     keeps_its_meter(cloud, &native, &one, &near_one)?;
@@ -185,7 +186,7 @@ fn taps_survive_restarts_and_follow_migrations(cloud: &Cloud) -> Result<()> {
     let service = Tap::service(cloud, &monitor)?.active()?;
     let _flow = service.flow_from(&tapped, "BOTH")?.active()?;
     let gre = Tap::mirror(cloud, &tapped, "gre", json!({"IN": 101, "OUT": "102"}))?;
-    let _erspan = Tap::mirror(cloud, &tapped, "erspanv1", json!({"BOTH": 103}))?;
+    let erspan = Tap::mirror(cloud, &tapped, "erspanv1", json!({"BOTH": 103}))?;
     let all_work = |tapped: &Guest, host: &Hypervisor, monitor: &Guest| {
         sees(monitor, tapped, &peer)?;
         sees(monitor, &peer, tapped)?;
@@ -219,12 +220,12 @@ fn taps_survive_restarts_and_follow_migrations(cloud: &Cloud) -> Result<()> {
     hybrid.start_agent()?;
     let tapped = migrate(cloud, &tapped, &native, &hybrid)?;
     all_work(&tapped, &hybrid, &monitor).context("after the tapped guest has moved")?;
-    wait_for_mirror_ports(&native, 0)?;
+    wait_for_mirrors(&native, &[])?;
     let monitor = migrate(cloud, &monitor, &hybrid, &native)?;
     all_work(&tapped, &hybrid, &monitor).context("after the monitor has moved")?;
 
     gre.request_deletion()?;
-    wait_for_mirror_ports(&hybrid, 1)?;
+    wait_for_mirrors(&hybrid, &[&erspan])?;
     hybrid.set("agent", "extensions", "")?;
     says(&hybrid, "reload", 0, &["Changed: agent.extensions"])?;
     wait_for_copying(&hybrid, &tapped, false)?;
@@ -232,6 +233,53 @@ fn taps_survive_restarts_and_follow_migrations(cloud: &Cloud) -> Result<()> {
     says(&hybrid, "reload", 0, &["Changed: agent.extensions"])?;
     sees(&monitor, &tapped, &peer).context("with the extension on again")?;
     collects(&hybrid, "erspanv1", 103, [&tapped, &peer])
+}
+
+fn what_changed_while_the_agent_was_away_is_made_good(cloud: &Cloud) -> Result<()> {
+    let [host] = start_all([host(cloud, Agent::Ferrule, "openvswitch")])?;
+    let network = cloud.neutron().network(NetworkType::Vxlan)?;
+    let (tapped, peer) = (unfiltered(&host, &network)?, unfiltered(&host, &network)?);
+    let monitor = unfiltered(&host, &bare(cloud, NetworkType::Vxlan)?)?;
+    let mirror = |id: u32| Tap::mirror(cloud, &tapped, "gre", json!({"OUT": id}));
+    let (first, second) = (mirror(301)?, mirror(302)?);
+    let old_service = Tap::service(cloud, &monitor)?.active()?;
+    wait_for_mirrors(&host, &[&first, &second])?;
+
+    host.terminate_agent()?;
+    first.request_deletion()?;
+    mirror(303)?.request_deletion()?;
+    let third = mirror(304)?;
+    old_service.request_deletion()?;
+    let service = Tap::service(cloud, &monitor)?;
+    let flow = service.flow_from(&tapped, "OUT")?;
+    // It never was ACTIVE, so no agent is told.
+    service.flow_from(&peer, "OUT")?.request_deletion()?;
+    host.start_agent()?;
+    wait_for_mirrors(&host, &[&second, &third])?;
+    collects(&host, "gre", 304, [&tapped, &peer])?;
+    old_service.wait_until_gone()?;
+    flow.active()?;
+    misses(&monitor, [&peer, &tapped], [&tapped, &peer])?;
+
+    host.set("agent", "extensions", "")?;
+    says(&host, "reload", 0, &["Changed: agent.extensions"])?;
+    let queue = format!("n-taas_agent_fanout_ferrule:{}", host.name());
+    wait_until("the agent to stop listening", || {
+        let queues = cloud.broker()?.ctl(&["list_queues", "name", "consumers"])?;
+        Ok(queues.contains(&format!("{queue}\t0")))
+    })?;
+    second.request_deletion()?;
+    host.set("agent", "extensions", "taas")?;
+    says(&host, "reload", 0, &["Changed: agent.extensions"])?;
+    wait_for_mirrors(&host, &[&third]).context("with the extension on again")?;
+
+    // As a day without the agent leaves it.
+    host.kill_agent();
+    cloud.broker()?.ctl(&["delete_queue", &queue])?;
+    third.request_deletion()?;
+    host.start_agent()?;
+    wait_for_mirrors(&host, &[]).context("after the casts were lost")?;
+    sees(&monitor, &tapped, &peer).map(drop)
 }
 
 /// Waits until copies cross the wire with VLAN 0, which takes the other host's answer to an offer.
@@ -294,7 +342,7 @@ fn a_stock_host_exchanges_copies_and_is_taken_over_and_back(cloud: &Cloud) -> Re
         },
     )?;
     mirror.request_deletion()?;
-    wait_for_mirror_ports(&theirs, 0)?;
+    wait_for_mirrors(&theirs, &[])?;
 
     // The stock agent restores no flow whose service is elsewhere. Its neighbour's start does that.
     replace_agent(&theirs, Agent::Stock)?;

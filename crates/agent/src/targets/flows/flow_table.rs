@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use model::Counts;
 use openflow::{Action, Field, Flow, FlowKey, FlowMod, InstalledFlow, Match};
+use plan::pipeline::integration::{EGRESS_RULES, INGRESS_RULES};
 use plan::pipeline::{self, COOKIE, GROUP_REGISTER, tunnel};
 use plan::{BridgeId, HoldScope, LocalVlan, Owner};
 
@@ -32,6 +33,11 @@ enum RuleUnit {
     Conjunction(u128),
 }
 
+/// In other tables the groups' register has other uses.
+fn has_rules(key: &FlowKey) -> bool {
+    [EGRESS_RULES.number, INGRESS_RULES.number].contains(&key.table)
+}
+
 impl RuleUnit {
     /// The groups that a port's flow lists, or the conjunction that a flow concludes.
     fn used_by(key: &FlowKey, actions: &[Action]) -> impl Iterator<Item = Self> {
@@ -41,6 +47,7 @@ impl RuleUnit {
             }
             _ => None,
         });
+        let groups = has_rules(key).then_some(groups).into_iter().flatten();
         groups.chain(key.matches.get_exact(Field::ConjId).map(Self::Conjunction))
     }
 }
@@ -343,8 +350,7 @@ impl FlowTable {
         let scope = HoldScope::of(self.bridge, &flow).filter(|&scope| is_held(scope))?;
         flow.actions = self.without_gone_links(scope, &flow, is_held)?;
         let group = key.matches.get_exact(GROUP_REGISTER.field());
-        // Local IPs have a use of their own for the register.
-        if let Some(group) = group.filter(|_| key.table != pipeline::integration::LOCAL_IP.number) {
+        if let Some(group) = group.filter(|_| has_rules(key)) {
             let is_planned = self.planned.contains(&RuleUnit::Group(group));
             return (!is_planned).then_some((scope, flow.actions));
         }

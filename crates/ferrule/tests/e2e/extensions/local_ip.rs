@@ -134,7 +134,19 @@ fn from_takeover_to_hand_back(cloud: &Cloud, firewall: &str, static_nat: bool) -
     call.is_refused(CLOSED)?;
     says(near, &format!("explain {}", server.port().id), 0, &[])?;
 
-    if !static_nat {
+    if static_nat {
+        let its_own = LocalIp::new(cloud, &cloud.neutron().create_port(network, json!({}))?)?;
+        its_own.associate(client)?;
+        answers_from_either_address(Call::new(server, its_own.address, client))?;
+        its_own.dissociate(client)?;
+        // The default, with which the stock agent does not start.
+        for value in ["false", "true"] {
+            near.set("LOCAL_IP", "static_nat", value)?;
+            says(near, "reload", 0, &["static_nat"])?;
+            settle(near)?;
+            answers_from_either_address(call)?;
+        }
+    } else {
         beside_a_port_that_flows_filter(cloud, near, network, &fields, call)?;
     }
 
@@ -178,6 +190,17 @@ fn from_takeover_to_hand_back(cloud: &Cloud, firewall: &str, static_nat: bool) -
     Ok(())
 }
 
+/// The direct echo has one try: what the first taught the switch would expire in time.
+fn answers_from_either_address(call: Call<'_>) -> Result<()> {
+    let own = call.callee.ip()?;
+    Call::new(call.caller, own, call.callee).works()?;
+    call.echo(8)?;
+    let own = own.to_string();
+    let said = call.caller.run(&["ping", "-n", "-c1", "-w10", &own])?;
+    ensure!(said.contains(&format!("bytes from {own}:")), "{said}");
+    Ok(())
+}
+
 /// A port without a Linux bridge has its connections in the zone in which conntrack translates.
 fn beside_a_port_that_flows_filter(
     cloud: &Cloud,
@@ -202,6 +225,7 @@ fn beside_a_port_that_flows_filter(
         call.works()?;
         call.connect()?.callee_speaks()?;
         call.is_refused(CLOSED)?;
+        answers_from_either_address(call)?;
     }
     its_own.dissociate(bridgeless)?;
     bridgeless.unplug()

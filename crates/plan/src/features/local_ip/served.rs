@@ -8,7 +8,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use ipnet::IpNet;
 use openflow::{Ct, CtState, CtZone};
 
-use super::steps::{Step, damaged_by_rewriting, go_on, sent};
+use super::steps::{Step, damaged_by_rewriting, go_on, looked_up, sent};
 use super::{is_stateless, project_label};
 use crate::features::firewall::native::commit_sent;
 use crate::features::prelude::*;
@@ -127,10 +127,8 @@ impl Served<'_> {
             nat(Some(self.fixed_ip)),
         ];
         let mapped = self.to(self.fixed_ip).register(LOCAL_IP_REGISTER, address);
-        let may_come_from = |source| {
-            let restored = Step::Restored.matching(self.answers_from(source));
-            LOCAL_IP.flow(priority::ANSWER, restored, Step::Translated.enter())
-        };
+        let restored = |source| Step::Restored.matching(self.answers_from(source));
+        let unchanged = [Action::CtClear].into_iter().chain(Step::Unchanged.enter());
         [
             LOCAL_IP.flow(
                 priority::TRACKED_CALL,
@@ -147,8 +145,12 @@ impl Served<'_> {
                 Step::LookedUp.matching(self.answers()),
                 [Step::Restored.set(), nat(None)],
             ),
-            may_come_from(self.address),
-            may_come_from(self.fixed_ip),
+            LOCAL_IP.flow(
+                priority::ANSWER,
+                restored(self.address),
+                Step::Translated.enter(),
+            ),
+            LOCAL_IP.flow(priority::ANSWER, restored(self.fixed_ip), unchanged),
         ]
     }
 
@@ -165,17 +167,19 @@ impl Served<'_> {
         let learned =
             || Step::LookedUp.matching(self.answers().register(LOCAL_IP_REGISTER, address));
         let translate = visit(Step::Called, address, Step::Translated.enter());
+        let direct = |matches| {
+            let actions = visit(Step::Direct, 0, go_on(self.config));
+            LOCAL_IP.flow(priority::DIRECT, matches, actions)
+        };
         let mut flows = vec![
             LOCAL_IP.flow(
                 priority::CALL,
                 sent(calls()),
                 rewrite(Field::Ipv4Dst, self.fixed_ip).chain(translate),
             ),
-            LOCAL_IP.flow(
-                priority::DIRECT,
-                self.untracked(self.to(self.fixed_ip)),
-                visit(Step::Direct, 0, go_on(self.config)),
-            ),
+            direct(self.untracked(self.to(self.fixed_ip))),
+            // What another serving port sends is first tried as an answer of its own.
+            direct(looked_up(self.to(self.fixed_ip))),
             LOCAL_IP.flow(
                 priority::ANSWER,
                 sent(self.answers()),

@@ -26,6 +26,8 @@ pub(super) enum Step {
     /// Its sender's flows may learn from it, and nothing else. The register has the local IP, or 0.
     Called = 10,
     Direct = 11,
+    /// It is from a serving port, and conntrack has found it to be no answer.
+    Unchanged = 13,
 }
 
 const ALL_BITS: u128 = (1 << LOCAL_IP_STEP.len) - 1;
@@ -60,6 +62,11 @@ pub(super) fn sent(matches: Match) -> Match {
 /// At [`Step::Called`] or [`Step::Direct`].
 pub(super) fn noted(matches: Match) -> Match {
     Step::Called.matching_bits(ALL_BITS & !1, matches)
+}
+
+/// At [`Step::LookedUp`] or [`Step::Unchanged`].
+pub(super) fn looked_up(matches: Match) -> Match {
+    Step::LookedUp.matching_bits(ALL_BITS & !8, matches)
 }
 
 /// Where a frame is once its sender's filter has passed it.
@@ -99,7 +106,7 @@ pub(super) fn fixed_flows(config: &Config) -> Vec<Flow> {
         LOCAL_IP.drop(priority::NEXT_STEP, noted(Match::any())),
         LOCAL_IP.drop(priority::NEXT_STEP, at(Step::Restored)),
         next(sent(Match::any()), &[], go_on(config)),
-        next(at(Step::LookedUp), &[], go_on(config)),
+        next(looked_up(Match::any()), &[], go_on(config)),
         // Conntrack had no room for the call, or knew it from when another port served the address.
         next(
             ipv4_at(Step::Mapped),

@@ -161,6 +161,9 @@ fn a_revoked_rule_is_held_only_until_a_port_lists_its_group() {
     let mut table = FlowTable::new(BridgeId::Integration, false);
     table.dumped(vec![found(&rule, COOKIE)], true);
     assert_commits(&mut table, &[HoldScope::Rules], &[]);
+    let local_ip = Flow::new(31, 25, Match::any(), list.actions.clone());
+    table.want(&owner("b"), &local_ip);
+    assert_commits(&mut table, &[HoldScope::Rules], &[add(local_ip)]);
     table.want(&owner("a"), &list);
     let changes = [FlowMod::DeleteStrict(rule.key), add(list)];
     assert_commits(&mut table, &[HoldScope::Rules], &changes);

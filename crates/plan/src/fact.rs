@@ -61,6 +61,8 @@ pub enum Fact {
     RulesPending(PortName, bool),
     /// Under the native driver, whether iptables is rid of all that the hybrid one wrote.
     IptablesCleaned(bool),
+    /// iptables answers again, after an outage in which it refused every change.
+    IptablesBack,
     /// One of the owner's flows or filters was refused, or (`None`) should be tried again.
     Rejected(Owner, Option<Arc<str>>),
     /// The tag that a port is to have, while the outcome of a transaction on its row is unknown.

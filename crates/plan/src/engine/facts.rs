@@ -103,6 +103,10 @@ impl Facts {
             Fact::Fenced(vlans) => self.vlans.set_fenced(vlans, stale),
             Fact::ZonesUnused => (self.vlans.zones).none_was_used(self.vlans.by_vlan.untracked()),
             Fact::ZoneFlushed(vlan) => self.vlans.zone_flushed(vlan, stale),
+            Fact::IptablesBack => {
+                let refused = std::mem::take(&mut self.refused_extras);
+                stale.owners.extend(refused.into_keys().map(Owner::Port));
+            }
             Fact::Rejected(Owner::Port(name), Some(reason)) if self.with_extras.contains(&name) => {
                 self.refused_extras.insert(name.clone(), reason);
                 stale.owners.insert(Owner::Port(name));

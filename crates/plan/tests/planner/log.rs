@@ -139,6 +139,17 @@ fn a_rejected_port_stays_open_without_its_log_until_that_is_made_anew() {
 }
 
 #[test]
+fn a_log_that_an_outage_of_iptables_refused_starts_after_it() {
+    for mode in FIREWALLS {
+        let (mut host, logged, unlogged) = logged_host(mode, "busy");
+        host.hear([rejection(Some("busy"))]);
+        assert_eq!(*host.plan(1), unlogged);
+        host.hear([Fact::IptablesBack]);
+        assert_eq!(*host.plan(1), logged);
+    }
+}
+
+#[test]
 fn a_port_that_is_rejected_for_something_else_closes_and_comes_back_logged() {
     let group = Owner::SecurityGroup(group_id(1));
     for mode in FIREWALLS {

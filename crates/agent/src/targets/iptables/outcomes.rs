@@ -86,7 +86,9 @@ impl Iptables {
         self.reconciler.set_snapshot(found);
         self.state = SnapshotState::JustRead;
         self.access.has_read = true;
-        self.access.outage = None;
+        if self.access.outage.take().is_some() {
+            cx.learn(Fact::IptablesBack);
+        }
         self.check_again();
     }
 

@@ -182,6 +182,9 @@ fn a_lasting_outage_closes_the_ports_that_need_a_change_and_then_delays_no_other
     bench.plan("tap2", Vec::new());
     bench.step();
     assert_eq!(bench.installed(), 3);
+    bench.answer(NetfilterEvent::Read(Ok(Snapshot::default())));
+    let is_back = |fact: &Fact| matches!(fact, Fact::IptablesBack);
+    assert!(bench.cx.facts.iter().any(is_back));
 }
 
 #[test]

@@ -36,6 +36,7 @@ struct Network {
     /// When the last pull was sent, and when another is due.
     pulled: Instant,
     due: Instant,
+    is_pulling: bool,
     is_known: watch::Sender<bool>,
 }
 
@@ -87,15 +88,15 @@ impl Names {
                     let (id, port) = (PortId(object.id), port.value().map(Arc::as_ref));
                     // A deletion is final, and names no network.
                     let revision = port.map_or(u64::MAX, |_| object.revision);
-                    let network = match port {
-                        Some(port) => networks.get_mut(&port.network),
-                        None => networks.values_mut().find(|it| it.ports.contains_key(&id)),
-                    };
-                    if let Some(Network { ports, .. }) = network
-                        && (ports.get(&id).and_then(|it| it.pushed))
-                            .is_none_or(|it| it.0 <= revision)
-                    {
-                        ports.insert(id, Entry::of(port, Some((revision, now))));
+                    let concerned = networks.iter_mut().filter(|(network, it)| match port {
+                        Some(port) => port.network == **network,
+                        None => it.is_pulling || it.ports.contains_key(&id),
+                    });
+                    for (_, Network { ports, .. }) in concerned {
+                        let last = ports.get(&id).and_then(|it| it.pushed);
+                        if last.is_none_or(|it| it.0 <= revision) {
+                            ports.insert(id, Entry::of(port, Some((revision, now))));
+                        }
                     }
                 }
             }
@@ -124,12 +125,14 @@ impl Names {
             ports: BTreeMap::new(),
             pulled: now,
             due: now,
+            is_pulling: false,
             is_known: watch::Sender::new(false),
         });
         if network.due <= now
             && let Some(directory) = self.directory.get()
         {
             (network.pulled, network.due) = (now, now + PULL_GAP);
+            network.is_pulling = true;
             tokio::spawn(self.clone().pull(directory.clone(), id));
         }
         (network.is_known.subscribe(), network.pulled)
@@ -137,9 +140,11 @@ impl Names {
 
     async fn pull(self, directory: Directory, id: NetworkId) -> Option<()> {
         let report = |error: &_| tracing::warn!("The names on network {id} are not known: {error}");
-        let pulled = directory.ports_on(id).await.inspect_err(report).ok()?;
+        let pulled = directory.ports_on(id).await.inspect_err(report);
         let mut networks = self.networks();
         let network = networks.get_mut(&id)?;
+        network.is_pulling = false;
+        let pulled = pulled.ok()?;
         // A push that overtook the answer is the newer.
         (network.ports).retain(|_, it| it.pushed.is_some_and(|(_, at)| at >= network.pulled));
         for port in pulled {
@@ -148,5 +153,33 @@ impl Names {
         network.due = Instant::now() + TRUSTED_FOR.mul_f64(1.0 + fastrand::f64());
         network.is_known.send_replace(true);
         Some(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use model::{Known, Uuid};
+    use neutron::{Object, Objects, Version};
+
+    use super::*;
+
+    #[test]
+    fn a_deletion_is_noted_where_the_answer_to_a_pull_may_still_name_the_port() {
+        let names = Names::default();
+        let [pulling, settled] = [1, 2].map(|it| NetworkId(Uuid::from_u128(it)));
+        for id in [pulling, settled] {
+            names.pull_if_due(id);
+            names.networks().get_mut(&id).unwrap().is_pulling = id == pulling;
+        }
+        let deletion = Object {
+            id: Uuid::from_u128(3),
+            version: Version(1, 0),
+            revision: 0,
+            body: Body::Port(Known::Absent),
+        };
+        let push = Notification::Push(Objects(vec![deletion]));
+        names.hear(&ServerEvent::Notified(push, None));
+        let noted = [pulling, settled].map(|id| names.networks()[&id].ports.len());
+        assert_eq!(noted, [1, 0]);
     }
 }

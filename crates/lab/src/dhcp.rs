@@ -110,8 +110,12 @@ impl Client {
                 .find(fits))
         });
         let events = fs::read_to_string(&path)?;
-        fs::write(&path, "")?;
+        self.forget_events()?;
         found.map_err(|error| error.context(format!("{}\n{events}", self.log())))
+    }
+
+    pub fn forget_events(&self) -> Result<()> {
+        Ok(fs::write(self.dir.path().join("events"), "")?)
     }
 
     pub fn log(&self) -> String {

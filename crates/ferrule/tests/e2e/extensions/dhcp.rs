@@ -1,19 +1,23 @@
 //! The `dhcp` extension, with real clients.
 
-use std::net::Ipv4Addr;
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV6, UdpSocket};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use dhcproto::v4::{DhcpOption, Message, MessageType, OptionCode};
+use dhcproto::{Decodable, Encodable, v6};
 use lab::dhcp::{self, Client};
-use lab::{Agent, Cloud, Guest, Mac, Test, json, start_all, wait_for};
+use lab::{Agent, Cloud, Guest, Mac, Test, json, start_all, wait_for, wait_until};
 
 use super::services::{instance, lease, network, stand_in_for_router};
-use crate::support::same;
+use crate::support::{replace_agent, same};
 use crate::trunks::scene::{Lane, Trunk, firewalled};
 
 pub fn tests() -> Vec<Test> {
     vec![
         Test::shared(leases_follow_the_port_and_its_subnet),
+        Test::shared(leases_are_renewed_through_a_takeover_and_back),
         Test::shared(subports_are_served_and_other_hosts_reach_a_dhcp_agent),
     ]
 }
@@ -96,7 +100,7 @@ fn leases_follow_the_port_and_its_subnet(cloud: &Cloud) -> Result<()> {
         Some(&routers),
     )?;
 
-    // dhclient calls it RENEW only if its unicast request was answered.
+    // It renews by unicast, and would broadcast only after most of a day.
     stand_in_for_router(&guest, "10.77.0.1")?;
     let client = Client::dhclient(&guest, &["-4"])?;
     client.wait_for(&[
@@ -122,6 +126,115 @@ fn leases_follow_the_port_and_its_subnet(cloud: &Cloud) -> Result<()> {
         "the old lease was not refused"
     );
     Ok(())
+}
+
+/// A DHCPv6 lease, by hand: the stock agent grants dhclient's wish to renew only after an hour.
+struct LeaseV6 {
+    server: Vec<u8>,
+    /// Each with its valid lifetime.
+    addresses: BTreeMap<Ipv6Addr, u32>,
+}
+
+/// Solicits a lease, or renews this one.
+fn lease_v6(guest: &Guest, old: Option<&LeaseV6>) -> Result<LeaseV6> {
+    use v6::{DhcpOption, IAAddr, IANA, Message, MessageType, OptionCode};
+
+    let held = old.iter().flat_map(|it| it.addresses.keys()).map(|&addr| {
+        DhcpOption::IAAddr(IAAddr {
+            addr,
+            preferred_life: 0,
+            valid_life: 0,
+            opts: Default::default(),
+        })
+    });
+    let association = IANA {
+        id: 1,
+        t1: 0,
+        t2: 0,
+        opts: held.collect(),
+    };
+    let options = [
+        DhcpOption::ClientId([&[0, 3, 0, 1], guest.mac().as_bytes()].concat()),
+        DhcpOption::IANA(association),
+    ];
+    let server = old.map(|it| DhcpOption::ServerId(it.server.clone()));
+    let mut request = Message::new(old.map_or(MessageType::Solicit, |_| MessageType::Renew));
+    request.set_opts(options.into_iter().chain(server).collect());
+
+    let index = guest.run(&["ip", "-o", "link", "show", "eth0"])?;
+    let index = index.split(':').next().context("no link")?.parse()?;
+    let servers = SocketAddrV6::new("ff02::1:2".parse()?, v6::SERVER_PORT, 0, index);
+    let socket = guest.enter(|| Ok(UdpSocket::bind((Ipv6Addr::UNSPECIFIED, v6::CLIENT_PORT))?))?;
+    socket.set_read_timeout(Some(Duration::from_secs(1)))?;
+    let reply = wait_for("a DHCPv6 server to answer", || {
+        let mut buffer = [0; 1500];
+        socket.send_to(&request.to_vec()?, servers)?;
+        let length = socket.recv(&mut buffer)?;
+        let reply = Message::from_bytes(&buffer[..length])?;
+        Ok((reply.xid() == request.xid()).then_some(reply))
+    })?;
+    let (Some(DhcpOption::ServerId(server)), Some(DhcpOption::IANA(association))) = (
+        reply.opts().get(OptionCode::ServerId),
+        reply.opts().get(OptionCode::IANA),
+    ) else {
+        bail!("there is no lease in {reply:?}");
+    };
+    let addresses = association.opts.iter().filter_map(|it| match it {
+        DhcpOption::IAAddr(it) => Some((it.addr, it.valid_life)),
+        _ => None,
+    });
+    Ok(LeaseV6 {
+        server: server.clone(),
+        addresses: addresses.collect(),
+    })
+}
+
+fn leases_are_renewed_through_a_takeover_and_back(cloud: &Cloud) -> Result<()> {
+    const DAY: u32 = 86400;
+    let host = (firewalled(cloud, Agent::Stock).set("agent", "extensions", "dhcp"))
+        .set("dhcp", "dhcp_renewal_time", "2")
+        // The stock agent answers only the broadcast.
+        .set("dhcp", "dhcp_rebinding_time", "6")
+        .start()?;
+    let network = network(cloud, json!({}), Some("dhcpv6-stateful"))?;
+    // One each, since the stock agent can mix up the addresses of a port that has both.
+    let at = |address: IpAddr| json!({"fixed_ips": [{"ip_address": address}]});
+    let [first, second]: [Ipv6Addr; 2] = ["2001:db8:77::5".parse()?, "2001:db8:77::6".parse()?];
+    let four = instance(cloud, &host, &network, at([10, 77, 0, 5].into()))?;
+    let six = instance(cloud, &host, &network, at(first.into()))?;
+    stand_in_for_router(&four, "10.77.0.1")?;
+    let client = Client::dhclient(&four, &["-4"])?;
+    let has_its_address = |reason| {
+        let event = [("reason", reason), ("new_ip_address", "10.77.0.5")];
+        client.wait_for(&event).map(drop)
+    };
+    has_its_address("BOUND")?;
+    let theirs = lease_v6(&six, None)?;
+
+    replace_agent(&host, Agent::Ferrule)?;
+    client.forget_events()?;
+    has_its_address("RENEW")?;
+    let ours = lease_v6(&six, Some(&theirs))?;
+    same("the server's id", &ours.server, &theirs.server)?;
+    same("the renewal", &ours.addresses, &[(first, DAY)].into())?;
+    cloud.neutron().update_port(six.port(), at(second.into()))?;
+    wait_until("the lost address to be withdrawn", || {
+        let addresses = lease_v6(&six, Some(&ours))?.addresses;
+        same(
+            "the renewal",
+            addresses,
+            BTreeMap::from([(first, 0), (second, DAY)]),
+        )
+        .map(|()| true)
+    })?;
+    let ours = lease_v6(&six, None)?;
+
+    replace_agent(&host, Agent::Stock)?;
+    let theirs = lease_v6(&six, Some(&ours))?;
+    same("the renewal", theirs.addresses, ours.addresses)?;
+    client.forget_events()?;
+    has_its_address("RENEW")?;
+    same("the offers", client.log().matches("DHCPOFFER").count(), 1)
 }
 
 fn subports_are_served_and_other_hosts_reach_a_dhcp_agent(cloud: &Cloud) -> Result<()> {

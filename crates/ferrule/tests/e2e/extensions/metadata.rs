@@ -1,7 +1,10 @@
 //! The `metadata_path` extension, with curl, and a server that shows what Nova would get.
 
+use std::net::TcpStream;
+use std::time::Duration;
+
 use anyhow::{Context, Result, ensure};
-use lab::{Agent, Cloud, Pki, Test, Upstream, json, wait_until};
+use lab::{Agent, Cloud, Guest, Pki, Test, Upstream, json, wait_until};
 
 use super::services::{
     METADATA, NOVA_PORT, SECRET, curl, gets_metadata, instance, lease, names_instance, network,
@@ -27,6 +30,20 @@ pub fn tests() -> Vec<Test> {
     vec![Test::shared(a_guest_is_known_by_its_port_alone)]
 }
 
+fn has_a_limit_of_its_own(greedy: &Guest, neighbour: &Guest) -> Result<()> {
+    let address = ([169, 254, 169, 254], 80).into();
+    let connect = |limit| greedy.enter(|| Ok(TcpStream::connect_timeout(&address, limit)?));
+    let held = (0..16).map(|_| connect(lab::PATIENCE));
+    let held = held.collect::<Result<Vec<_>>>()?;
+    ensure!(
+        connect(Duration::from_secs(1)).is_err(),
+        "a 17th connection was accepted"
+    );
+    gets_metadata(neighbour, METADATA)?;
+    drop(held);
+    gets_metadata(greedy, METADATA)
+}
+
 fn a_guest_is_known_by_its_port_alone(cloud: &Cloud) -> Result<()> {
     let host = serving(cloud, Agent::Ferrule, "openvswitch");
     let host = host.set("DEFAULT", "debug", "true").start()?;
@@ -41,6 +58,7 @@ fn a_guest_is_known_by_its_port_alone(cloud: &Cloud) -> Result<()> {
     let (guest, other) = (twin()?, twin()?);
     gets_metadata(&guest, METADATA)?;
     gets_metadata(&other, METADATA)?;
+    has_a_limit_of_its_own(&other, &guest)?;
 
     let url = format!("{METADATA}/openstack/latest/password?a=b");
     let mut forged = vec![url.as_str(), "--data", "sealed"];

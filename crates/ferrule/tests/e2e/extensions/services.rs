@@ -29,6 +29,7 @@ pub const FORWARDER: &str = "169.254.169.254";
 /// What the resolver answers for any name under `example`.
 pub const ANSWER: &str = "192.0.2.77";
 pub const KNOWS_EXAMPLE: &str = "--address=/example/192.0.2.77";
+const SERVICES: &str = "dhcp,dns_forwarder,metadata_path";
 const MOST_FLOOD_ROUNDS: usize = 20_000;
 
 pub fn tests() -> Vec<Test> {
@@ -44,7 +45,7 @@ pub fn serving<'a>(cloud: &'a Cloud, agent: Agent, firewall: &str) -> HostBuilde
     let resolver = format!("127.0.0.1:{RESOLVER_PORT}");
     (cloud.host(agent))
         .set("securitygroup", "firewall_driver", firewall)
-        .set("agent", "extensions", "dhcp,dns_forwarder,metadata_path")
+        .set("agent", "extensions", SERVICES)
         .set("dns_forwarder", "upstream_dns_server_ports", &resolver)
         .set("metadata", "metadata_proxy_shared_secret", SECRET)
 }
@@ -262,6 +263,15 @@ fn guests_are_served_through_restarts_outages_and_a_flood(cloud: &Cloud) -> Resu
 
     wait_for_tables(&host)?;
     let flows = all_flows(&host)?;
+    host.set("agent", "extensions", "")?;
+    says(&host, "reload", 0, &["Changed: agent.extensions"])?;
+    wait_until("the services' flows to go", || {
+        Ok(!host.flows("br-int")?.contains("table=77"))
+    })?;
+    host.set("agent", "extensions", SERVICES)?;
+    says(&host, "reload", 0, &["Changed: agent.extensions"])?;
+    wait_for_flows(&host, &flows)?;
+    is_served(&guest).context("with the extensions on again")?;
     host.switch().restart_vswitchd()?;
     wait_for_flows(&host, &flows)?;
     is_served(&guest).context("after a restart of the switch")?;
@@ -344,6 +354,9 @@ fn guests_are_served_through_a_takeover_and_back(cloud: &Cloud) -> Result<()> {
         same(key, ours.get(key), Some(theirs.get(key).context(key)?))?;
     }
     wait_until("the stock agent's haproxy to end", || Ok(!runs()))?;
+    wait_until("its link to br-meta to go", || {
+        Ok(!vsctl(&host, "list-ports br-int")?.contains("int-br-meta"))
+    })?;
 
     replace_agent(&host, Agent::Stock)?;
     mend_checksums()?;

@@ -52,6 +52,13 @@ const KERNEL: &[&str] = &[
     "operators::diagnose::paths::",
     "qos::rates::policing_and_queues",
     "qos::kernel_rates::",
+    "extensions::dhcp::leases_follow",
+    "extensions::dns::",
+    "extensions::metadata::",
+    "extensions::log::events_are_logged",
+    "extensions::local_ip::ports_and_networks",
+    "extensions::taas::tapped_ports",
+    "extensions::taas::taps_survive",
 ];
 
 pub fn choose(mut tests: Vec<Test>) -> Vec<Test> {

@@ -133,12 +133,13 @@ pub fn misses(monitor: &Guest, unseen: [&Guest; 2], seen: [&Guest; 2]) -> Result
 /// Waits until `host` sends the collector a copy under this GRE key or ERSPAN session.
 pub fn collects(host: &Hypervisor, kind: &str, id: u32, [from, to]: [&Guest; 2]) -> Result<()> {
     let address = std::net::Ipv4Addr::from(COLLECTOR).to_string();
-    (host.switch()).appctl(&[
-        "tnl/neigh/set",
-        "br-underlay",
-        &address,
-        "02:00:00:00:00:fe",
-    ])?;
+    let mac = "02:00:00:00:00:fe";
+    if lab::on_kernel_datapath() {
+        let line = format!("ip neighbour replace {address} lladdr {mac} dev br-underlay");
+        host.run(&Vec::from_iter(line.split(' ')))?;
+    } else {
+        (host.switch()).appctl(&["tnl/neigh/set", "br-underlay", &address, mac])?;
+    }
     let (sent, mut wire) = (datagram(from, to, OPEN)?, host.underlay_wire().capture()?);
     let tunnel_id = |frame: &Frame| {
         let packet = frame.payload();

@@ -136,7 +136,10 @@ fn tapped_ports_keep_their_filters_and_tenants_stay_apart(cloud: &Cloud) -> Resu
     misses(&others_monitor, [&one, &near_one], [&other, &near_other])?;
 
     // A network gets the service's key, on the service's host.
-    let key = json!({"provider:segmentation_id": ones.key()?});
+    let line = format!("explain {}", ones_monitor.port().id);
+    let explained = says(&hybrid, &line, 0, &[])?;
+    let (_, rest) = explained.split_once("taas_id ").context("no key")?;
+    let key = json!({"provider:segmentation_id": rest.split_whitespace().next()});
     let clashing = cloud.neutron().bare_network(NetworkType::Vxlan, key)?;
     let stranger = unfiltered(&hybrid, &clashing)?;
     let mut overheard = stranger.nic().capture()?;

@@ -51,31 +51,17 @@ pub(super) async fn queue(
     }
 }
 
-/// How many messages wait in the queue. `None` if it is not there, or its node is down.
-pub(super) async fn backlog(
-    connection: &Connection,
-    queue: &Queue,
-    suspicious: bool,
-) -> Result<Option<u32>, Fault> {
+/// How many messages wait in the queue. `None` if it is not there.
+pub(super) async fn backlog(connection: &Connection, queue: &Queue) -> Result<Option<u32>, Fault> {
     let options = QueueDeclareOptions {
         passive: true,
         ..Default::default()
     };
     let (channel, name) = (connection.create_channel().await?, queue.name.as_str());
-    let looking = channel.queue_declare(name.into(), options, FieldTable::default());
-    let is_classic = matches!(queue.kind, QueueKind::Classic { .. });
-    match timeout(patience(suspicious && is_classic), looking).await {
-        Ok(Ok(found)) => Ok(Some(found.message_count())),
-        Ok(Err(error)) if !is_not_found(&error) => Err(error.into()),
-        _ => Ok(None),
-    }
-}
-
-fn patience(suspicious: bool) -> Duration {
-    if suspicious {
-        SIGN_OF_LIFE
-    } else {
-        Duration::MAX
+    match (channel.queue_declare(name.into(), options, FieldTable::default())).await {
+        Ok(found) => Ok(Some(found.message_count())),
+        Err(error) if is_not_found(&error) => Ok(None),
+        Err(error) => Err(error.into()),
     }
 }
 
@@ -93,7 +79,7 @@ async fn unbound_queue(
     may_be_durable: bool,
     suspicious: bool,
 ) -> Result<(), Fault> {
-    let is_classic = matches!(queue.kind, QueueKind::Classic { .. });
+    let is_classic = queue.is_classic();
     let durable = queue.durable && (may_be_durable || !is_classic);
     let mut outcome = if is_classic {
         try_classic_queue(connection, queue, durable, suspicious).await
@@ -114,7 +100,12 @@ async fn try_classic_queue(
     suspicious: bool,
 ) -> lapin::Result<()> {
     let mut first = pin!(try_queue(connection, queue, durable));
-    match timeout(patience(suspicious), &mut first).await {
+    let patience = if suspicious {
+        SIGN_OF_LIFE
+    } else {
+        Duration::MAX
+    };
+    match timeout(patience, &mut first).await {
         Ok(Err(error)) if is_not_found(&error) => delete_unless_used(connection, queue).await?,
         Ok(outcome) => return outcome,
         Err(_) => {
@@ -127,7 +118,10 @@ async fn try_classic_queue(
 }
 
 /// The broker may only be slow, or another agent may have replaced the queue already.
-async fn delete_unless_used(connection: &Connection, queue: &Queue) -> lapin::Result<()> {
+pub(super) async fn delete_unless_used(
+    connection: &Connection,
+    queue: &Queue,
+) -> lapin::Result<()> {
     let options = QueueDeleteOptions {
         if_unused: true,
         ..Default::default()

@@ -162,11 +162,22 @@ impl Supervisor {
         outcome
     }
 
-    /// How many fanouts wait in a lasting queue. Comes before the declaration, which would make it anew.
-    async fn backlog(&mut self, subscriber: &Subscriber, source: &Source) -> Result<u32, Fault> {
-        let queue = self.shared.queue(source);
-        let looking = declare::backlog(&subscriber.connection, &queue, self.suspicious);
-        let backlog = self.notice_hang(looking).await?;
+    /// Returns how many fanouts wait in it. They cannot be had again, so it is given up only when
+    /// it has hung for the whole time on two connections.
+    async fn declare_lasting(
+        &mut self,
+        subscriber: &Subscriber,
+        source: &Source,
+    ) -> Result<u32, Fault> {
+        let (connection, queue) = (&subscriber.connection, self.shared.queue(source));
+        let backlog = match self.notice_hang(declare::backlog(connection, &queue)).await {
+            Err(Fault::Timeout(_)) if self.suspicious && queue.is_classic() => {
+                let deleting = async { Ok(declare::delete_unless_used(connection, &queue).await?) };
+                self.notice_hang(deleting).await?;
+                None
+            }
+            outcome => outcome?,
+        };
         match (backlog, self.followed.insert(source.clone())) {
             (Some(_), _) => {}
             (None, true) => _ = self.missed.insert(source.topic.clone()),
@@ -175,6 +186,8 @@ impl Supervisor {
                 queue.name
             ),
         }
+        self.notice_hang(declare::queue(connection, &queue, false))
+            .await?;
         Ok(backlog.unwrap_or(0))
     }
 
@@ -252,17 +265,20 @@ impl Supervisor {
                 continue;
             }
             let queue = shared.queue(&source);
-            let mut backlog = 0;
-            if source.route == Route::LastingFanout {
-                backlog = self.backlog(subscriber, &source).await?;
-            } else if queue.is_ours_alone() && !self.owned.contains(&source) {
+            let is_lasting = source.route == Route::LastingFanout;
+            if !is_lasting && queue.is_ours_alone() && !self.owned.contains(&source) {
                 // What waited there for a process that crashed is older than anything that we will pull.
                 if shared.options.queues.stable_name.is_some() {
                     within(limit, subscriber.delete_queue(&queue.name)).await?;
                 }
                 self.owned.insert(source.clone());
             }
-            self.declare(subscriber, &queue).await?;
+            let mut backlog = 0;
+            if is_lasting {
+                backlog = self.declare_lasting(subscriber, &source).await?;
+            } else {
+                self.declare(subscriber, &queue).await?;
+            }
             let mut consumer = within(limit, subscriber.consume(&queue)).await?;
             consumer.backlog = backlog;
             self.consumers.insert(source.clone(), consumer.tag());

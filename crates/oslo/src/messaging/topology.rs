@@ -57,6 +57,10 @@ pub(super) enum Role {
 }
 
 impl Queue {
+    pub fn is_classic(&self) -> bool {
+        matches!(self.kind, QueueKind::Classic { .. })
+    }
+
     /// Whether nobody else reads it, so that we may empty and delete it.
     pub fn is_ours_alone(&self) -> bool {
         self.role == Role::Transient && self.kind != QueueKind::Stream

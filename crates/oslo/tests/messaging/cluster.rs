@@ -1,7 +1,7 @@
 //! Failover between the nodes of a real cluster.
 
 use lab::Broker;
-use oslo::messaging::{Listen, Options, Queues};
+use oslo::messaging::{Event, Listen, Options, Queues};
 use serde_json::json;
 use tokio::time::timeout;
 
@@ -32,6 +32,8 @@ pub async fn the_bus_moves_to_another_node(_: &Broker) {
         })
         .await;
         bus.subscribe("agent", Listen::All).await.unwrap();
+        bus.subscribe("taps", Listen::Lasting).await.unwrap();
+        assert!(matches!(events.next().await, Event::Missed(_)));
         let is_ours = |node: &&Broker| bus.condition() == Some(address(node));
         let ours = nodes.iter().find(is_ours).unwrap();
         let other = nodes.iter().find(|node| !is_ours(node)).unwrap();
@@ -46,6 +48,7 @@ pub async fn the_bus_moves_to_another_node(_: &Broker) {
         assert_eq!(call(&bus, echo).await, Ok(json!(1)), "{vhost}");
         for target in [
             json!({"topic": "agent", "fanout": true}),
+            json!({"topic": "taps", "fanout": true}),
             json!({"topic": "agent", "server": "rust"}),
         ] {
             let sent = timeout(lab::PATIENCE, peer.cast(target.clone(), 1)).await;

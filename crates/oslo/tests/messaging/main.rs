@@ -49,6 +49,7 @@ fn main() -> ExitCode {
         queue_kinds::a_disagreement_names_the_option,
         queue_kinds::stable_names_leave_nothing_behind_after_a_crash,
         queue_kinds::a_lasting_queue_keeps_fanouts_for_the_next_process,
+        queue_kinds::a_slow_lasting_queue_is_not_given_up,
         tls::both_sides_check_certificates,
         cluster::the_bus_moves_to_another_node,
         outages::a_deleted_queue_is_a_disconnection,

@@ -296,3 +296,30 @@ pub async fn a_lasting_queue_keeps_fanouts_for_the_next_process(broker: &Broker)
         next.shutdown().await;
     }
 }
+
+pub async fn a_slow_lasting_queue_is_not_given_up(broker: &Broker) {
+    let (options, mut peer) = site(broker, "slow", Queues::default(), "");
+    let (first, _events) = connect(options.clone()).await;
+    first.subscribe("agent", Listen::Lasting).await.unwrap();
+    first.shutdown().await;
+    peer.cast(json!({"topic": "agent", "fanout": true}), 1)
+        .await;
+    let queue_process = |action: &str| {
+        let name = r#"rabbit_misc:r(<<"slow">>, queue, <<"agent_fanout_ferrule:rust">>)"#;
+        let code = format!(
+            "{{ok, Q}} = rabbit_amqqueue:lookup({name}), sys:{action}(amqqueue:get_pid(Q))."
+        );
+        broker.ctl(&["eval", &code]).unwrap();
+    };
+
+    queue_process("suspend");
+    let (next, mut events) = connect(options).await;
+    next.subscribe("agent", Listen::Lasting).await.unwrap_err();
+    events.disconnected().await;
+    // Longer than any other queue is given after a hang.
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    queue_process("resume");
+    events.connected().await;
+    assert!(events.request().await.is_late);
+    next.shutdown().await;
+}

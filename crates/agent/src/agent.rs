@@ -69,7 +69,7 @@ impl Agent {
             }
             Event::Database(DatabaseEvent::Lost) if !switch.knows_ports() => {}
             Event::Database(DatabaseEvent::Lost) => {
-                switch.database = Database::Lost;
+                switch.database_lost();
                 targets.ovsdb.connection_lost(cx);
             }
             Event::Bridge(id, event) => {

@@ -16,6 +16,7 @@ use self::notice::{SwitchIdentity, SwitchNotice};
 use self::ports::SwitchPorts;
 use self::snooping::Snooper;
 use self::snooping::digest::Digest;
+use self::taps::FoundTaps;
 use crate::mark::Mark;
 use crate::messages::{Effect, Refusal};
 use crate::options::Options;
@@ -110,7 +111,10 @@ impl Switch {
             let record = config.has_taas().then(|| taps::record(self.replica()));
             self.notices.extend(record.map(SwitchNotice::Taps));
         }
-        self.database = Database::Connected;
+        if std::mem::replace(&mut self.database, Database::Connected) == Database::Lost {
+            let back = FoundTaps::Database { is_lost: false };
+            self.notices.push(SwitchNotice::Taps(back));
+        }
         self.log_bridges(&changes, config);
         self.follow_offload(cx);
         if config.snoops() && !changes.is_empty() {
@@ -119,6 +123,13 @@ impl Switch {
         self.ports
             .publish_changed(changes.ports.clone(), config, cx);
         Some(changes)
+    }
+
+    pub fn database_lost(&mut self) {
+        if std::mem::replace(&mut self.database, Database::Lost) != Database::Lost {
+            let lost = FoundTaps::Database { is_lost: true };
+            self.notices.push(SwitchNotice::Taps(lost));
+        }
     }
 
     fn follow_offload(&mut self, cx: &mut StepContext) {

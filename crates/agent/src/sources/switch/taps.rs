@@ -15,6 +15,10 @@ const STOCK_LOCAL_TABLE: u8 = 1;
 
 pub(crate) enum FoundTaps {
     Record(Taps),
+    /// The connection to OVSDB, which holds the record, is lost or back.
+    Database {
+        is_lost: bool,
+    },
     /// The keys under which this agent's own flows send or deliver copies.
     RunningKeys(BTreeSet<TapKey>),
     /// The ports that the stock agent copies, each with a service's key.

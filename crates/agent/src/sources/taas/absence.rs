@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use model::{Tap, Taps, Uuid};
+use model::{Tap, Uuid};
 use neutron::taas::{Cast, Kind};
 
 use super::book::Book;
@@ -16,7 +16,7 @@ const QUIET: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Absence {
-    /// The mirrors that the last run left.
+    /// The mirrors that there were when the agent last listened.
     recorded: BTreeSet<Uuid>,
     /// Those made since. They wait, as their deletions may be further on in the queue.
     made: BTreeMap<Uuid, Tap>,
@@ -24,8 +24,8 @@ pub(super) struct Absence {
 }
 
 impl Absence {
-    pub fn found(&mut self, record: &Taps) {
-        let mirrors = record.by_id.iter().filter(|(_, it)| it.key().is_none());
+    pub fn begins(&mut self, taps: &BTreeMap<Uuid, Tap>) {
+        let mirrors = taps.iter().filter(|(_, it)| it.key().is_none());
         self.recorded = mirrors.map(|(&id, _)| id).collect();
     }
 

@@ -108,9 +108,14 @@ impl Book {
             return;
         }
         if is_mirror && let Some(other) = self.namesake(id).filter(|&it| it != id) {
-            return tracing::error!(
-                "Tap mirror {id} is left out, since its ports would have the names of those of {other}: make it anew"
-            );
+            // Unless it is this one, as the stock agent's flows showed it.
+            if other != short_id(id) || self.taps.get(&other).is_some_and(|it| it.port != tap.port)
+            {
+                return tracing::error!(
+                    "Tap mirror {id} is left out, since its ports would have the names of those of {other}: make it anew"
+                );
+            }
+            self.remove(host, "its whole id is known now", |it, _| it == other);
         }
         match (was_ours, is_ours) {
             (false, true) => tracing::info!("Starting {} {id} on port {}", tap.noun(), tap.port),

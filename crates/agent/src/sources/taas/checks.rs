@@ -86,7 +86,7 @@ impl Checks {
         self.poll.expire_by(cx.now + FIRST_POLL, cx);
     }
 
-    fn poll(&mut self, book: &mut Book, host: &str, cx: &mut StepContext) {
+    fn poll(&mut self, book: &mut Book, statuses: &Statuses, host: &str, cx: &mut StepContext) {
         let age = |&id: &Uuid| Some((id, cx.now - book.awaited_since(id, host)?));
         let ages = BTreeMap::from_iter(book.taps.keys().filter_map(age));
         let Some(&youngest) = ages.values().min() else {
@@ -97,7 +97,7 @@ impl Checks {
         }
         let reason = "the server does not list it as active";
         book.remove(host, reason, |id, _| {
-            ages.get(&id).is_some_and(|&it| it > PATIENCE)
+            ages.get(&id).is_some_and(|&it| it > PATIENCE) && !statuses.is_pending(id)
         });
         self.poll = cx.timer(youngest.clamp(FIRST_POLL, PATIENCE));
     }
@@ -153,7 +153,7 @@ impl Checks {
 
     pub fn step(&mut self, book: &mut Book, statuses: &Statuses, host: &str, cx: &mut StepContext) {
         if self.poll.fire(cx) {
-            self.poll(book, host, cx);
+            self.poll(book, statuses, host, cx);
         }
         for (asked, (sent, _)) in self.verdicts.extract_if(.., |_, it| it.1.has_expired(cx)) {
             let is_missing = |(&id, tap): (&Uuid, &Tap)| {

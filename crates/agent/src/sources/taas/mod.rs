@@ -20,7 +20,7 @@ use plan::{Config, Fact, Generation, Owner, Planner};
 use self::absence::Absence;
 use self::book::Book;
 use self::checks::Checks;
-use self::statuses::Statuses;
+use self::statuses::{Outcome, Statuses};
 use self::ways::Ways;
 use super::resync::Resync;
 use super::source::{Shared, Source};
@@ -37,6 +37,7 @@ pub(super) struct Taas {
     statuses: Statuses,
     ways: Ways,
     has_record: bool,
+    database_is_lost: bool,
     knows_all_mirrors: bool,
     running_keys: Option<BTreeSet<TapKey>>,
     told: Option<Arc<TapFacts>>,
@@ -58,6 +59,7 @@ impl Taas {
             statuses: Statuses::new(),
             ways: Ways::new(),
             has_record: false,
+            database_is_lost: false,
             knows_all_mirrors: false,
             running_keys: None,
             told: None,
@@ -65,12 +67,17 @@ impl Taas {
         }
     }
 
+    /// While nothing could be recorded, the casts are safer in the broker.
+    fn listens(&self) -> bool {
+        self.has_record && !self.database_is_lost
+    }
+
     fn on_found(&mut self, found: &FoundTaps, host: &str) {
         match found {
             FoundTaps::Record(_) if self.has_record => {}
             FoundTaps::Record(record) => {
                 self.has_record = true;
-                self.absence.found(record);
+                self.absence.begins(&record.by_id);
                 for (&id, tap) in &record.by_id {
                     self.book.inherit(id, tap.clone());
                 }
@@ -80,6 +87,14 @@ impl Taas {
                 }
                 self.ways.free_keys.clone_from(&record.free_keys);
                 self.checks.check_all(&self.book, host);
+            }
+            &FoundTaps::Database { is_lost } => {
+                self.database_is_lost = is_lost;
+                if is_lost {
+                    self.absence.begins(&self.book.taps);
+                } else {
+                    self.checks.reset_backoff();
+                }
             }
             FoundTaps::RunningKeys(keys) => {
                 (self.running_keys, self.book.is_changed) = (Some(keys.clone()), true);
@@ -158,8 +173,18 @@ impl Taas {
     fn on_answer(&mut self, answer: &Answer, host: &str, cx: &mut StepContext) {
         self.checks.answered(answer, &mut self.book, host, cx);
         self.ways.answered(answer, cx);
-        if let Some(unknown) = self.statuses.answered(answer, cx) {
-            (self.book).remove(host, "the server does not have it", |id, _| id == unknown);
+        match self.statuses.answered(answer, cx) {
+            Some(Outcome::Unknown(unknown)) => {
+                (self.book).remove(host, "the server does not have it", |id, _| id == unknown);
+            }
+            // Only now would the server repeat it.
+            Some(Outcome::Active(id)) if self.book.awaited_since(id, host).is_some() => {
+                let monitor = self.book.taps.get(&id).and_then(Tap::monitor);
+                if let Some((_, home)) = monitor {
+                    self.checks.sync(home);
+                }
+            }
+            _ => {}
         }
     }
 
@@ -213,9 +238,8 @@ impl Taas {
 }
 
 impl Source for Taas {
-    /// Until the switch answers, nothing could be recorded, so the casts are safer in the broker.
     fn topics(&self, config: &Config) -> Vec<String> {
-        let listens = config.has_taas() && self.has_record;
+        let listens = config.has_taas() && self.listens();
         Vec::from_iter(listens.then(|| taas::AGENT_TOPIC.into()))
     }
 
@@ -258,19 +282,21 @@ impl Source for Taas {
     }
 
     fn step(&mut self, shared: &mut Shared<'_>, cx: &mut StepContext) {
-        if !self.has_record || !shared.is_registered {
+        if !self.listens() {
             return;
         }
         let (book, planner) = (&mut self.book, shared.planner);
         (self.absence).step(book, &mut self.checks, shared.host, cx);
-        // A service's key is given out again as soon as it is reported gone.
-        if !book.is_changed && shared.installed >= self.planned {
-            self.statuses.step(cx);
-        }
-        (self.checks).search(book, || Self::neighbours(&mut self.ways, planner));
-        self.checks.step(book, &self.statuses, shared.host, cx);
-        if let Some(tunnels) = &planner.config().tunnels {
-            self.ways.step(tunnels, cx);
+        if shared.is_registered {
+            // A service's key is given out again as soon as it is reported gone.
+            if !book.is_changed && shared.installed >= self.planned {
+                self.statuses.step(cx);
+            }
+            (self.checks).search(book, || Self::neighbours(&mut self.ways, planner));
+            self.checks.step(book, &self.statuses, shared.host, cx);
+            if let Some(tunnels) = &planner.config().tunnels {
+                self.ways.step(tunnels, cx);
+            }
         }
         if book.is_changed {
             cx.timer(std::time::Duration::ZERO);
@@ -293,7 +319,10 @@ impl Source for Taas {
 
     fn replay(&mut self, _: &Planner, shared: &mut Shared<'_>, cx: &mut StepContext) {
         if !shared.planner.config().has_taas() {
-            *self = Self::new();
+            *self = Self {
+                database_is_lost: self.database_is_lost,
+                ..Self::new()
+            };
         } else if !self.has_record {
             // The extension was off, so the record that will be found is of nothing that runs.
             self.running_keys.get_or_insert_default();

@@ -26,6 +26,12 @@ struct Report {
     since: Instant,
 }
 
+pub(super) enum Outcome {
+    Active(Uuid),
+    /// The server turns out not to have it.
+    Unknown(Uuid),
+}
+
 pub(super) struct Statuses {
     wanted: BTreeMap<Uuid, Report>,
     /// One at a time, so that no report overtakes another.
@@ -73,20 +79,19 @@ impl Statuses {
         }
     }
 
-    /// Returns a tap that the server turns out not to have.
-    pub fn answered(&mut self, answer: &Answer, cx: &mut StepContext) -> Option<Uuid> {
+    pub fn answered(&mut self, answer: &Answer, cx: &mut StepContext) -> Option<Outcome> {
         let (batch, report) = self.calls.finish(answer.id)?;
         let id = batch
             .first()
             .filter(|id| self.wanted.get(id) == Some(&report))?;
         let Err(error) = &answer.result else {
             self.wanted.remove(&id);
-            return None;
+            return report.is_active.then_some(Outcome::Active(id));
         };
         let is_unknown = matches!(error, CallError::Failed(text) if text.contains("NotFound"));
         if is_unknown && (!report.is_active || cx.now > report.since + COMMIT) {
             self.wanted.remove(&id);
-            return Some(id);
+            return Some(Outcome::Unknown(id));
         }
         if is_unknown || is_misrouted(error) {
             self.calls.retry(batch, Blame::Race, cx);

@@ -302,7 +302,7 @@ fn a_host_is_sought_only_by_a_type_of_tunnel_that_both_have() {
     }
 }
 
-fn port_on(host: &str) -> Object {
+fn port_on(number: u8, host: &str) -> Object {
     let binding = model::Binding {
         host: host.into(),
         active: true,
@@ -311,7 +311,7 @@ fn port_on(host: &str) -> Object {
         vnic: model::Vnic::Normal,
     };
     let port = model::Port {
-        id: PortId(id(5)),
+        id: PortId(id(number)),
         network: model::NetworkId(id(6)),
         mac: model::MacAddr::nil(),
         admin_state_up: true,
@@ -329,7 +329,7 @@ fn port_on(host: &str) -> Object {
         labels: Default::default(),
     };
     Object {
-        id: id(5),
+        id: id(number),
         version: neutron::Version(1, 0),
         revision: 1,
         body: Body::Port(Known::Is(port.into())),
@@ -344,7 +344,7 @@ fn a_recorded_mirror_follows_its_port_only_if_that_was_seen_here() {
         for home in [first_home, "there"] {
             scene.0.checks.survey(id(5));
             scene.check_after(1);
-            scene.answer(Ok(Reply::Objects(neutron::Objects(vec![port_on(home)]))));
+            scene.answer(Ok(Reply::Objects(neutron::Objects(vec![port_on(5, home)]))));
         }
         scene.check_after(1);
         let request = scene.answer(Ok(Reply::Done));
@@ -390,4 +390,30 @@ fn lost_casts_end_the_recorded_mirrors_and_nothing_else() {
     taas.on_found(&FoundTaps::StockMirrors(taps(&[mirror(6)])), HERE);
     taas.absence.casts_are_lost(&mut taas.book, HERE);
     assert_eq!(Vec::from_iter(taas.book.taps.into_keys()), [id(1), id(6)]);
+}
+
+#[test]
+fn a_late_flow_outlasts_a_server_that_takes_no_report() {
+    let mut scene = Scene::settled();
+    scene.hear(&late(new_flow_from(HERE)));
+    scene.check_after(1);
+    let ports = [1, 2].map(|number| port_on(number, HERE));
+    scene.answer(Ok(Reply::Objects(neutron::Objects(ports.into()))));
+    scene.syncs_within(300);
+    assert_eq!(scene.taps(), [1, 2]);
+    assert!(scene.report(Ok(Reply::Done)).is_some());
+    assert_eq!(scene.syncs_within(1), 1);
+}
+
+#[test]
+fn a_stock_agents_mirror_takes_its_whole_id_from_a_late_cast() {
+    let mut scene = Scene::settled();
+    let short = plan::taps::short_id(id(5));
+    scene.0.book.inherit(short, mirror(5).tap().unwrap());
+    scene.hear(&late(mirror(5)));
+    scene.check_after(1);
+    assert_eq!(
+        Vec::from_iter(scene.0.book.taps.into_keys()),
+        [id(1), id(5)]
+    );
 }

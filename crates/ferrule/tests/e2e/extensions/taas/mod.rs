@@ -267,14 +267,33 @@ fn what_changed_while_the_agent_was_away_is_made_good(cloud: &Cloud) -> Result<(
     host.set("agent", "extensions", "")?;
     says(&host, "reload", 0, &["Changed: agent.extensions"])?;
     let queue = format!("n-taas_agent_fanout_ferrule:{}", host.name());
-    wait_until("the agent to stop listening", || {
-        let queues = cloud.broker()?.ctl(&["list_queues", "name", "consumers"])?;
-        Ok(queues.contains(&format!("{queue}\t0")))
-    })?;
+    let stops_listening = || {
+        wait_until("the agent to stop listening", || {
+            let queues = cloud.broker()?.ctl(&["list_queues", "name", "consumers"])?;
+            Ok(queues.contains(&format!("{queue}\t0")))
+        })
+    };
+    stops_listening()?;
     second.request_deletion()?;
     host.set("agent", "extensions", "taas")?;
     says(&host, "reload", 0, &["Changed: agent.extensions"])?;
     wait_for_mirrors(&host, &[&third]).context("with the extension on again")?;
+
+    // Without OVSDB a change could not be recorded, and would end with the agent.
+    let fourth = mirror(305)?;
+    wait_for_mirrors(&host, &[&third, &fourth])?;
+    host.switch().stop_ovsdb()?;
+    stops_listening()?;
+    fourth.request_deletion()?;
+    host.kill_agent();
+    host.switch().start_ovsdb()?;
+    host.start_agent()?;
+    wait_for_mirrors(&host, &[&third]).context("after a restart without OVSDB")?;
+    host.switch().stop_ovsdb()?;
+    stops_listening()?;
+    let fifth = mirror(306)?;
+    host.switch().start_ovsdb()?;
+    wait_for_mirrors(&host, &[&third, &fifth]).context("with OVSDB back")?;
 
     // As a day without the agent leaves it.
     host.kill_agent();

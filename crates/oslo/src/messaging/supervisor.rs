@@ -163,7 +163,7 @@ impl Supervisor {
     }
 
     /// Returns how many fanouts wait in it. They cannot be had again, so it is given up only when
-    /// it has hung for the whole time on two connections.
+    /// it hangs for the whole time, on the connection after a hang.
     async fn declare_lasting(
         &mut self,
         subscriber: &Subscriber,

@@ -159,6 +159,11 @@ impl Taas {
         }
     }
 
+    fn on_missed(&mut self, host: &str) {
+        self.absence.casts_are_lost(&mut self.book, host);
+        self.checks.check_all(&self.book, host);
+    }
+
     fn on_push(&mut self, object: &Object, host: &str) {
         match &object.body {
             Body::Port(Known::Is(port)) => self.checks.port_pushed(port, &mut self.book, host),
@@ -251,7 +256,7 @@ impl Source for Taas {
         match cast {
             _ if !shared.planner.config().has_taas() => {}
             Notification::Tap(cast) => self.on_cast(cast, shared.host, cx),
-            Notification::TapsMissed => self.absence.casts_are_lost(&mut self.book, shared.host),
+            Notification::TapsMissed => self.on_missed(shared.host),
             Notification::Push(objects) => {
                 (objects.0.iter()).for_each(|it| self.on_push(it, shared.host));
             }

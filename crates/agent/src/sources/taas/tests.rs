@@ -131,7 +131,7 @@ impl Scene {
     fn check_after(&mut self, seconds: u64) {
         self.1.now += Duration::from_secs(seconds);
         let taas = &mut self.0;
-        (taas.absence).step(&mut taas.book, &mut taas.checks, HERE, &self.1);
+        (taas.absence).step(&mut taas.book, &mut taas.checks, HERE, &mut self.1);
         taas.checks
             .step(&mut taas.book, &taas.statuses, HERE, &mut self.1);
     }
@@ -388,7 +388,7 @@ fn lost_casts_end_the_recorded_mirrors_and_nothing_else() {
     let mut taas = Taas::new();
     taas.on_found(&FoundTaps::Record(record), HERE);
     taas.on_found(&FoundTaps::StockMirrors(taps(&[mirror(6)])), HERE);
-    taas.absence.casts_are_lost(&mut taas.book, HERE);
+    taas.on_missed(HERE);
     assert_eq!(Vec::from_iter(taas.book.taps.into_keys()), [id(1), id(6)]);
 }
 
@@ -416,4 +416,21 @@ fn a_stock_agents_mirror_takes_its_whole_id_from_a_late_cast() {
         Vec::from_iter(scene.0.book.taps.into_keys()),
         [id(1), id(5)]
     );
+}
+
+#[test]
+fn casts_that_are_lost_while_ovsdb_is_away_start_no_mirror_and_have_the_rest_checked() {
+    let mut scene = Scene::settled();
+    scene.hear(&late(mirror(5)));
+    for is_lost in [true, false] {
+        scene.0.on_found(&FoundTaps::Database { is_lost }, HERE);
+    }
+    scene.check_after(60);
+    assert_eq!(scene.carried(), [1]);
+    scene.0.on_missed(HERE);
+    scene.check_after(1);
+    assert_eq!(scene.taps(), [1]);
+    let ports = neutron::Objects(vec![port_on(1, HERE)]);
+    assert!(scene.answer(Ok(Reply::Objects(ports))).is_some());
+    assert_eq!(scene.syncs_within(10), 1);
 }

@@ -382,6 +382,8 @@ impl Drop for Hypervisor {
     fn drop(&mut self) {
         self.kill_agent();
         let _ = self.dump_switch();
+        // If ovsdb-server dies first, ovs-vswitchd can spin and leave no time to kill it.
+        let _ = self.switch().set_real_time(false);
         self.machine.namespace.power_off();
         lock(&self.machine.guests).clear();
         if self.controller.broker.is_running()

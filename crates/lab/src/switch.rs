@@ -163,7 +163,7 @@ impl Switch {
 
     /// A packet that the kernel has a flow for would overtake one that it asks about, and tests
     /// infer a drop from the order. On one processor, a real-time switch leaves no time for that.
-    fn set_real_time(&self, on: bool) -> Result<()> {
+    pub(crate) fn set_real_time(&self, on: bool) -> Result<()> {
         if !kernel::is_inside() || !self.vswitchd.is_running() {
             return Ok(());
         }

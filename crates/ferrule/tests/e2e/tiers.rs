@@ -71,7 +71,8 @@ pub fn choose(mut tests: Vec<Test>) -> Vec<Test> {
         tests.extend(kernel_only);
         tests.retain(|test| is_in(KERNEL, test));
         // A flood needs the whole of the machine's one processor, and conntrack's limit is the machine's.
-        let place = |test: Test| match is_in(&["qos::", "operators::diagnose::hosts::"], &test) {
+        let alone = ["qos::", "extensions::log::", "operators::diagnose::hosts::"];
+        let place = |test: Test| match is_in(&alone, &test) {
             true => test.alone(),
             false => test,
         };

@@ -366,11 +366,15 @@ fn events_are_logged_or_counted_under_iptables_hybrid(cloud: &Cloud) -> Result<(
     scene.create_log(json!({"target_id": scene.server.port().id}))?;
     scene.ensure_logging(20)?;
     ensure!(scene.nflog_rules()? > 0, "no rule copies");
-    replace_agent(host, Agent::Stock)?;
-    // It leaves ip6tables alone on a host whose own interfaces have no IPv6, as here.
-    wait_until("the stock agent to remove the copies", || {
-        Ok(!host.run(&["iptables-save"])?.contains("NFLOG"))
-    })?;
+    // The stock agent does not run in that machine.
+    let swaps = !lab::on_kernel_datapath();
+    if swaps {
+        replace_agent(host, Agent::Stock)?;
+        // It leaves ip6tables alone on a host whose own interfaces have no IPv6, as here.
+        wait_until("the stock agent to remove the copies", || {
+            Ok(!host.run(&["iptables-save"])?.contains("NFLOG"))
+        })?;
+    }
     let allowed = datagram(&scene.client, &scene.server, LOGGED, b"")?;
     scene.server.nic().receives(&scene.client.nic(), &allowed)?;
 
@@ -380,7 +384,11 @@ fn events_are_logged_or_counted_under_iptables_hybrid(cloud: &Cloud) -> Result<(
     user.allow_rootwrap(host)?;
     user.install_filters()?;
     user.launch_with(host, "")?;
-    replace_agent(host, Agent::Ferrule)?;
+    if swaps {
+        replace_agent(host, Agent::Ferrule)?;
+    } else {
+        host.start_agent()?;
+    }
     scene.ensure_logging(21)
 }
 

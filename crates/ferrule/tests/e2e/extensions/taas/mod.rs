@@ -33,7 +33,8 @@ fn host<'a>(cloud: &'a Cloud, agent: Agent, firewall: &str) -> HostBuilder<'a> {
 fn both_firewalls(cloud: &Cloud, tunnels: &str) -> Result<[Hypervisor; 2]> {
     start_all(
         ["openvswitch", "iptables_hybrid"]
-            .map(|it| host(cloud, Agent::Ferrule, it).set("agent", "tunnel_types", tunnels)),
+            .map(|it| host(cloud, Agent::Ferrule, it).set("agent", "tunnel_types", tunnels))
+            .map(|it| it.set("ovs", "qos_meter_bandwidth", "true")),
     )
 }
 
@@ -59,12 +60,12 @@ fn keeps_its_filters(tapped: &Guest, peer: &Guest) -> Result<()> {
 
 fn keeps_its_meter(cloud: &Cloud, host: &Hypervisor, tapped: &Guest, peer: &Guest) -> Result<()> {
     let policy = Policy::new(cloud)?;
-    let rule = json!({"max_kpps": 1, "max_burst_kpps": 1, "direction": "egress"});
-    policy.add("packet_rate_limit", rule)?;
+    // An emulated machine does not reach the lowest packet rate that can be set.
+    policy.limit("egress", 8, 8)?;
     cloud.neutron().update_port(tapped.port(), policy.field())?;
     let (frame, sender) = (datagram(tapped, peer, OPEN)?, tapped.nic().capture()?);
     wait_until("the port's meter to drop a packet", || {
-        (0..1500).try_for_each(|_| sender.send(&frame))?;
+        (0..100).try_for_each(|_| sender.send(&frame))?;
         has_a_meter_dropped(host)
     })
 }

@@ -30,6 +30,8 @@ struct Interface {
     /// When the target no longer sends by the source, and when the migration is forgotten.
     detour: Timer,
     expires: Timer,
+    /// A subport does not wait for the others: once it is announced, hosts soon drop the source.
+    subport_detours: BTreeMap<PortId, Timer>,
 }
 
 #[derive(Default)]
@@ -92,10 +94,25 @@ impl Interface {
         let (is_activated, parents_home) =
             (has_moved == Some(true), home(parent).map(String::from));
         self.keep_ports(id, is_activated, shared);
-        let mut is_up = is_activated;
+        let (detour, expires) = match self.end {
+            MigrationEnd::Source => (SOURCE_FLOODS, SOURCE_RELAYS),
+            MigrationEnd::Target => (TARGET_DETOURS, TARGET_LISTENS),
+        };
+        let (mut is_up, parent_id) = (is_activated, id);
         for (&id, migration) in &mut self.ports {
             let port = shared.objects.cache.port(id);
-            is_up &= port.is_none_or(|it| it.active && home(it) == parents_home.as_deref());
+            let has_arrived =
+                port.is_none_or(|it| it.active && home(it) == parents_home.as_deref());
+            is_up &= has_arrived;
+            let own_detour = self.subport_detours.entry(id).or_default();
+            let is_direct = self.detour.has_expired(cx) || own_detour.has_expired(cx);
+            if is_activated && has_arrived && id != parent_id {
+                if !own_detour.is_set() {
+                    *own_detour = cx.timer(detour);
+                }
+            } else if !is_direct {
+                own_detour.stop();
+            }
             // A port has no segment while it is bound anew.
             let segment = port.and_then(|it| Some(it.segment(host)?.id));
             let segment = migration.as_ref().map(|it| it.segment).or(segment);
@@ -105,15 +122,11 @@ impl Interface {
                 mac: port.mac,
                 segment,
                 is_activated,
-                is_direct: self.detour.has_expired(cx),
+                is_direct,
             });
         }
         let is_source = self.end == MigrationEnd::Source;
         if is_up && !self.detour.is_set() {
-            let (detour, expires) = match self.end {
-                MigrationEnd::Source => (SOURCE_FLOODS, SOURCE_RELAYS),
-                MigrationEnd::Target => (TARGET_DETOURS, TARGET_LISTENS),
-            };
             (self.detour, self.expires) = (cx.timer(detour), cx.timer(expires));
         } else if is_activated || (is_source && !shared.statuses.is_plugged(id)) {
             self.expires.expire_by(cx.now + LONGEST_WAIT, cx);
@@ -146,6 +159,7 @@ impl Source for Migrations {
             ports: old.map(|it| it.ports).unwrap_or_default(),
             detour: Timer::default(),
             expires: Timer::default(),
+            subport_detours: BTreeMap::new(),
         };
         self.interfaces.insert(id, interface);
     }
@@ -177,7 +191,8 @@ impl Source for Migrations {
         let going_on = (self.interfaces.values())
             .filter(|it| it.end == MigrationEnd::Source || !it.detour.has_expired(cx));
         let ports = going_on.flat_map(|it| &it.ports);
-        let now = BTreeMap::from_iter(ports.filter_map(|(&id, it)| Some((id, it.as_ref()?))));
+        let mut now = BTreeMap::from_iter(ports.filter_map(|(&id, it)| Some((id, it.as_ref()?))));
+        now.retain(|_, it| it.end == MigrationEnd::Source || !it.is_direct);
         let ids = self.told.keys().chain(now.keys());
         for id in Vec::from_iter(ids.copied()) {
             let migration = now.get(&id).copied();

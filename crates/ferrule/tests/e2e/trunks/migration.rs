@@ -6,7 +6,7 @@ use lab::{
 };
 
 use super::scene::{Lane, OPEN, Trunk, firewalled, open_group, wait_for_ends, without_loss};
-use crate::support::{Log, same};
+use crate::support::{Log, same, settle};
 
 pub fn tests() -> Vec<Test> {
     vec![Test::shared(subports_follow_the_parents_announcement)]
@@ -22,13 +22,17 @@ fn subports_follow_the_parents_announcement(cloud: &Cloud) -> Result<()> {
         peer(NetworkType::Vlan)?,
         peer(NetworkType::Vxlan)?,
         peer(NetworkType::Vlan)?,
+        peer(NetworkType::Vlan)?,
     ];
     let lanes = &[
         &Lane::new(cloud, &peers[0], None)?,
         &Lane::new(cloud, &peers[1], Some(100))?,
         &Lane::new(cloud, &peers[2], Some(200))?,
     ];
-    let trunk = Trunk::new(cloud, source, lanes)?;
+    // It never becomes ACTIVE on the target, and the others must not wait for it.
+    let disabled = &Lane::new(cloud, &peers[3], Some(300))?;
+    let all = &[lanes[0], lanes[1], lanes[2], disabled];
+    let trunk = Trunk::new(cloud, source, all)?;
     let (parent, guest) = (&trunk.parent, &MovableGuest::new(neutron, &trunk.parent)?);
     let plug = |host| {
         guest.add_tap(host, parent)?;
@@ -37,7 +41,7 @@ fn subports_follow_the_parents_announcement(cloud: &Cloud) -> Result<()> {
     };
     plug(source)?;
     guest.resume_on(source)?;
-    trunk.wait_until_wired(source, guest, lanes)?;
+    trunk.wait_until_wired(source, guest, all)?;
 
     let log = Log::from_now(target);
     neutron.add_binding(parent, target.name())?;
@@ -53,6 +57,7 @@ fn subports_follow_the_parents_announcement(cloud: &Cloud) -> Result<()> {
         })?;
     }
 
+    neutron.update_port(&disabled.port, json!({"admin_state_up": false}))?;
     guest.pause_on(source)?;
     guest.resume_on(target)?;
     guest.nic().send(&guest.rarp())?;
@@ -61,6 +66,10 @@ fn subports_follow_the_parents_announcement(cloud: &Cloud) -> Result<()> {
         let arrived = arrived.context("before the guest has spoken on the subports")?;
         same("the tag", arrived.vlan(), lane.vlan)?;
     }
+    let tunnels = || third.switch().vsctl(&["list-ports", "br-tun"]);
+    let before = tunnels()?;
+    let to_source = before.lines().find(|it| it.starts_with("vxlan-"));
+    let to_source = to_source.context("no tunnel to the source")?;
     without_loss(guest, lanes, || {
         neutron.activate_binding(parent, target.name())?;
         wait_for_ends(source, &lanes[..1])?;
@@ -69,6 +78,10 @@ fn subports_follow_the_parents_announcement(cloud: &Cloud) -> Result<()> {
                 let shown = neutron.port(&lane.port.id)?.json;
                 Ok(shown["binding:host_id"] == target.name() && shown["status"] == "ACTIVE")
             })
-        })
+        })?;
+        wait_until("the third host to drop the source", || {
+            Ok(!tunnels()?.contains(to_source))
+        })?;
+        settle(third)
     })
 }

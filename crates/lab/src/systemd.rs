@@ -27,7 +27,7 @@ impl Systemd {
         );
         let (daemon, outside) = (Daemon::new("systemd", &logs), host.switch().place());
         let mut command = outside.command(workspace().join("crates/lab/container/boot"));
-        command.arg(&dir);
+        command.arg(&dir).arg(host.name());
         daemon.start(command)?;
         let init = wait_for("systemd to start", || {
             let children = format!("/proc/{0}/task/{0}/children", daemon.pid()?);

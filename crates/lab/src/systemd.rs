@@ -13,6 +13,7 @@ use crate::wait::{wait_for, wait_until};
 
 pub struct Systemd {
     daemon: Daemon,
+    init: String,
     inside: Place,
     outside: Place,
     dir: PathBuf,
@@ -48,6 +49,7 @@ impl Systemd {
             daemon,
             inside: inside.fold(Place::default(), Place::entering),
             outside: outside.clone(),
+            init,
             dir,
             journal: logs.join("journal.log"),
         };
@@ -56,6 +58,11 @@ impl Systemd {
             Ok(state == "active")
         })?;
         Ok(systemd)
+    }
+
+    /// systemd's process, whose namespaces are the host's.
+    pub fn init_pid(&self) -> &str {
+        &self.init
     }
 
     /// Runs shell commands as root, stopping at the first that fails, and returns all their output.

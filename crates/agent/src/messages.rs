@@ -52,7 +52,7 @@ pub struct SavedFacts {
 }
 
 /// Under the hybrid firewall, a `Read` must be the first event of all.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum NetfilterEvent {
     Read(Result<netfilter::Snapshot, netfilter::Error>),
     /// After an error, any of the edits may have been made.
@@ -130,6 +130,14 @@ pub struct BridgeIdentity {
     pub datapath_id: u64,
     /// The start of the bridge's name, if it has a port of its own.
     pub local_port: Option<String>,
+}
+
+impl BridgeIdentity {
+    /// OpenFlow cuts a port's name to 15 bytes.
+    pub fn is_named(&self, bridge: &str) -> bool {
+        (self.local_port.as_deref())
+            .is_some_and(|port| port == bridge || (port.len() >= 15 && bridge.starts_with(port)))
+    }
 }
 
 #[derive(Debug)]

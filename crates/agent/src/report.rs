@@ -13,6 +13,9 @@ pub struct Status {
     /// Nothing is awaited.
     pub ready: bool,
     pub awaiting: Vec<String>,
+    /// Another agent's flows are still in force, and nothing has been changed.
+    #[serde(default)]
+    pub takeover_pending: bool,
     pub links: Vec<Link>,
     pub firewall: String,
     /// `None` from an agent that is older than `filter_multicast`.
@@ -199,30 +202,6 @@ pub struct Step {
     /// Since the step before.
     pub took_ms: Option<f64>,
     pub event: String,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Finding {
-    pub subject: &'static str,
-    pub outcome: Outcome,
-    pub detail: String,
-    /// The port whose traffic would stop.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub port: Option<PortId>,
-    /// What would keep that traffic.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub commands: Vec<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Outcome {
-    Ok,
-    Notice,
-    /// A takeover would do this.
-    Change,
-    NotChecked,
-    Problem,
 }
 
 /// What `ferrule capture` needs of the agent. Not an interface.

@@ -41,6 +41,16 @@ pub enum Error {
     Request(io::Error),
     #[error("{0}")]
     Refused(#[from] Refusal),
+    /// The reasons are escaped.
+    #[error(
+        "the takeover would harm working ports, so nothing was changed:\n  {}\nStart the last agent again \
+         and solve this, or accept it with [agent] accept_on_takeover = {accept}",
+        reasons.join("\n  ")
+    )]
+    HarmfulTakeover {
+        reasons: Vec<String>,
+        accept: String,
+    },
     #[error("cannot forget the revoked connections: {0}")]
     Forget(netfilter::Error),
     #[error(

@@ -10,6 +10,8 @@ pub mod daemon;
 mod diagnosis;
 pub mod error;
 mod journal;
+mod own_bus;
+mod rehearsal;
 pub mod settings;
 mod state_dir;
 mod vswitchd;

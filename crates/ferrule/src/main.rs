@@ -75,7 +75,10 @@ fn main() -> ExitCode {
             if cli::wants_json() {
                 commands::print_json_error(&error);
             }
-            ExitCode::FAILURE
+            match error {
+                Error::HarmfulTakeover { .. } => ExitCode::from(NO),
+                _ => ExitCode::FAILURE,
+            }
         }
     }
 }
@@ -84,7 +87,9 @@ fn main() -> ExitCode {
 fn last_words(error: &Error) -> String {
     match error {
         // A list of faults, which escape what they quote.
-        Error::Settings(_) | Error::NotReloaded(_) => error.to_string(),
+        Error::Settings(_) | Error::NotReloaded(_) | Error::HarmfulTakeover { .. } => {
+            error.to_string()
+        }
         other => oslo::log::escape(other),
     }
 }

@@ -73,6 +73,7 @@ impl Agent {
             uptime_seconds: cx.now.saturating_duration_since(started).as_secs(),
             ready: awaiting.is_empty(),
             awaiting,
+            takeover_pending: false,
             links,
             firewall: firewall.into(),
             firewall_options: Some(FirewallOptions {

@@ -188,9 +188,7 @@ impl Source for Migrations {
         for (_, interface) in Vec::from_iter(self.interfaces.extract_if(.., is_over)) {
             interface.release(shared);
         }
-        let going_on = (self.interfaces.values())
-            .filter(|it| it.end == MigrationEnd::Source || !it.detour.has_expired(cx));
-        let ports = going_on.flat_map(|it| &it.ports);
+        let ports = self.interfaces.values().flat_map(|it| &it.ports);
         let mut now = BTreeMap::from_iter(ports.filter_map(|(&id, it)| Some((id, it.as_ref()?))));
         now.retain(|_, it| it.end == MigrationEnd::Source || !it.is_direct);
         let ids = self.told.keys().chain(now.keys());

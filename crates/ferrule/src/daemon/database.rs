@@ -20,8 +20,8 @@ const LOCK_PATIENCE_AT_START: Duration = Duration::from_secs(1);
 /// Longer than ovsdb-server takes to give up a silent connection, which may be this agent's last.
 const LOCK_PATIENCE: Duration = Duration::from_secs(60);
 
-/// Returns once the switch has been reached, and has no other agent.
-pub(super) async fn start(settings: &Settings, inputs: Inputs) -> Result<(), Refusal> {
+/// Returns what the database holds, once it has been reached and no other agent runs.
+pub(super) async fn start(settings: &Settings, inputs: Inputs) -> Result<Replica, Refusal> {
     let (admit, admitted) = oneshot::channel();
     tokio::spawn(stay_connected(
         settings.ovsdb.clone(),
@@ -30,7 +30,7 @@ pub(super) async fn start(settings: &Settings, inputs: Inputs) -> Result<(), Ref
         admit,
         inputs,
     ));
-    admitted.await.unwrap_or(Ok(()))
+    admitted.await.unwrap_or_else(|_| Ok(Replica::default()))
 }
 
 /// Connects, takes the lock and reads the database.
@@ -52,9 +52,7 @@ pub(crate) async fn snapshot(updates: &mut Updates) -> Result<Update, ovsdb::Err
 }
 
 /// The stock agent takes no lock, but it is a controller that listens on this host.
-fn rival_controller(snapshot: &Update, config: &plan::Config) -> Option<String> {
-    let mut replica = Replica::default();
-    replica.apply(snapshot.clone());
+fn rival_controller(replica: &Replica, config: &plan::Config) -> Option<String> {
     let (_, bridge) = replica.bridge_named(&config.integration_bridge)?;
     let controllers = bridge
         .controller
@@ -79,7 +77,7 @@ async fn stay_connected(
     endpoint: Endpoint,
     timeout: Duration,
     config: plan::Config,
-    admit: oneshot::Sender<Result<(), Refusal>>,
+    admit: oneshot::Sender<Result<Replica, Refusal>>,
     inputs: Inputs,
 ) -> Result<(), SendError<Input>> {
     let tell = |event| inputs.send(Input::Event(Event::Database(event)));
@@ -96,8 +94,10 @@ async fn stay_connected(
             Ok((client, mut updates, snapshot)) => {
                 locked_since = None;
                 if let Some(admit) = admit.take() {
-                    let rival = rival_controller(&snapshot, &config).map(Refusal::SecondAgent);
-                    admit.send(rival.map_or(Ok(()), Err)).ok();
+                    let mut replica = Replica::default();
+                    replica.apply(snapshot.clone());
+                    let rival = rival_controller(&replica, &config).map(Refusal::SecondAgent);
+                    admit.send(rival.map_or(Ok(replica), Err)).ok();
                 }
                 tracing::info!("Connected to OVSDB at {endpoint}");
                 pause = FIRST_RETRY;

@@ -16,6 +16,8 @@ pub(super) struct Running {
     pub started: Instant,
     /// `None` until OVSDB has been reached.
     pub broker: Option<Broker>,
+    /// What the guard waits for, while it keeps all inputs from the agent.
+    pub takeover_awaits: Option<String>,
 }
 
 impl Running {
@@ -58,7 +60,12 @@ impl AdminHandle {
     pub async fn status(&self) -> Result<Status, String> {
         let status = |it: &mut Running| {
             let broker = it.broker.as_ref().and_then(|broker| broker.bus.condition());
-            Ok(it.agent.status(it.started, &it.cx, broker))
+            let mut status = it.agent.status(it.started, &it.cx, broker);
+            if let Some(awaited) = &it.takeover_awaits {
+                (status.takeover_pending, status.awaiting) = (true, vec![awaited.clone()]);
+                status.links.clear();
+            }
+            Ok(status)
         };
         self.run(status).await
     }

@@ -4,6 +4,7 @@ mod admin;
 pub(crate) mod broker;
 pub(crate) mod database;
 mod effects;
+mod guard;
 mod handle;
 mod host;
 mod input;
@@ -31,6 +32,7 @@ use tokio::sync::mpsc;
 
 use self::broker::Broker;
 use self::effects::Daemon;
+use self::guard::Guard;
 use self::handle::{AdminHandle, Running};
 use self::host::Host;
 use self::inspection::Inspector;
@@ -66,7 +68,12 @@ pub fn run(args: &ConfigArgs) -> Result<(), Error> {
     for notice in &settings.notices {
         tracing::warn!("{notice}");
     }
-    block_on(serve(args, settings, log))?.inspect_err(|error| tracing::error!("{error}"))
+    block_on(serve(args, settings, log))?.inspect_err(|error| match error {
+        Error::HarmfulTakeover { .. } => {
+            (error.to_string().lines()).for_each(|line| tracing::error!("{line}"));
+        }
+        _ => tracing::error!("{error}"),
+    })
 }
 
 /// `ferrule netfilter-helper`: reads no configuration, and ends with its input.
@@ -134,7 +141,7 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
     if let Some(address) = settings.metrics_address {
         tokio::spawn(monitoring::listen(address, dir.clone(), inspector.clone()));
     }
-    supervisor::keep_informed(handle);
+    supervisor::keep_informed(handle.clone());
     let (facts_file, found) = open_facts_file(dir.clone(), &settings).await.unzip();
     let found = found.flatten();
     let agent = Agent::new(&Options {
@@ -149,15 +156,22 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
         cx,
         started,
         broker: None,
+        takeover_awaits: None,
     };
 
-    // A second agent is refused before it can take a message that was meant for the first.
-    let mut starting = std::pin::pin!(async {
-        let netfilter = Netfilter::start(&settings, sender.clone()).await?;
-        database::start(&settings, sender.clone()).await?;
-        Ok::<_, Error>(netfilter)
+    // A refused agent must take no message that was meant for another.
+    let mut starting = Box::pin(async {
+        let (netfilter, filters) = Netfilter::start(&settings, sender.clone()).await?;
+        let guard = Guard {
+            settings: &settings,
+            replica: database::start(&settings, sender.clone()).await?,
+            filters: &filters,
+            handle: &handle,
+        };
+        let backlog = guard.pass(&mut inputs).await?;
+        Ok::<_, Error>((netfilter, filters, backlog))
     });
-    let (netfilter, first_events) = loop {
+    let (netfilter, first_events, backlog) = loop {
         tokio::select! {
             started = &mut starting => break started?,
             Some(visit) = visits.recv() => visit(&mut running),
@@ -165,6 +179,7 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
             _ = interrupt.recv() => return Ok(()),
         }
     };
+    drop(starting);
     let (broker, mut messages) = Broker::connect(
         &settings,
         running.agent.first_topics(),
@@ -193,6 +208,7 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
         journal,
         refusal: None,
     };
+    backlog.into_iter().for_each(|input| daemon.take(input));
 
     let outcome = loop {
         let timer = match daemon.step().await {

@@ -56,10 +56,7 @@ impl Connections {
     }
 
     pub fn connected(&mut self, id: ConnectionId, switch: Switch) -> Event {
-        let identity = BridgeIdentity {
-            datapath_id: switch.datapath_id(),
-            local_port: switch.local_port_name().map(str::to_owned),
-        };
+        let identity = identity_of(&switch);
         self.switches.send_modify(|it| drop(it.insert(id, switch)));
         Event::Bridge(id, BridgeEvent::Connected(identity))
     }
@@ -124,6 +121,13 @@ impl Connections {
             let input = Input::Event(Event::Bridge(id, event));
             inputs.send(input).await.ok();
         });
+    }
+}
+
+pub(super) fn identity_of(switch: &Switch) -> BridgeIdentity {
+    BridgeIdentity {
+        datapath_id: switch.datapath_id(),
+        local_port: switch.local_port_name().map(str::to_owned),
     }
 }
 

@@ -14,8 +14,10 @@ mod placement;
 mod reader;
 mod services;
 mod switch;
+mod takeover;
 mod unbuilt;
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -32,6 +34,7 @@ use options::PROGRAM;
 pub use placement::name_hypervisors;
 use reader::Reader;
 pub use services::{Nova, RequestLimit, Resolvers, Upstreams};
+pub use takeover::Harm;
 
 const SHORTEST_REPORT_INTERVAL: f64 = 0.1;
 
@@ -54,6 +57,7 @@ pub struct Settings {
     pub rpc_ping_enabled: bool,
     pub metrics_address: Option<SocketAddr>,
     pub upstreams: Upstreams,
+    pub accept_on_takeover: BTreeSet<Harm>,
     /// Every option as it was read.
     pub resolved: Vec<Resolved>,
     /// The words that go before a command to run it as root.
@@ -172,6 +176,7 @@ impl Settings {
             rpc_ping_enabled: reader.is_on(&options::RPC_PING_ENABLED),
             metrics_address: metrics_address(&mut reader),
             upstreams,
+            accept_on_takeover: takeover::accepted(&mut reader),
             resolved: effective::resolve(written.clone()),
             written,
             root_helper: firewall::root_helper(&mut reader),

@@ -226,6 +226,7 @@ options! {
     L2_POPULATION = "l2_population", Bool, Is("false"), Works, "Take tunnels and remote MAC addresses from the server instead of a full mesh";
     ARP_RESPONDER = "arp_responder", Bool, Is("false"), Works, "Answer ARP for remote guests; needs `l2_population`";
     DROP_FLOWS_ON_START = "drop_flows_on_start", Bool, Is("false"), Works, "Delete all flows at start, which interrupts traffic";
+    ACCEPT_ON_TAKEOVER = "accept_on_takeover", List, Is(""), Works, "What a takeover from another agent may cause: any of `closed_ports`, `unfiltered_ports` and `stopped_traffic`; the stock agent has no such option";
     REPORT_INTERVAL = "report_interval", Float(0.0, 86400.0), Is("30"), Works, "Seconds between state reports; 0 is never";
     LOG_AGENT_HEARTBEATS = "log_agent_heartbeats", Bool, Is("false"), Works, "Have the server log each report";
     RESYNC_WINDOW = "resync_window", Integer(0, 3600), Is("30"), Works, "Seconds over which hosts spread their pulls of members, networks and tunnels after an outage; the stock agent has no such option";

@@ -175,9 +175,8 @@ impl Flows {
     pub fn identify(&mut self, replica: &Replica, cx: &mut StepContext) {
         self.unidentified.retain(|&connection, identity| {
             let mut fitting = replica.bridges().filter(|(_, row)| {
-                let port = identity.local_port.as_deref();
                 row.datapath_id == Some(identity.datapath_id)
-                    && port.is_none_or(|port| is_port_of(port, &row.name))
+                    && (identity.local_port.is_none() || identity.is_named(&row.name))
             });
             let (Some((_, row)), None) = (fitting.next(), fitting.next()) else {
                 return true;
@@ -319,9 +318,4 @@ impl Target for Flows {
         cx.effects.extend(dropped.map(Effect::Disconnect));
         self.lags = Lags::default();
     }
-}
-
-/// OpenFlow cuts a port's name to 15 bytes.
-fn is_port_of(port: &str, bridge: &str) -> bool {
-    port == bridge || (port.len() >= 15 && bridge.starts_with(port))
 }

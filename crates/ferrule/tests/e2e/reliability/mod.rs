@@ -3,6 +3,7 @@
 mod bad_data;
 mod drift;
 mod full_host;
+mod guard;
 mod isolation;
 mod kills;
 mod migration;
@@ -20,6 +21,7 @@ pub fn tests() -> Vec<lab::Test> {
     [
         takeover::tests(),
         kills::tests(),
+        guard::tests(),
         starts::tests(),
         isolation::tests(),
         migration::tests(),

@@ -3,16 +3,19 @@
 use std::path::Path;
 
 use model::PortId;
-use plan::pipeline::integration::EGRESS_BASE;
+use openflow::InstalledFlow;
+use ovsdb::{Controller, Replica};
+use plan::pipeline::COOKIE;
+use plan::pipeline::integration::{EGRESS_BASE, EGRESS_RULES};
 use plan::{Enforcer, FirewallDriver};
 
 use crate::admin::client;
 use crate::admin::protocol::Request;
-use crate::commands::check::takeover::was_ferrules;
 use crate::settings::Settings;
+use agent::Mark;
 use agent::report::{FirewallOptions, Flow, FlowFilter, Status};
 
-pub(super) struct Predecessor<'a> {
+pub(crate) struct Predecessor<'a> {
     kind: Kind,
     driver: FirewallDriver,
     state_path: &'a Path,
@@ -25,28 +28,66 @@ enum Kind {
     Strict(FirewallOptions),
 }
 
+/// Whether a Ferrule that saves facts was the last agent on this switch.
+pub(crate) fn was_ferrules(settings: &Settings, replica: &Replica) -> bool {
+    let mut probes = controllers(settings, replica).filter_map(|it| it.inactivity_probe);
+    probes.any(Mark::is_any_on)
+}
+
+/// Those of the integration bridge.
+pub(crate) fn controllers<'a>(
+    settings: &Settings,
+    replica: &'a Replica,
+) -> impl Iterator<Item = &'a Controller> + use<'a> {
+    let bridge = replica.bridge_named(&settings.agent.plan.integration_bridge);
+    let rows = bridge.into_iter().flat_map(|(_, it)| &it.controller);
+    rows.filter_map(|&uuid| replica.controller(uuid))
+}
+
 impl<'a> Predecessor<'a> {
     /// `None` if it is a Ferrule that does not answer.
-    pub fn find(settings: &'a Settings, replica: &ovsdb::Replica) -> Option<Self> {
+    pub fn find(settings: &'a Settings, replica: &Replica) -> Option<Self> {
         let state_path = &settings.state_path;
-        let (kind, driver) = match client::exchange::<Status>(state_path, &Request::Status) {
-            Ok(Ok(status)) => (
-                status.firewall_options.map_or(Kind::Lenient, Kind::Strict),
-                match status.firewall.as_str() {
+        match client::exchange::<Status>(state_path, &Request::Status) {
+            Ok(Ok(status)) if !status.takeover_pending => Some(Self {
+                kind: status.firewall_options.map_or(Kind::Lenient, Kind::Strict),
+                driver: match status.firewall.as_str() {
                     "openvswitch" => FirewallDriver::Native,
                     "iptables_hybrid" => FirewallDriver::Hybrid,
                     _ => FirewallDriver::Noop,
                 },
-            ),
-            _ if was_ferrules(settings, replica) => return None,
-            // It has read the same files.
-            _ => (Kind::Stock, settings.agent.plan.firewall.enforcer()),
+                state_path,
+            }),
+            _ if was_ferrules(settings, replica) => None,
+            _ => Some(Self::stock(settings, replica, None)),
+        }
+    }
+
+    /// The stock agent's firewall shows in its `flows` on the integration bridge. Without them, it is
+    /// taken to have read the same files.
+    pub fn stock(
+        settings: &'a Settings,
+        replica: &Replica,
+        flows: Option<&[InstalledFlow]>,
+    ) -> Self {
+        let is_rule = |it: &InstalledFlow| it.cookie != COOKIE && it.flow.key.table == EGRESS_RULES;
+        let own = settings.agent.plan.firewall.enforcer();
+        let has_hybrid_plugs = (replica.ports()).any(|(_, it)| plan::is_hybrid_plug(&it.name));
+        let driver = match flows {
+            Some(flows) if flows.iter().any(is_rule) => FirewallDriver::Native,
+            None if own != FirewallDriver::Noop => own,
+            _ if has_hybrid_plugs => FirewallDriver::Hybrid,
+            _ => FirewallDriver::Noop,
         };
-        Some(Self {
-            kind,
+        Self {
+            kind: Kind::Stock,
             driver,
-            state_path,
-        })
+            state_path: &settings.state_path,
+        }
+    }
+
+    pub fn is_stock(&self) -> bool {
+        matches!(self.kind, Kind::Stock)
     }
 
     /// Whether it filters an open port that `enforcer` is to filter.

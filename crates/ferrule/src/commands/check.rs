@@ -1,11 +1,5 @@
 //! `ferrule check`: what the agent would meet on this host, found without changing anything.
 
-mod findings;
-mod rehearsal;
-mod server;
-mod takeover;
-mod traffic;
-
 use std::io;
 use std::path::Path;
 
@@ -13,19 +7,19 @@ use nix::unistd::{AccessFlags, Uid, User, access};
 use plan::FirewallDriver;
 use tokio::sync::mpsc;
 
-use self::findings::Findings;
-use self::server::reach_server;
-use super::cloud::{reach_broker, start_bus};
 use super::output::show;
 use crate::cli::{QueryArgs, TrafficArgs};
 use crate::daemon::netfilter::Netfilter;
-use crate::daemon::{block_on, database, monitoring};
+use crate::daemon::{block_on, monitoring};
 use crate::error::Error;
-use crate::settings::{ConfigArgs, Settings};
+use crate::rehearsal::findings::Outcome::{self, NotChecked, Notice, Problem};
+use crate::rehearsal::findings::{Finding, Findings};
+use crate::rehearsal::predecessor::Predecessor;
+use crate::rehearsal::server::with_server;
+use crate::rehearsal::{Rehearsal, Snapshot, changes};
+use crate::settings::{ConfigArgs, Harm, Settings};
 use crate::state_dir::StateDir;
 use agent::NetfilterEvent;
-use agent::report::Finding;
-use agent::report::Outcome::{self, NotChecked, Notice, Problem};
 
 #[derive(serde::Serialize)]
 struct Verdict {
@@ -95,27 +89,31 @@ async fn check_host(settings: &Settings, args: &TrafficArgs, findings: &mut Find
     let switch = read_switch(settings, findings).await;
     let switch = switch.map_err(|error| findings.add("switch", Problem, error));
 
-    let (bus, mut events) = start_bus(settings.messaging.clone());
-    let hosts = settings.messaging.url.hosts().len();
-    let mut answers = false;
-    if findings.judge("broker", reach_broker(&bus, &mut events, hosts).await) {
-        let detail = "whether the queue options agree with the queues that the running agent reads";
-        findings.add("broker", NotChecked, detail);
-        answers = findings.judge("server", reach_server(&bus).await);
-    } else {
-        findings.add("server", NotChecked, "the broker cannot be reached");
-    }
-    match (switch, filters) {
-        (Ok((snapshot, replica)), Some(filters)) => {
-            let bus = answers.then_some(&bus);
-            let agent = rehearsal::run(settings, snapshot, &replica, filters, bus, findings).await;
-            if let Some((agent, bus)) = agent.zip(bus) {
-                traffic::run(settings, args, &agent, &replica, bus, findings).await;
+    with_server(settings, findings, async |bus, findings| {
+        let (Ok(switch), Some(filters)) = (&switch, filters) else {
+            return findings.add("ports", NotChecked, "the switch or iptables cannot be read");
+        };
+        let predecessor = Predecessor::find(settings, &switch.replica);
+        let is_takeover = predecessor.as_ref().is_some_and(Predecessor::is_stock);
+        let rehearsal = Rehearsal {
+            settings,
+            switch,
+            filters,
+            predecessor,
+            listen: args.listen,
+        };
+        match rehearsal.run(bus, findings).await {
+            Ok(()) => changes::judge_flows_and_options(settings, is_takeover, findings),
+            Err(refusal) => {
+                findings.add("switch", Problem, refusal);
+                findings.add("ports", NotChecked, "the agent would not start");
             }
         }
-        _ => findings.add("ports", NotChecked, "the switch or iptables cannot be read"),
+    })
+    .await;
+    if args.accept_stopped_traffic {
+        findings.accept(&[Harm::StoppedTraffic].into());
     }
-    bus.shutdown().await;
 }
 
 fn check_rights(settings: &Settings, findings: &mut Findings) {
@@ -173,16 +171,12 @@ async fn read_filters(settings: &Settings, findings: &mut Findings) -> Option<Ve
 async fn read_switch(
     settings: &Settings,
     findings: &mut Findings,
-) -> Result<(ovsdb::Update, ovsdb::Replica), ovsdb::Error> {
-    let (_client, mut updates) =
-        ovsdb::Client::connect(&settings.ovsdb, settings.ovsdb_timeout, None).await?;
-    let snapshot = database::snapshot(&mut updates).await?;
-    let mut replica = ovsdb::Replica::default();
-    replica.apply(snapshot.clone());
-    let version = replica.root().and_then(|root| root.ovs_version.as_deref());
+) -> Result<Snapshot, ovsdb::Error> {
+    let switch = Snapshot::read(settings).await?;
+    let version = (switch.replica.root()).and_then(|root| root.ovs_version.as_deref());
     let version = version.unwrap_or("of an unknown version");
     let detail = format!("Open vSwitch {version} at {}", settings.ovsdb);
     findings.add("switch", Outcome::Ok, detail);
-    takeover::judge_uplinks(settings, &replica, findings);
-    Ok((snapshot, replica))
+    changes::judge_uplinks(settings, &switch.replica, findings);
+    Ok(switch)
 }

@@ -1,11 +1,11 @@
 //! What a start of this agent would change on the switch, in plain words.
 
 use agent::Mark;
-use agent::report::Outcome::{self, Change, NotChecked, Notice};
 use ovsdb::{Bridge, Replica};
 use serde_json::Value;
 
 use super::findings::Findings;
+use super::findings::Outcome::{self, Change, NotChecked, Notice};
 use crate::admin::client;
 use crate::admin::protocol::Request;
 use crate::settings::{Resolved, Settings, differences};
@@ -62,9 +62,9 @@ pub(super) fn describe(
     }
 }
 
-pub(super) fn judge_flows_and_options(
+pub(crate) fn judge_flows_and_options(
     settings: &Settings,
-    replica: &Replica,
+    is_takeover: bool,
     findings: &mut Findings,
 ) {
     let running = client::exchange::<Vec<Resolved>>(&settings.state_path, &Request::Config);
@@ -79,7 +79,7 @@ pub(super) fn judge_flows_and_options(
             Change,
             "drop_flows_on_start is set, so all flows go at start and traffic stops until the server has answered",
         )
-    } else if running.is_some() || was_ferrules(settings, replica) {
+    } else if !is_takeover {
         (
             Outcome::Ok,
             "the flows are Ferrule's already, and only those that differ would be written",
@@ -112,18 +112,8 @@ fn option_change(written: &Resolved, running: &Resolved) -> String {
     format!("{key} becomes {new}, and the running agent has {old}{consequence}")
 }
 
-/// Whether a Ferrule that saves facts was the last agent on this switch.
-pub(super) fn was_ferrules(settings: &Settings, replica: &Replica) -> bool {
-    let bridge = replica.bridge_named(&settings.agent.plan.integration_bridge);
-    let mut controllers = bridge.iter().flat_map(|(_, bridge)| &bridge.controller);
-    controllers.any(|&uuid| {
-        let probe = replica.controller(uuid).and_then(|it| it.inactivity_probe);
-        probe.is_some_and(Mark::is_any_on)
-    })
-}
-
 /// Some sites add the uplink later, so its lack is no problem.
-pub(super) fn judge_uplinks(settings: &Settings, replica: &Replica, findings: &mut Findings) {
+pub(crate) fn judge_uplinks(settings: &Settings, replica: &Replica, findings: &mut Findings) {
     for (physnet, name) in &settings.agent.plan.bridge_mappings {
         if replica
             .bridge_named(name)

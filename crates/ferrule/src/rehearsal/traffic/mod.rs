@@ -2,22 +2,21 @@
 
 mod capture;
 mod multicast;
-mod predecessor;
 mod rules;
 
 use std::fmt;
+use std::time::Duration;
 
 use model::{Direction, Family, GroupId, Remote, RuleSpec, Service, Uuid};
 use oslo::messaging::Bus;
 use plan::{Enforcer, Planner};
-use predecessor::Predecessor;
 
-use super::findings::Findings;
-use crate::cli::TrafficArgs;
-use crate::settings::Settings;
+use super::findings::Outcome::NotChecked;
+use super::findings::{Finding, Findings};
+use super::predecessor::Predecessor;
+use crate::settings::{Harm, Settings};
 use agent::Agent;
-use agent::report::Outcome::{self, Change, NotChecked, Problem};
-use agent::report::{Finding, State};
+use agent::report::State;
 
 const SUBJECT: &str = "traffic";
 /// Stands for the group that a port without any must be given.
@@ -34,7 +33,8 @@ struct Guest<'a> {
 
 pub(super) async fn run(
     settings: &Settings,
-    args: &TrafficArgs,
+    predecessor: Option<&Predecessor<'_>>,
+    listen: Duration,
     agent: &Agent,
     replica: &ovsdb::Replica,
     bus: &Bus,
@@ -44,33 +44,27 @@ pub(super) async fn run(
     if guests.is_empty() {
         return;
     }
-    let severity = if args.accept_stopped_traffic {
-        Change
-    } else {
-        Problem
-    };
     let mut watched = Vec::new();
-    let predecessor = Predecessor::find(settings, replica);
     if predecessor.is_none() {
         let detail = "what stateless groups, /0 address pairs and new filters would stop: the \
                       Ferrule that ran here last does not answer, so what it enforced is unknown";
         findings.add(SUBJECT, NotChecked, detail);
     }
     for guest in &guests {
-        if (predecessor.as_ref()).is_some_and(|now| now.frees_unaddressed(guest.enforcer)) {
-            guest.check_sources(severity, findings);
+        if predecessor.is_some_and(|now| now.frees_unaddressed(guest.enforcer)) {
+            guest.check_sources(findings);
         }
-        let is_watched = match &predecessor {
+        let is_watched = match predecessor {
             Some(now) if !now.filters(guest.enforcer) => {
-                guest.check_new_filter(severity, findings);
+                guest.check_new_filter(findings);
                 false
             }
             Some(now) => {
                 if planner.is_stateless(&guest.name, guest.port) && now.tracks(guest.port.id) {
-                    guest.check_replies(planner, severity, findings);
+                    guest.check_replies(planner, findings);
                 }
                 if now.opens_groups() {
-                    guest.check_open_groups(planner, severity, findings);
+                    guest.check_open_groups(planner, findings);
                 }
                 !now.filters_multicast()
             }
@@ -85,8 +79,7 @@ pub(super) async fn run(
         replica,
         bus,
         host: &settings.agent.host,
-        time: args.listen,
-        severity,
+        time: listen,
     };
     watch.run(&watched, findings).await;
 }
@@ -145,7 +138,7 @@ impl Guest<'_> {
         rules::lacking(usable, &self.rules)
     }
 
-    fn check_replies(&self, planner: &Planner, severity: Outcome, findings: &mut Findings) {
+    fn check_replies(&self, planner: &Planner, findings: &mut Findings) {
         let admits_anyone = |rule: &RuleSpec| match rule.remote {
             Remote::Set(set) => {
                 (planner.members(set)).any(|it| Family::of(it.prefix) == rule.family)
@@ -160,10 +153,10 @@ impl Guest<'_> {
             "{self} has stateless groups, but its replies pass without a rule now. To keep them, \
              set [securitygroup] honor_stateless_groups = false, or run"
         );
-        self.report(severity, detail, &self.lacking(wanted), findings);
+        self.report(detail, &self.lacking(wanted), findings);
     }
 
-    fn check_open_groups(&self, planner: &Planner, severity: Outcome, findings: &mut Findings) {
+    fn check_open_groups(&self, planner: &Planner, findings: &mut Findings) {
         let is_opened = |rule: &RuleSpec| match rule.remote {
             Remote::Set(set) => (planner.members(set))
                 .any(|it| it.mac.is_some() && Family::of(it.prefix) == rule.family),
@@ -179,10 +172,10 @@ impl Guest<'_> {
             "{self} has rules for a remote group that a member's /0 address pair opens to everyone \
              now. The pair would count only for its own MAC. To keep everyone, run"
         );
-        self.report(severity, detail, &self.lacking(wanted), findings);
+        self.report(detail, &self.lacking(wanted), findings);
     }
 
-    fn check_new_filter(&self, severity: Outcome, findings: &mut Findings) {
+    fn check_new_filter(&self, findings: &mut Findings) {
         let everything = |direction| {
             [Family::V4, Family::V6].map(|family| RuleSpec {
                 direction,
@@ -200,10 +193,10 @@ impl Guest<'_> {
              everything, turn off its port security, or run",
             self.rules.len()
         );
-        self.report(severity, detail, &self.lacking(wanted), findings);
+        self.report(detail, &self.lacking(wanted), findings);
     }
 
-    fn check_sources(&self, outcome: Outcome, findings: &mut Findings) {
+    fn check_sources(&self, findings: &mut Findings) {
         let (id, mac) = (self.port.id, self.port.mac);
         let is_paired = |family| {
             let mut wide = self.port.pairs().filter(|it| it.prefix.prefix_len() == 0);
@@ -217,30 +210,26 @@ impl Guest<'_> {
         if !self.port.fixed_ips.is_empty() || commands.is_empty() {
             return;
         }
-        findings.0.push(Finding {
-            subject: SUBJECT,
-            outcome,
-            detail: format!(
-                "{self} has no fixed address and may send from any now. It could send only from \
-                 its address pairs. Add a pair for each prefix that it sends from, and pass \
-                 --accept-stopped-traffic. These keep every address, but on hybrid hosts that are \
+        let detail = format!(
+            "{self} has no fixed address and may send from any now. It could send only from \
+                 its address pairs. Add a pair for each prefix that it sends from, and \
+                 accept the rest. These keep every address, but on hybrid hosts that are \
                  not upgraded yet, they open the rules that name its groups to everyone"
-            ),
-            port: Some(id),
-            commands,
-        });
+        );
+        findings
+            .add_harm(Harm::StoppedTraffic, Some(id), detail)
+            .commands = commands;
     }
 
     /// Nothing is reported if no rule is wanted.
-    fn report(
+    fn report<'f>(
         &self,
-        outcome: Outcome,
         detail: String,
         wanted: &[(GroupId, RuleSpec)],
-        findings: &mut Findings,
-    ) {
+        findings: &'f mut Findings,
+    ) -> Option<&'f mut Finding> {
         if wanted.is_empty() {
-            return;
+            return None;
         }
         let (id, new_group) = (self.port.id, format!("port-{}", self.port.id));
         let mut commands = Vec::from_iter(wanted.iter().map(|(group, rule)| match *group {
@@ -255,13 +244,9 @@ impl Guest<'_> {
                 "openstack port set --security-group {new_group} {id}"
             ));
         }
-        findings.0.push(Finding {
-            subject: SUBJECT,
-            outcome,
-            detail,
-            port: Some(id),
-            commands,
-        });
+        let finding = findings.add_harm(Harm::StoppedTraffic, Some(id), detail);
+        finding.commands = commands;
+        Some(finding)
     }
 }
 
@@ -300,7 +285,7 @@ mod tests {
                 rules: Vec::new(),
             };
             let mut findings = Findings(Vec::new());
-            guest.check_sources(Problem, &mut findings);
+            guest.check_sources(&mut findings);
             Vec::from_iter(findings.0.into_iter().flat_map(|it| it.commands))
         };
         let add = |prefix| format!("openstack port set --allowed-address ip-address={prefix} {id}");

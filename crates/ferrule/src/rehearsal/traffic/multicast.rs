@@ -15,9 +15,9 @@ use plan::Planner;
 use super::capture::{self, CapturedFrame};
 use super::rules::{self, VRRP};
 use super::{Guest, SUBJECT};
-use crate::commands::check::findings::Findings;
-use crate::commands::check::server::pull;
-use agent::report::Outcome::{self, NotChecked, Notice};
+use crate::rehearsal::findings::Findings;
+use crate::rehearsal::findings::Outcome::{NotChecked, Notice};
+use crate::rehearsal::server::pull;
 
 const LINK_LOCAL: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0), 64);
 const EXAMPLES: usize = 3;
@@ -28,8 +28,6 @@ pub(super) struct Watch<'a> {
     pub bus: &'a Bus,
     pub host: &'a str,
     pub time: Duration,
-    /// Of a loss, if multicast is to be filtered.
-    pub severity: Outcome,
 }
 
 #[derive(Clone, Copy)]
@@ -153,17 +151,20 @@ impl Watch<'_> {
         if more > 0 {
             examples.push(format!("{more} more"));
         }
-        let mut severity = self.severity;
-        let mut remedy = "To keep it, set [securitygroup] filter_multicast = false, or run";
-        if self.planner.config().firewall.stock_multicast {
-            severity = Notice;
-            remedy = "It would stop with [securitygroup] filter_multicast on. To keep it then, run";
-        }
+        let stays = self.planner.config().firewall.stock_multicast;
+        let remedy = match stays {
+            true => "It would stop with [securitygroup] filter_multicast on. To keep it then, run",
+            false => "To keep it, set [securitygroup] filter_multicast = false, or run",
+        };
         let detail = format!(
             "{guest} has no ingress rule for multicast or broadcast that it takes part in: {}. {remedy}",
             examples.join(", ")
         );
-        guest.report(severity, detail, &wanted, findings);
+        if let Some(finding) = guest.report(detail, &wanted, findings)
+            && stays
+        {
+            (finding.outcome, finding.harm) = (Notice, None);
+        }
     }
 
     /// If the server does not tell, the rules name single senders.

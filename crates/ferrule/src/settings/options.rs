@@ -11,6 +11,7 @@ pub struct Declared {
     pub spec: OptionSpec,
     pub support: Support,
     /// A phrase without a full stop. For an option that does not work, it names the feature.
+    /// Ferrule's own options end in "; the stock agent has no such option", by which the manual sorts them.
     pub help: &'static str,
 }
 
@@ -147,7 +148,7 @@ macro_rules! options {
 options! {
     ["DEFAULT"]
     HOST = "host", Host, HostName, Works, "This agent's name in Neutron; it must equal Nova's name for the host";
-    STATE_PATH = "state_path", Text, Is("/var/lib/neutron"), Works, "Its folder `ferrule` holds the saved facts and the admin socket";
+    STATE_PATH = "state_path", Text, Is("/var/lib/neutron"), Works, "Its folder `ferrule` holds the agent's saved state and its admin socket";
     MY_IP = "my_ip", Text, Unset, Works, "Only for `$my_ip` in other values; it is not detected";
     MY_IPV6 = "my_ipv6", Text, Unset, Works, "Only for `$my_ipv6` in other values; it is not detected";
     TRANSPORT_URL = "transport_url", Secret, Is("rabbit://"), Works, "The brokers; query keys override the options of `[oslo_messaging_rabbit]`";
@@ -207,7 +208,7 @@ options! {
     IGMP_FLOOD_REPORTS = "igmp_flood_reports", Bool, Is("true"), Works, "With snooping, send reports out of the host";
     IGMP_FLOOD_UNREGISTERED = "igmp_flood_unregistered", Bool, Is("false"), Works, "With snooping, flood groups that nobody has joined";
     QOS_METER_BANDWIDTH = "qos_meter_bandwidth", Bool, Is("false"), Works, "Have `qos` limit bandwidth with OpenFlow meters, rather than policing and queues";
-    TRUNK_ENABLED = "trunk_enabled", Bool, Is("true"), Works, "Wire [trunks](trunks.md)";
+    TRUNK_ENABLED = "trunk_enabled", Bool, Is("true"), Works, "Wire [trunks](features.md#trunks)";
     RP_BANDWIDTHS = "resource_provider_bandwidths", List, Is(""), Works, "`bridge:egress:ingress` in kbit/s, offered to Placement";
     RP_PACKETS_WITHOUT_DIRECTION = "resource_provider_packet_processing_without_direction", List, Is(""), Works, "`hypervisor:rate` in thousands of packets a second, offered to Placement";
     RP_PACKETS_WITH_DIRECTION = "resource_provider_packet_processing_with_direction", List, Is(""), Works, "`hypervisor:egress:ingress`, in place of the rate without direction";
@@ -226,16 +227,16 @@ options! {
     L2_POPULATION = "l2_population", Bool, Is("false"), Works, "Take tunnels and remote MAC addresses from the server instead of a full mesh";
     ARP_RESPONDER = "arp_responder", Bool, Is("false"), Works, "Answer ARP for remote guests; needs `l2_population`";
     DROP_FLOWS_ON_START = "drop_flows_on_start", Bool, Is("false"), Works, "Delete all flows at start, which interrupts traffic";
-    ACCEPT_ON_TAKEOVER = "accept_on_takeover", List, Is(""), Works, "What a takeover from another agent may cause: any of `closed_ports`, `unfiltered_ports` and `stopped_traffic`; the stock agent has no such option";
+    ACCEPT_ON_TAKEOVER = "accept_on_takeover", List, Is(""), Works, "What a [takeover](rollout.md#the-takeover-guard) from another agent may cause: any of `closed_ports`, `unfiltered_ports` and `stopped_traffic`; the stock agent has no such option";
     REPORT_INTERVAL = "report_interval", Float(0.0, 86400.0), Is("30"), Works, "Seconds between state reports; 0 is never";
     LOG_AGENT_HEARTBEATS = "log_agent_heartbeats", Bool, Is("false"), Works, "Have the server log each report";
-    RESYNC_WINDOW = "resync_window", Integer(0, 3600), Is("30"), Works, "Seconds over which hosts spread their pulls of members, networks and tunnels after an outage; the stock agent has no such option";
-    AUDIT_INTERVAL = "audit_interval", Integer(10, 86400), Is("1200"), Works, "The most seconds between audits, in which everything is pulled again; the stock agent has no such option";
-    SAVED_FACTS_MAX_AGE = "saved_facts_max_age", COUNT, Is("3600"), Works, "Seconds for which saved facts may restore ports after a reboot; 0 saves none; the stock agent has no such option";
+    RESYNC_WINDOW = "resync_window", Integer(0, 3600), Is("30"), Works, "Seconds over which hosts spread their resync of remote groups, networks and tunnels after an outage; the stock agent has no such option";
+    AUDIT_INTERVAL = "audit_interval", Integer(10, 86400), Is("1200"), Works, "The most seconds between full resyncs with the server; the stock agent has no such option";
+    SAVED_FACTS_MAX_AGE = "saved_facts_max_age", COUNT, Is("3600"), Works, "Seconds for which the copy on disk may [restore ports after a reboot](operating.md#rebooting-without-the-server); 0 keeps none; the stock agent has no such option";
     METRICS_ADDRESS = "metrics_address", Text, Unset, Works, "`ADDRESS:PORT` on which to serve [metrics and health](monitoring.md#metrics); the stock agent has no such option";
-    EXTENSIONS = "extensions", List, Is(""), Works, "[`qos`](qos.md), [`fdb`](fdb.md) and [six more](extensions.md); any other name is refused";
-    ENABLE_DISTRIBUTED_ROUTING = "enable_distributed_routing", Bool, Is("false"), Works, "[Distributed routing](routing.md); with tunnels it needs `l2_population` and turns `arp_responder` on";
-    BAREMETAL_SMARTNIC = "baremetal_smartnic", Bool, Is("false"), Works, "Plug the representors that [smart NIC](extensions.md#smart-nics) ports name";
+    EXTENSIONS = "extensions", List, Is(""), Works, "[`qos`](features.md#qos), [`fdb`](features.md#sr-iov-the-fdb-extension) and [six more](extensions.md); any other name is refused";
+    ENABLE_DISTRIBUTED_ROUTING = "enable_distributed_routing", Bool, Is("false"), Works, "[Distributed routing](features.md#routers); with tunnels it needs `l2_population` and turns `arp_responder` on";
+    BAREMETAL_SMARTNIC = "baremetal_smartnic", Bool, Is("false"), Works, "Plug the representors that [smart NIC](features.md#smart-nics) ports name";
     EXPLICITLY_EGRESS_DIRECT = "explicitly_egress_direct", Bool, Is("false"), Works, "Changes nothing under a firewall, which never floods unicast to filtered ports; refused without one";
     PREVENT_ARP_SPOOFING = "prevent_arp_spoofing", Bool, Is("true"), Works, "When false, the switch checks no port's ARP, neighbour advertisements or source MAC; the `openvswitch` firewall always does";
     VETH_MTU = "veth_mtu", Text, Is("9000"), Works, "The MTU of the pairs of `use_veth_interconnection`, from 68 to 65535";
@@ -279,7 +280,7 @@ options! {
     METADATA_BURST_LIMIT = "burst_query_rate_limit", POSITIVE, Is("10"), Works, "Requests in it";
 
     ["fdb"]
-    FDB_MAPPINGS = "shared_physical_device_mappings", List, Is(""), Works, "For the [`fdb` extension](fdb.md), `physnet:device` pairs; a physical network may repeat";
+    FDB_MAPPINGS = "shared_physical_device_mappings", List, Is(""), Works, "For the [`fdb` extension](features.md#sr-iov-the-fdb-extension), `physnet:device` pairs; a physical network may repeat";
 
     ["local_ip"]
     STATIC_NAT = "static_nat", Bool, Is("false"), Works, "Translate [local IPs](extensions.md#local_ip) without conntrack, as is always done for ports that flows filter";
@@ -298,8 +299,8 @@ options! {
     ENABLE_SECURITY_GROUP = "enable_security_group", Bool, Is("true"), Works, "When false, no security group is enforced, and `iptables` is accepted as `noop`";
     ENABLE_IPSET = "enable_ipset", Bool, Is("true"), Works, "Under `iptables_hybrid`, keep the members of remote groups in IP sets";
     PERMITTED_ETHERTYPES = "permitted_ethertypes", List, Is(""), Works, "Further ethertypes that pass on ports that flows filter, such as `0x4008`; IP, ARP and VLAN types are refused";
-    HONOR_STATELESS_GROUPS = "honor_stateless_groups", Bool, Is("true"), Works, "Off, `openvswitch` enforces stateless groups as stateful, as the stock agent does; it has no such option";
-    FILTER_MULTICAST = "filter_multicast", Bool, Is("true"), Works, "Off, IP multicast and broadcast reach a port that flows filter whatever its rules, as under the stock agent; it has no such option";
+    HONOR_STATELESS_GROUPS = "honor_stateless_groups", Bool, Is("true"), Works, "Off, `openvswitch` enforces stateless groups as stateful, as the stock driver does; the stock agent has no such option";
+    FILTER_MULTICAST = "filter_multicast", Bool, Is("true"), Works, "Off, IP multicast and broadcast reach a port that flows filter whatever its rules, as under the stock driver; the stock agent has no such option";
 
     ["oslo_concurrency"]
     LOCK_PATH = "lock_path", Text, Unset, NoEffect, "Folder of lock files";

@@ -2,10 +2,17 @@
 
 use super::*;
 
+/// Ends the help of Ferrule's own options.
+const OWN: &str = "; the stock agent has no such option";
+
+fn manual_path() -> std::path::PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/configuration.md")
+}
+
 #[test]
 fn the_manual_names_the_options_that_need_a_restart() {
-    let manual = include_str!("../../../../../docs/configuration.md");
-    let (_, section) = manual.split_once("## Reloading").unwrap();
+    let manual = fs::read_to_string(manual_path()).unwrap();
+    let (_, section) = manual.split_once("## Options that need a restart").unwrap();
     let (section, _) = section.split_once("\n## ").unwrap();
     for option in options::NEED_RESTART {
         let name = option.spec.name;
@@ -44,61 +51,43 @@ fn manual_row(option: &Declared) -> String {
         .old_names
         .iter()
         .map(|(section, name)| format!(". Formerly `[{section}] {name}`"));
-    let (section, name, help) = (spec.section, spec.name, option.help);
+    let (section, name) = (spec.section, spec.name);
+    let meaning = match option.help.strip_suffix(OWN) {
+        Some(help) => help.to_owned(),
+        None => format!("{status} | {}", option.help),
+    };
     format!(
-        "| {section} | `{name}` | {kind} | {default} | {status} | {help}{} |\n",
+        "| {section} | `{name}` | {kind} | {default} | {meaning}{} |\n",
         String::from_iter(old_names)
     )
 }
 
 #[test]
 fn the_manual_lists_every_option() {
-    const HEADER: &str =
+    const OWN_HEADER: &str =
+        "| Section | Option | Type | Default | Meaning |\n|---|---|---|---|---|\n";
+    const STOCK_HEADER: &str =
         "| Section | Option | Type | Default | Status | Meaning |\n|---|---|---|---|---|---|\n";
-    let rows: String = options::ALL.iter().map(manual_row).collect();
-    assert_page_ends("configuration.md", HEADER, &rows);
-}
-
-#[test]
-fn the_manual_gives_every_option_its_compatibility() {
-    const START: &str = "| `[DEFAULT]` ";
-    let mut rows = String::new();
-    for section in options::ALL.chunk_by(|one, other| one.spec.section == other.spec.section) {
-        for (status, kinds) in [
-            ("works", &[Support::Works][..]),
-            ("no effect", &[Support::NoEffect, Support::Noticed]),
-            ("refused", &[Support::Refused]),
-        ] {
-            let fitting = section
-                .iter()
-                .filter(|option| kinds.contains(&option.support));
-            let names: Vec<_> = fitting
-                .map(|option| format!("`{}`", option.spec.name))
-                .collect();
-            if !names.is_empty() {
-                rows += &format!(
-                    "| `[{}]` {} | {status} | |\n",
-                    section[0].spec.section,
-                    names.join(", ")
-                );
-            }
-        }
+    let found = fs::read_to_string(manual_path()).unwrap();
+    let mut wanted = found.clone();
+    for (header, is_own) in [(OWN_HEADER, true), (STOCK_HEADER, false)] {
+        let listed = (options::ALL.iter()).filter(|it| it.help.ends_with(OWN) == is_own);
+        let rows: String = listed.map(manual_row).collect();
+        wanted = with_rows(&wanted, header, &rows);
     }
-    assert_page_ends("compatibility.md", START, rows.strip_prefix(START).unwrap());
-}
-
-/// All that follows the first `marker` must be `wanted`.
-fn assert_page_ends(page: &str, marker: &str, wanted: &str) {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join("../../docs")
-        .join(page);
-    let text = fs::read_to_string(&path).unwrap();
-    let (prose, found) = text.split_once(marker).unwrap();
     if found != wanted && std::env::var_os("UPDATE_DOCS").is_some() {
-        fs::write(path, [prose, marker, wanted].concat()).unwrap();
+        fs::write(manual_path(), &wanted).unwrap();
     }
     assert!(
         found == wanted,
-        "docs/{page} was out of date: UPDATE_DOCS=1 makes this test rewrite its table"
+        "docs/configuration.md was out of date: UPDATE_DOCS=1 makes this test rewrite its tables"
     );
+}
+
+/// The page, with `rows` in place of those of the table that starts with `header`.
+fn with_rows(page: &str, header: &str, rows: &str) -> String {
+    let (before, rest) = page.split_once(header).unwrap();
+    let lines = rest.split_inclusive('\n');
+    let after: String = lines.skip_while(|line| line.starts_with('|')).collect();
+    [before, header, rows, &after].concat()
 }

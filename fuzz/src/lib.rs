@@ -1,4 +1,4 @@
-//! The bodies of the fuzz targets. See docs/input-limits.md.
+//! The bodies of the fuzz targets. See docs/dev/input-limits.md.
 //!
 //! Each takes any bytes, panics if it finds a fault, and says whether the input made sense.
 

@@ -1,4 +1,4 @@
-//! The times that docs/reliability.md promises, which only virtual time can hold to.
+//! The times that docs/dev/reliability.md promises, which only virtual time can hold to.
 
 use std::time::Duration;
 

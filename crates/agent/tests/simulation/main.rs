@@ -1,4 +1,4 @@
-//! The agent against models of all that surrounds it, in virtual time: see docs/simulation.md.
+//! The agent against models of all that surrounds it, in virtual time: see docs/dev/simulation.md.
 
 mod converged;
 mod deadlines;

@@ -1,4 +1,4 @@
-//! A guest's life under the real Nova, libvirt and QEMU. See docs/nova.md.
+//! A guest's life under the real Nova, libvirt and QEMU. See docs/dev/nova.md.
 
 mod life;
 mod scene;

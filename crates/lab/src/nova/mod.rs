@@ -1,4 +1,4 @@
-//! The real Nova, with Keystone, Glance and Placement. See docs/lab.md.
+//! The real Nova, with Keystone, Glance and Placement. See docs/dev/lab.md.
 
 mod client;
 mod compute;

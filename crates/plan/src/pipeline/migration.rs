@@ -1,4 +1,4 @@
-//! What the flows of a live migration share. docs/pipeline.md has the whole path.
+//! What the flows of a live migration share. docs/dev/pipeline.md has the whole path.
 //!
 //! The switch learns that a guest runs on its target from its first frame there. It never learns
 //! the reverse, since it would do so when it counts the guest's last packets on the source.

@@ -1,4 +1,4 @@
-//! The tables, registers and priorities that features share. docs/pipeline.md describes them.
+//! The tables, registers and priorities that features share. docs/dev/pipeline.md describes them.
 //!
 //! Tables keep the stock agent's numbers and roles, and only those that it sweeps are used, so
 //! that either agent can take over from the other.

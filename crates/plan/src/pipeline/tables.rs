@@ -2,7 +2,7 @@
 //!
 //! To add one, give it a line in its bridge's list, and take its number out of `unused`. It must be
 //! a table that the stock agent sweeps at start, or a rollback would leave its flows behind. Its
-//! default flow belongs to the feature that uses it, and its purpose in docs/pipeline.md.
+//! default flow belongs to the feature that uses it, and its purpose in docs/dev/pipeline.md.
 
 use openflow::{Action, Flow, Match};
 

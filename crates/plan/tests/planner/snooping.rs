@@ -1,4 +1,4 @@
-//! Multicast by membership. docs/multicast.md describes the flows.
+//! Multicast by membership. docs/dev/multicast.md describes the flows.
 
 use std::net::IpAddr;
 

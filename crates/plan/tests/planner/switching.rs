@@ -1,4 +1,4 @@
-//! The switching around the firewall. docs/pipeline.md describes the flows.
+//! The switching around the firewall. docs/dev/pipeline.md describes the flows.
 
 use model::{AddressPair, MacAddr, Port, SegmentType};
 use openflow::{Flow, InstalledFlow};

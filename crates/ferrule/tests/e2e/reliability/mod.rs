@@ -1,4 +1,4 @@
-//! The promises of docs/reliability.md, each under continuous traffic.
+//! The promises of docs/dev/reliability.md, each under continuous traffic.
 
 mod bad_data;
 mod drift;

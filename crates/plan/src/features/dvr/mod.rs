@@ -1,5 +1,5 @@
 //! Distributed routing (DVR). A distributed router has the same MACs on every host, so between
-//! hosts its frames carry the sending host's MAC instead. docs/routing.md has the whole path.
+//! hosts its frames carry the sending host's MAC instead. docs/dev/routing.md has the whole path.
 
 mod ports;
 

@@ -1,4 +1,4 @@
-//! IGMP and MLD snooping for the networks that flows switch. docs/multicast.md describes it.
+//! IGMP and MLD snooping for the networks that flows switch. docs/dev/multicast.md describes it.
 
 mod listeners;
 

@@ -1,4 +1,4 @@
-//! The rules that ask for probes on a port that came by live migration. docs/firewall.md says why.
+//! The rules that ask for probes on a port that came by live migration. docs/dev/firewall.md says why.
 
 use model::{Direction, Family, PortId};
 use netfilter::{ChainName, CtMatch, Match, Piece, Rule, Target};

@@ -1,4 +1,4 @@
-//! The flows that ask for probes on a port that came by live migration. docs/firewall.md says why.
+//! The flows that ask for probes on a port that came by live migration. docs/dev/firewall.md says why.
 
 use std::num::NonZeroU32;
 

@@ -1,4 +1,4 @@
-//! Into and out of the firewall, and the switching around it. docs/pipeline.md has the whole path.
+//! Into and out of the firewall, and the switching around it. docs/dev/pipeline.md has the whole path.
 //!
 //! NORMAL hands what it floods to every port of a VLAN, past the filters, and knows one port for
 //! each MAC. So a network that has a port filtered by flows, a MAC that ports may share or a

@@ -3,6 +3,7 @@
 mod broker;
 mod bulk;
 mod cloud;
+mod container;
 mod controller;
 mod database;
 mod demo;
@@ -41,6 +42,7 @@ mod wait;
 
 pub use broker::Broker;
 pub use cloud::Cloud;
+pub use container::{Container, ContainerSpec, Images};
 pub use demo::Demo;
 pub use dummy::DummyGuest;
 pub use fabric::Physnet;

@@ -1,9 +1,13 @@
 //! What the tests of installing share.
 
+use std::collections::BTreeSet;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use lab::{Agent, Hypervisor, Systemd, venv, workspace};
+use lab::{Agent, Hypervisor, Systemd, venv, wait_for, workspace};
 
 /// The path of the artifact whose name ends in `suffix`, such as `.deb`.
 pub fn built(suffix: &str) -> Result<String> {
@@ -67,4 +71,52 @@ pub fn ensure_only(system: &Systemd, agent: Agent) -> Result<()> {
     let wanted = [agent == Agent::Ferrule, agent == Agent::Stock];
     ensure!(running == wanted, "in place of {agent:?}: {programs}");
     Ok(())
+}
+
+/// Unpacks the archive on the host, and returns its top folder.
+pub fn unpack_archive(host: &Hypervisor) -> Result<PathBuf> {
+    let folder = host.switch().run_dir().to_string_lossy();
+    let files = host.run(&["tar", "-xvf", &built(".tar.gz")?, "-C", &folder])?;
+    let top = files.split('/').next().context("the archive is empty")?;
+    Ok(host.switch().run_dir().join(top))
+}
+
+/// Has the host's later starts run this program in place of the tests' own build.
+pub fn use_program(host: &Hypervisor, program: &Path) -> Result<()> {
+    let launcher = host.switch().run_dir().join("launch");
+    let script = format!("#!/bin/sh\nshift\nexec {program:?} \"$@\"\n");
+    fs::write(&launcher, script)?;
+    fs::set_permissions(&launcher, fs::Permissions::from_mode(0o755))?;
+    host.use_launcher(Some(launcher));
+    Ok(())
+}
+
+fn cookies(host: &Hypervisor) -> Result<BTreeSet<String>> {
+    let flows = host
+        .switch()
+        .ofctl(&["-OOpenFlow13", "dump-flows", "br-int"])?;
+    let cookies = flows
+        .split([' ', ','])
+        .filter_map(|it| it.strip_prefix("cookie="));
+    Ok(cookies.map(String::from).collect())
+}
+
+/// Waits until an agent that is just starting has replaced all the flows of br-int, or `is_alive` fails.
+pub fn wait_for_flows_of(
+    host: &Hypervisor,
+    agent: Agent,
+    is_alive: impl Fn() -> Result<()>,
+) -> Result<()> {
+    let (earlier, start) = (cookies(host).unwrap_or_default(), Instant::now());
+    wait_for(&format!("{agent:?} to replace the flows"), || {
+        is_alive()?;
+        let now = cookies(host).unwrap_or_default();
+        if agent == Agent::Stock && !now.is_empty() {
+            // It sweeps old flows only at the first change after its first round.
+            let change = format!("external_ids:prompt={}", start.elapsed().as_secs() / 4);
+            host.switch()
+                .vsctl(&["--no-wait", "set", "Interface", "br-int", &change])?;
+        }
+        Ok((!now.is_empty() && now.is_disjoint(&earlier)).then_some(()))
+    })
 }

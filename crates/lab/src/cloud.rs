@@ -24,6 +24,8 @@ pub struct Cloud {
     neutron: Neutron,
     logs: PathBuf,
     exclusive: bool,
+    /// Whether Ferrule runs where a test asks for the stock agent.
+    pub(crate) stands_in_for_stock: bool,
 }
 
 impl Cloud {
@@ -56,6 +58,7 @@ impl Cloud {
             neutron: Neutron::new(),
             logs,
             exclusive,
+            stands_in_for_stock: false,
         })
     }
 

@@ -15,7 +15,7 @@ use crate::hypervisor::{Hypervisor, Machine};
 use crate::namespace::Namespace;
 use crate::neutron::{Neutron, Port, text};
 use crate::nic::Nic;
-use crate::process::{Failure, lock};
+use crate::process::{Failure, Place, lock};
 use crate::wait::wait_for;
 
 const SYSCTLS: &str = "net.ipv6.conf.default.accept_dad=0 net.ipv4.ip_forward=0";
@@ -187,13 +187,13 @@ impl Guest {
         self.namespace.enter(action)
     }
 
-    /// Pings another guest until it answers.
     /// Has it send to this MAC for the address, without ARP or neighbour discovery.
     pub fn set_neighbour(&self, address: impl Display, mac: impl Display) -> Result<()> {
         let line = format!("ip neighbour replace {address} lladdr {mac} dev eth0");
         self.run(&Vec::from_iter(line.split(' '))).map(drop)
     }
 
+    /// Pings another guest until it answers.
     pub fn ping(&self, other: &Guest) -> Result<()> {
         self.ping_address(other.ip()?)
     }
@@ -227,6 +227,14 @@ impl Guest {
         let lease = self.run(&["udhcpc", "-fnq", "-t60", "-T1", "-i", "eth0", "-s", &script])?;
         ensure!(!lease.is_empty(), "udhcpc could not apply its lease");
         Ok(lease.parse()?)
+    }
+
+    pub(crate) fn place(&self) -> Place {
+        self.namespace.place()
+    }
+
+    pub(crate) fn mtu(&self) -> u64 {
+        self.mtu
     }
 
     pub(crate) fn pid(&self) -> u32 {

@@ -18,6 +18,7 @@ use crate::controller::Controller;
 use crate::kernel;
 use crate::process::{lock, tail};
 use crate::purpose::Purpose;
+use crate::wait::at_this_pace;
 
 /// Tests mostly wait, so a few at a time suit even two cores. `--test-threads` overrides this.
 const TESTS_AT_ONCE: usize = 4;
@@ -34,6 +35,7 @@ pub struct Test {
     exclusive: bool,
     restarts_server: bool,
     ignored: bool,
+    needs_stock_agent: bool,
     body: Body,
 }
 
@@ -49,6 +51,7 @@ impl Test {
             exclusive: false,
             restarts_server: false,
             ignored: false,
+            needs_stock_agent: false,
             body: Box::new(body),
         }
     }
@@ -68,6 +71,12 @@ impl Test {
     /// server as the last test left it.
     pub fn restarting_server(mut self) -> Self {
         self.restarts_server = true;
+        self
+    }
+
+    /// For a test of a takeover: even under emulation, no Ferrule stands in for the stock agent.
+    pub fn needing_the_stock_agent(mut self) -> Self {
+        self.needs_stock_agent = true;
         self
     }
 
@@ -173,7 +182,8 @@ impl Runner {
         let logs = controller
             .logs
             .join(test.name.replace("::", ".").replace('/', "."));
-        let cloud = Cloud::view(controller.clone(), logs.clone(), test.exclusive)?;
+        let mut cloud = Cloud::view(controller.clone(), logs.clone(), test.exclusive)?;
+        cloud.stands_in_for_stock = kernel::is_inside() && !test.needs_stock_agent;
         let _watchdog = watchdog(test.name.clone(), logs.clone());
         let start = Instant::now();
         let outcome = catch_unwind(AssertUnwindSafe(|| (test.body)(&cloud)))
@@ -212,11 +222,9 @@ impl Runner {
 fn watchdog(name: String, logs: PathBuf) -> mpsc::Sender<()> {
     let (alive, ended) = mpsc::channel();
     thread::spawn(move || {
-        if ended.recv_timeout(TEST_TIME_LIMIT) == Err(mpsc::RecvTimeoutError::Timeout) {
-            eprintln!(
-                "{name} hung for {TEST_TIME_LIMIT:?}; see {}",
-                logs.display()
-            );
+        let limit = at_this_pace(TEST_TIME_LIMIT);
+        if ended.recv_timeout(limit) == Err(mpsc::RecvTimeoutError::Timeout) {
+            eprintln!("{name} hung for {limit:?}; see {}", logs.display());
             process::exit(101);
         }
     });

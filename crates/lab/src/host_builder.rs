@@ -40,9 +40,9 @@ impl<'a> HostBuilder<'a> {
     pub(crate) fn new(cloud: &'a Cloud, agent: Agent) -> Self {
         let (agent, datapath) = match (kernel::is_inside(), agent) {
             (false, _) => (agent, "netdev"),
-            (true, Agent::Ferrule) => (agent, "system"),
-            // Under emulation the stock agent is too slow. A neighbour of another kind stands in.
-            (true, Agent::Stock) => (Agent::Ferrule, "netdev"),
+            // Under emulation the stock agent is slow. A neighbour of another kind stands in.
+            (true, Agent::Stock) if cloud.stands_in_for_stock => (Agent::Ferrule, "netdev"),
+            (true, _) => (agent, "system"),
         };
         Self {
             cloud,
@@ -190,6 +190,10 @@ impl<'a> HostBuilder<'a> {
             ("ovs", "ovsdb_connection", &ovsdb),
             ("securitygroup", "firewall_driver", "noop"),
         ]);
+        if kernel::is_inside() {
+            // The stock agents share one emulated processor with the switch.
+            config.set("ovs", "ovsdb_timeout", "120");
+        }
         for [section, key, value] in &self.overrides {
             config.set(section, key, value);
         }

@@ -168,6 +168,15 @@ impl Hypervisor {
             .is_some_and(|driver| driver.contains("hybrid"))
     }
 
+    /// What os-vif gives a bridge that it makes here.
+    pub fn datapath_type(&self) -> String {
+        let config = lock(&self.config);
+        config
+            .get("ovs", "datapath_type")
+            .unwrap_or_default()
+            .into()
+    }
+
     pub fn config_file(&self) -> PathBuf {
         self.logs.join("agent.ini")
     }

@@ -39,12 +39,13 @@ const CONSOLE: &str = "console.log";
 /// which halves the time that a command takes.
 const COPY_TOOLS: &str = r"
     tools=$(which setpriv nsenter unshare sh env sleep mount ip sysctl ethtool ping iptables ipset \
-        conntrack ovs-vsctl ovs-ofctl ovs-appctl ovs-vswitchd ovsdb-server ovsdb-tool)
+        conntrack ovs-vsctl ovs-ofctl ovs-appctl ovs-vswitchd ovsdb-server ovsdb-tool \
+        ovsdb-client python3 iptables-save iptables-restore arping keepalived)
     touch -c $tools $(ldd $tools | grep -o '/[^ ]*\.so[^ ]*' | sort -u) /etc/ld.so.cache \
         $(find /usr/lib/locale/C.utf8 /usr/lib/*/gconv/*.cache -type f)";
 
 const TAP: &str = "kernel";
-const TIME_LIMIT: Duration = Duration::from_secs(3600);
+const TIME_LIMIT: Duration = Duration::from_secs(3 * 3600);
 
 /// Whether this run is `./dev test --kernel`.
 pub fn on_kernel_datapath() -> bool {
@@ -109,7 +110,7 @@ fn qemu(logs: &Path) -> Result<Command> {
     };
     // One processor, so that `Switch::start_vswitchd` can keep packets in order.
     let options = format!(
-        "{processor} -smp 1 -m 3G -nodefaults -no-user-config -display none -no-reboot
+        "{processor} -smp 1 -m 6G -nodefaults -no-user-config -display none -no-reboot
          -serial file:{CONSOLE} -serial stdio
          -virtfs local,mount_tag=root,path=/,security_model=none,readonly=on,multidevs=remap
          -virtfs local,mount_tag=shared,path=.,security_model=none

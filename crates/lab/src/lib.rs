@@ -1,4 +1,4 @@
-//! A real Neutron cloud in network namespaces, and its parts on their own. See docs/lab.md.
+//! A real Neutron cloud in network namespaces, and its parts on their own. See docs/dev/lab.md.
 
 mod broker;
 mod bulk;
@@ -38,6 +38,7 @@ mod systemd;
 mod timeline;
 mod upstream;
 mod usage;
+mod vhost_user;
 mod wait;
 
 pub use broker::Broker;
@@ -61,7 +62,7 @@ pub use nic::{Capture, Nic, packet_socket};
 pub use nix::sys::signal::Signal;
 pub use notifications::Notifications;
 pub use nova::{Compute, Nova, Server};
-pub use paths::{has_taas, neutron_release, venv, workspace};
+pub use paths::{has_taas, neutron_release, other_ovs, venv, workspace};
 pub use pki::{Credentials, Pki};
 pub use process::Exit;
 pub use serde_json::json;
@@ -71,4 +72,5 @@ pub use systemd::Systemd;
 pub use timeline::{Action, Timeline};
 pub use upstream::Upstream;
 pub use usage::Usage;
+pub use vhost_user::VhostUserGuest;
 pub use wait::{PATIENCE, wait_for, wait_until, wait_until_within};

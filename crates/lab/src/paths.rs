@@ -38,3 +38,9 @@ pub(crate) fn other_rabbitmq() -> Option<PathBuf> {
     let version = env::var("FERRULE_LAB_RABBITMQ").ok()?;
     Some(workspace().join(format!(".cache/rabbitmq-{version}")))
 }
+
+/// The Open vSwitch that `./dev test --ovs` chooses in place of Debian 12's. It has a DPDK build too.
+pub fn other_ovs() -> Option<PathBuf> {
+    let version = env::var("FERRULE_LAB_OVS").ok()?;
+    Some(workspace().join(format!(".cache/ovs-{version}")))
+}

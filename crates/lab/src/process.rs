@@ -14,8 +14,8 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 
-use crate::paths::venv;
-use crate::wait::{PATIENCE, poll, wait_for};
+use crate::paths::{other_ovs, venv};
+use crate::wait::{PATIENCE, at_this_pace, poll, wait_for};
 
 /// Locks without regard to poison: a failed test must still clean up.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -48,6 +48,10 @@ impl Place {
             command.arg("nsenter").args(&self.nsenter);
         }
         let mut path = venv().join("bin").into_os_string();
+        if let Some(root) = other_ovs() {
+            path.push(":");
+            path.push(root.join("bin"));
+        }
         path.push(":/usr/sbin:/usr/bin:/sbin:/bin");
         command
             .arg(program)
@@ -78,6 +82,7 @@ pub(crate) fn output(command: &mut Command) -> Result<String> {
 }
 
 pub(crate) fn output_within(command: &mut Command, limit: Duration) -> Result<String> {
+    let limit = at_this_pace(limit);
     let words: Vec<_> = command.get_args().map(OsStr::to_string_lossy).collect();
     let shown = words.get(2..).unwrap_or_default().join(" ");
     // Files, since a pipe stays open for as long as any grandchild holds it.

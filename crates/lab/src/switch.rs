@@ -1,19 +1,23 @@
 //! A private Open vSwitch.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::json;
 use tempfile::TempDir;
 
 use crate::kernel;
+use crate::paths::other_ovs;
 use crate::process::{Daemon, Place, lock, output};
 
-const SCHEMA: &str = "/usr/share/openvswitch/vswitch.ovsschema";
+const SCHEMA: &str = "usr/share/openvswitch/vswitch.ovsschema";
+/// Without huge pages, devices or a folder that another switch would share.
+const DPDK_OPTIONS: &str = "--no-huge --legacy-mem -m 256 --no-pci --no-shconf --no-telemetry";
 
 /// An `ovsdb-server` and an `ovs-vswitchd` that share nothing with the machine's own.
 pub struct Switch {
@@ -22,6 +26,7 @@ pub struct Switch {
     place: Place,
     /// Shell commands that bring the bridges' own interfaces back after a restart.
     interface_setup: Mutex<String>,
+    program: Mutex<PathBuf>,
     dir: TempDir,
 }
 
@@ -43,10 +48,12 @@ impl Switch {
             ovsdb: Daemon::new("ovsdb-server", logs),
             place,
             interface_setup: Mutex::default(),
+            program: Mutex::new("ovs-vswitchd".into()),
             dir,
         };
         let mut create = switch.place.command("ovsdb-tool");
-        output(create.arg("create").arg(switch.db_file()).arg(SCHEMA))?;
+        let schema = other_ovs().unwrap_or("/".into()).join(SCHEMA);
+        output(create.arg("create").arg(switch.db_file()).arg(schema))?;
         switch.initialise_database()?;
         switch.start_ovsdb()?;
         switch.start_vswitchd()?;
@@ -148,7 +155,7 @@ impl Switch {
 
     /// Returns once the bridges in the database exist again.
     pub fn start_vswitchd(&self) -> Result<()> {
-        let mut command = self.daemon_command("ovs-vswitchd");
+        let mut command = self.daemon_command(&*lock(&self.program));
         command.arg("--enable-dummy");
         if !kernel::is_inside() {
             command.arg("--disable-system");
@@ -211,6 +218,29 @@ impl Switch {
         self.start_vswitchd()
     }
 
+    /// Restarts the switch as the DPDK build of `./dev test --ovs`.
+    pub fn restart_with_dpdk(&self) -> Result<()> {
+        let build = other_ovs().context("DPDK needs --ovs")?.join("dpdk");
+        let drivers = build.join("drivers");
+        self.stop_vswitchd()?;
+        self.vsctl(&[
+            "--no-wait",
+            "set",
+            "Open_vSwitch",
+            ".",
+            "other_config:dpdk-init=true",
+            &format!(
+                "other_config:dpdk-extra={DPDK_OPTIONS} -d {}",
+                drivers.display()
+            ),
+            // A shared pool takes most of a gigabyte, and a poll without pause a whole core.
+            "other_config:per-port-memory=true",
+            "other_config:pmd-sleep-max=500",
+        ])?;
+        *lock(&self.program) = build.join("ovs-vswitchd");
+        self.start_vswitchd()
+    }
+
     /// Restarts both daemons as `ovs-ctl restart` does: the flows are saved, and put back under
     /// `flow-restore-wait`. `meanwhile` runs just before that flag is cleared.
     ///
@@ -247,7 +277,7 @@ impl Switch {
         self.vswitchd.log_text()
     }
 
-    fn daemon_command(&self, program: &str) -> Command {
+    fn daemon_command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = self.place.command(program);
         command.args(["--pidfile", "-vsyslog:off", "-vconsole:info"]);
         command

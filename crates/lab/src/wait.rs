@@ -8,6 +8,11 @@ use anyhow::{Result, bail};
 /// Long enough for the stock agent on a loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
+/// Under emulation the stock agents take minutes to start, so every limit is longer there.
+pub(crate) fn at_this_pace(limit: Duration) -> Duration {
+    limit * if crate::kernel::is_inside() { 4 } else { 1 }
+}
+
 /// Polls until `done` returns true. An error from `done` counts as "not yet", and the last one
 /// is shown on failure, so `ensure!(state == wanted, "it is {state}")` makes a telling message.
 pub fn wait_until(what: &str, done: impl FnMut() -> Result<bool>) -> Result<()> {
@@ -43,7 +48,7 @@ pub(crate) fn poll<T>(
     limit: Duration,
     mut find: impl FnMut() -> Result<Option<T>>,
 ) -> Result<T> {
-    let start = Instant::now();
+    let (start, limit) = (Instant::now(), at_this_pace(limit));
     loop {
         if let Some(found) = find()? {
             return Ok(found);

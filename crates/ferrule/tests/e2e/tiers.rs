@@ -59,24 +59,41 @@ const KERNEL: &[&str] = &[
     "extensions::local_ip::ports_and_networks",
     "extensions::taas::tapped_ports",
     "extensions::taas::taps_survive",
+    "reliability::migration::",
+    "routing::routers_of_every_kind",
+    "trunks::life::",
+    "trunks::migration::",
+];
+
+/// These too, with the real stock agent on the kernel's datapath.
+const KERNEL_TAKEOVERS: &[&str] = &[
+    "reliability::takeover::what_the_stock_agent_wired",
+    "reliability::guard::a_harmful_takeover",
+    "trunks::restarts::a_trunk_is_taken_from_the_stock_agent",
+    "hybrid::bridgeless::",
+    "extensions::services::guests_are_served_through_a_takeover",
 ];
 
 pub fn choose(mut tests: Vec<Test>) -> Vec<Test> {
     let kernel_only = crate::qos::kernel_rates::tests();
-    for start in [SMOKE, ONLY_WITH_ALL, KERNEL].concat() {
+    for start in [SMOKE, ONLY_WITH_ALL, KERNEL, KERNEL_TAKEOVERS].concat() {
         let exists = (tests.iter().chain(&kernel_only)).any(|test| is_in(&[start], test));
         assert!(exists, "no test's name starts with {start}");
     }
     if lab::on_kernel_datapath() {
         tests.extend(kernel_only);
-        tests.retain(|test| is_in(KERNEL, test));
+        tests.retain(|test| is_in(KERNEL, test) || is_in(KERNEL_TAKEOVERS, test));
         // A flood needs the whole of the machine's one processor, and conntrack's limit is the machine's.
         let alone = ["qos::", "extensions::log::", "operators::diagnose::hosts::"];
         let place = |test: Test| match is_in(&alone, &test) {
+            _ if is_in(KERNEL_TAKEOVERS, &test) => test.needing_the_stock_agent().alone(),
             true => test.alone(),
             false => test,
         };
         return tests.into_iter().map(place).collect();
+    }
+    if lab::other_ovs().is_some() {
+        tests.extend(crate::qos::dpdk::tests());
     }
     let tier = std::env::var("FERRULE_TIER");
     match tier.as_deref().unwrap_or("default") {

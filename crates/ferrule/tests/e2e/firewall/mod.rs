@@ -19,7 +19,7 @@ mod random;
 mod reference;
 mod renumbering;
 mod subnets;
-mod support;
+pub mod support;
 mod traffic;
 mod wire;
 mod world;

@@ -1,5 +1,6 @@
 //! The `qos` extension.
 
+pub mod dpdk;
 mod flood;
 pub mod kernel_rates;
 mod queues;

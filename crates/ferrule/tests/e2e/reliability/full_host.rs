@@ -83,6 +83,11 @@ impl<'a> FullHost<'a> {
         let [start, end] = [100, 200].map(|last| format!("10.200.{number}.{last}"));
         let pools = json!({"allocation_pools": [{"start": start, "end": end}]});
         neutron.subnet(&network, &format!("10.200.{number}.0/24"), pools)?;
+        if kind == NetworkType::Vxlan {
+            // Only a port that is bound to the target gets it a table, to replace a stock agent's entries.
+            let unfiltered = json!({"port_security_enabled": false});
+            self.scene.hybrid.boot_with(&network, unfiltered)?;
+        }
         let fields = json!({
             "security_groups": [self.group],
             "binding:profile": {"migrating_to": self.scene.hybrid.name()},

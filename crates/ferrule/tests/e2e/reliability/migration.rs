@@ -88,7 +88,9 @@ fn there_and_back(
     ])?;
     resolve_underlay(&[&native, &hybrid, &third, &stock])?;
     // The userspace datapath would judge a returning guest's segments by its old entries' windows.
-    native.switch().appctl(&["dpctl/ct-disable-tcp-seq-chk"])?;
+    if !lab::on_kernel_datapath() {
+        native.switch().appctl(&["dpctl/ct-disable-tcp-seq-chk"])?;
+    }
     // A table that a stock agent gets once the target is bound can name the wrong end, so its peer
     // comes first.
     let mut scene = Scene::new(cloud, kind, &native, &[&stock, &native, &third])?;

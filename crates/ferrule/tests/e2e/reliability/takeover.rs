@@ -25,7 +25,19 @@ pub fn tests() -> Vec<Test> {
 
 fn what_the_stock_agent_wired_is_taken_over_without_loss(cloud: &Cloud) -> Result<()> {
     let scene = Scene::start_with(cloud, Agent::Stock, |host| host)?;
-    replace_agents(&scene, Agent::Ferrule, Grant::Rule)
+    replace_agents(&scene, Agent::Ferrule, Grant::Rule)?;
+    // The tests of fuller hosts hand them back, and cannot fill one on the kernel's datapath.
+    match lab::on_kernel_datapath() {
+        true => hand_back(&scene, Grant::Member),
+        false => Ok(()),
+    }
+}
+
+fn hand_back(scene: &Scene, grant: Grant) -> Result<()> {
+    // Otherwise the stock agent does not look at ip6tables.
+    let sysctl = ["sysctl", "-w", "net.ipv6.conf.default.disable_ipv6=0"];
+    scene.hybrid.run(&sysctl)?;
+    replace_agents(scene, Agent::Stock, grant)
 }
 
 fn a_full_host_has_few_flows_and_is_handed_back_and_taken_over_without_loss(
@@ -53,10 +65,7 @@ fn a_small_host_has_few_flows_and_is_handed_back_and_taken_over_without_loss(
 fn fill_hand_back_and_take_over(cloud: &Cloud, size: Size) -> Result<()> {
     let scene = Scene::start(cloud)?;
     scene.with_interruption("filling the hosts", || FullHost::fill(cloud, &scene, size))?;
-    // Otherwise the stock agent does not look at ip6tables.
-    let sysctl = ["sysctl", "-w", "net.ipv6.conf.default.disable_ipv6=0"];
-    scene.hybrid.run(&sysctl)?;
-    replace_agents(&scene, Agent::Stock, Grant::Rule)?;
+    hand_back(&scene, Grant::Rule)?;
     replace_agents(&scene, Agent::Ferrule, Grant::Member)
 }
 

@@ -15,8 +15,9 @@ pub fn tests() -> Vec<Test> {
 }
 
 pub fn add_bridge(host: &Hypervisor) -> Result<()> {
+    let kind = host.datapath_type();
     let line = format!(
-        "add-br {BRIDGE} -- set Bridge {BRIDGE} datapath_type=netdev external_ids:bridge-id={BRIDGE}"
+        "add-br {BRIDGE} -- set Bridge {BRIDGE} datapath_type={kind} external_ids:bridge-id={BRIDGE}"
     );
     vsctl(host, &line).map(drop)
 }

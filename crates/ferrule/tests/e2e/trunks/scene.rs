@@ -173,9 +173,9 @@ impl<'a> Trunk<'a> {
 
     /// The first step of os-vif's plug.
     pub fn make_bridge(&self, host: &Hypervisor) -> Result<()> {
-        let bridge = &self.bridge;
+        let (bridge, kind) = (&self.bridge, host.datapath_type());
         let line =
-            format!("--may-exist add-br {bridge} -- set Bridge {bridge} datapath_type=netdev");
+            format!("--may-exist add-br {bridge} -- set Bridge {bridge} datapath_type={kind}");
         vsctl(host, &line).map(drop)
     }
 

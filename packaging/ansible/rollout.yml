@@ -21,7 +21,7 @@
 
 # Hosts that are done are left out, so that the canary of a resumed roll-out is a real one.
 - name: Swap a canary, and then batches
-  hosts: "{{ ferrule_hosts | default('neutron_openvswitch_agent') }}:&ferrule_to_swap"
+  hosts: ["{{ ferrule_hosts | default('neutron_openvswitch_agent') }}", "&ferrule_to_swap"]
   serial: "{{ ferrule_batches | default([1, '10%', '25%']) }}"
   become: true
   gather_facts: false

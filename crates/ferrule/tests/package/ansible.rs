@@ -122,7 +122,11 @@ fn a_host_that_fails_is_swapped_back_and_ends_the_run(fleet: &Fleet) -> Result<(
         osa, rdo, debian, ..
     } = fleet;
     let (stock, untouched) = (rdo.program()?, debian.state()?);
-    let accepting = json!({"ferrule_accept": ["stopped_traffic"], "ferrule_settle_seconds": 10});
+    let accepting = json!({
+        "ferrule_accept": ["stopped_traffic"],
+        "ferrule_settle_seconds": 15,
+        "ferrule_batches": [2, 1],
+    });
     let run = fleet.ansible.start("rollout.yml", accepting)?;
     wait_until_within("the second host's takeover", UNTIL_THE_SWAP, || {
         rdo.has_replaced(&stock)
@@ -133,6 +137,7 @@ fn a_host_that_fails_is_swapped_back_and_ends_the_run(fleet: &Fleet) -> Result<(
     ensure_runs(osa, Agent::Ferrule)?;
     ensure_runs(rdo, Agent::Stock)?;
     ensure!(!rdo.files()?.contains("zz-ferrule"), "a drop-in stayed");
+    ensure!(!osa.files()?.contains("_trial"), "its batch was abandoned");
     ensure!(debian.state()? == untouched, "the next batch was begun");
     Ok(())
 }
@@ -140,10 +145,9 @@ fn a_host_that_fails_is_swapped_back_and_ends_the_run(fleet: &Fleet) -> Result<(
 fn a_second_run_finishes_and_a_third_does_nothing(fleet: &Fleet) -> Result<()> {
     let (ansible, canary) = (&fleet.ansible, fleet.osa.state()?);
     fleet.rdo.system.shell("rm /run/bridge-firewall")?;
-    ansible.passes(
-        "rollout.yml",
-        json!({"ferrule_accept": ["stopped_traffic"]}),
-    )?;
+    let named = json!({"ferrule_accept": ["stopped_traffic"], "ferrule_hosts": "osa,rdo,debian"});
+    let said = ansible.passes("rollout.yml", named)?;
+    ensure!(said.matches("PLAY [Swap a canary").count() == 2, "{said}");
     fleet.each(|site| ensure_runs(site, Agent::Ferrule))?;
     ensure!(fleet.osa.state()? == canary, "the canary was swapped again");
     fleet.rdo.system.shell("test -e /run/bridge-firewall")?;
@@ -182,7 +186,8 @@ fn an_upgrade_is_kept_only_if_it_is_verified(
         r#"printf '#!/bin/sh\n[ $1 != run ] || exit 3\nexec {earlier} "$@"\n' >bin/ferrule"#
     ))?;
     let saying = ["Restart the unit with Ferrule: ", "was swapped back"];
-    ansible.fails(UPGRADE, broken.with(json!({})), &saying)?;
+    let unasked = json!({"ferrule_ask_server": false, "ferrule_openstack": ["false"]});
+    ansible.fails(UPGRADE, broken.with(unasked), &saying)?;
     ensure!(rdo.program()? == earlier, "a release that cannot start");
 
     // Behind the agent's back, so that only the server can tell.

@@ -31,6 +31,7 @@ impl Site {
     }
 
     /// RDO's unit has a step that needs root, names no group, and kills only its main process.
+    /// This site has added a drop-in, which names the host by a variable.
     pub fn rdo(cloud: &Cloud) -> Result<Self> {
         let site = Self::boot(cloud, "rdo", "iptables_hybrid")?;
         prepare_for_neutron(&site.system, &site.host)?;
@@ -52,6 +53,9 @@ ExecStart=/usr/bin/neutron-openvswitch-agent --config-file /usr/share/neutron/ne
 [Install]
 WantedBy=multi-user.target
 END
+sed -n 's/^host *= *\(.*\)/OS_DEFAULT__HOST=\x22\1\x22/p' /etc/neutron/neutron.conf >/etc/default/site
+sed -i '/^host *=/d' /etc/neutron/neutron.conf; mkdir /etc/systemd/system/{UNIT}.d
+printf '[Service]\nEnvironmentFile=/etc/default/site' >/etc/systemd/system/{UNIT}.d/override.conf
 systemctl daemon-reload; systemctl enable --now {UNIT}"
         ))?;
         Ok(site)
@@ -124,7 +128,8 @@ systemctl daemon-reload; systemctl enable --now {UNIT}
 
     /// Whether a Ferrule other than `earlier`, the program that ran before, has become ready.
     pub fn has_replaced(&self, earlier: &str) -> Result<bool> {
-        let status = format!("systemctl show --value --property StatusText {UNIT}");
-        Ok(self.program()? != earlier && self.system.shell(&status)? == "ready")
+        let program = self.program()?;
+        let is_new = program != earlier && program.ends_with("/ferrule");
+        Ok(is_new && self.system.shell(&format!("{program} status")).is_ok())
     }
 }

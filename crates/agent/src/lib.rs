@@ -22,7 +22,7 @@ mod targets;
 
 pub use agent::Agent;
 pub use inspect::attachments::{Attachment, OpenPort};
-pub use mark::{MAX_BACKOFF_MS, Mark};
+pub use mark::Mark;
 pub use messages::{
     BridgeEvent, BridgeIdentity, CallError, CallId, ConnectionId, DatabaseEvent, DiskEvent, Effect,
     Event, HostChange, HostEvent, NetfilterEvent, NetfilterRequest, Refusal, SavedFacts,

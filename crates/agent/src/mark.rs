@@ -6,8 +6,6 @@
 
 use std::time::Duration;
 
-/// The least that OVS allows. With its default, a restarted agent would wait up to 8 s for a bridge.
-pub const MAX_BACKOFF_MS: i64 = 1000;
 /// Eleven days. Zero turns probes off, but zero and some milliseconds would mean one second.
 const AS_GOOD_AS_NEVER: Duration = Duration::from_secs(1_000_000);
 

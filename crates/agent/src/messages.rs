@@ -52,7 +52,7 @@ pub struct SavedFacts {
 }
 
 /// Under the hybrid firewall, a `Read` must be the first event of all.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub enum NetfilterEvent {
     Read(Result<netfilter::Snapshot, netfilter::Error>),
     /// After an error, any of the edits may have been made.

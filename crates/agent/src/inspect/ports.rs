@@ -17,7 +17,7 @@ const UNPLUGGED: &str = "it is bound here, awaiting the plug: no interface on th
     iface-id, with an attached-mac";
 
 impl Agent {
-    pub(super) fn port_statuses(&self) -> impl Iterator<Item = (&PortName, &PortStatus)> {
+    pub fn port_statuses(&self) -> impl Iterator<Item = (&PortName, &PortStatus)> {
         let plans = self.plans.range(Owner::Port("".into())..);
         let ports = plans.map_while(|(owner, plan)| match owner {
             Owner::Port(name) => Some((name, plan)),

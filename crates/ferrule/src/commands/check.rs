@@ -5,11 +5,10 @@ use std::path::Path;
 
 use nix::unistd::{AccessFlags, Uid, User, access};
 use plan::FirewallDriver;
-use tokio::sync::mpsc;
 
 use super::output::show;
 use crate::cli::{QueryArgs, TrafficArgs};
-use crate::daemon::netfilter::Netfilter;
+use crate::daemon::netfilter::{client, first_events};
 use crate::daemon::{block_on, monitoring};
 use crate::error::Error;
 use crate::rehearsal::findings::Outcome::{self, NotChecked, Notice, Problem};
@@ -90,10 +89,15 @@ async fn check_host(settings: &Settings, args: &TrafficArgs, findings: &mut Find
     let switch = switch.map_err(|error| findings.add("switch", Problem, error));
 
     with_server(settings, findings, async |bus, findings| {
+        if bus.is_some() {
+            let detail =
+                "whether the queue options agree with the queues that the running agent reads";
+            findings.add("broker", NotChecked, detail);
+        }
         let (Ok(switch), Some(filters)) = (&switch, filters) else {
             return findings.add("ports", NotChecked, "the switch or iptables cannot be read");
         };
-        let predecessor = Predecessor::find(settings, &switch.replica);
+        let predecessor = Predecessor::find(settings, &switch.replica).await;
         let is_takeover = predecessor.as_ref().is_some_and(Predecessor::is_stock);
         let rehearsal = Rehearsal {
             settings,
@@ -159,13 +163,12 @@ async fn read_filters(settings: &Settings, findings: &mut Findings) -> Option<Ve
     if settings.agent.plan.firewall.enforcer() != FirewallDriver::Hybrid {
         return Some(Vec::new());
     }
-    let (unheard, _) = mpsc::channel(1);
-    let started = Netfilter::start(settings, unheard).await;
-    match &started {
+    let read = async { first_events(settings, &mut client(settings)?).await }.await;
+    match &read {
         Ok(_) => findings.add("rights", Outcome::Ok, "iptables can be read"),
         Err(error) => findings.add("rights", Problem, error),
     }
-    started.ok().map(|(_, events)| events)
+    read.ok()
 }
 
 async fn read_switch(

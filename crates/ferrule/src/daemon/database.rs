@@ -20,8 +20,14 @@ const LOCK_PATIENCE_AT_START: Duration = Duration::from_secs(1);
 /// Longer than ovsdb-server takes to give up a silent connection, which may be this agent's last.
 const LOCK_PATIENCE: Duration = Duration::from_secs(60);
 
-/// Returns what the database holds, once it has been reached and no other agent runs.
-pub(super) async fn start(settings: &Settings, inputs: Inputs) -> Result<Replica, Refusal> {
+/// What the database held at first. The agent hears nothing of the database until this is dropped.
+pub(super) struct Admitted {
+    pub replica: Replica,
+    _pause: oneshot::Sender<()>,
+}
+
+/// Returns once the switch has been reached, and has no other agent.
+pub(super) async fn start(settings: &Settings, inputs: Inputs) -> Result<Admitted, Refusal> {
     let (admit, admitted) = oneshot::channel();
     tokio::spawn(stay_connected(
         settings.ovsdb.clone(),
@@ -30,7 +36,7 @@ pub(super) async fn start(settings: &Settings, inputs: Inputs) -> Result<Replica
         admit,
         inputs,
     ));
-    admitted.await.unwrap_or_else(|_| Ok(Replica::default()))
+    admitted.await.expect("the task answers before it ends")
 }
 
 /// Connects, takes the lock and reads the database.
@@ -77,7 +83,7 @@ async fn stay_connected(
     endpoint: Endpoint,
     timeout: Duration,
     config: plan::Config,
-    admit: oneshot::Sender<Result<Replica, Refusal>>,
+    admit: oneshot::Sender<Result<Admitted, Refusal>>,
     inputs: Inputs,
 ) -> Result<(), SendError<Input>> {
     let tell = |event| inputs.send(Input::Event(Event::Database(event)));
@@ -97,7 +103,24 @@ async fn stay_connected(
                     let mut replica = Replica::default();
                     replica.apply(snapshot.clone());
                     let rival = rival_controller(&replica, &config).map(Refusal::SecondAgent);
-                    admit.send(rival.map_or(Ok(replica), Err)).ok();
+                    let (_pause, mut resumed) = oneshot::channel();
+                    let admitted = Admitted { replica, _pause };
+                    admit.send(rival.map_or(Ok(admitted), Err)).ok();
+                    // The lock is kept meanwhile. If the snapshot gets stale, another is read.
+                    let mut is_stale = false;
+                    let mut is_open = true;
+                    loop {
+                        tokio::select! {
+                            biased;
+                            _ = &mut resumed => break,
+                            next = updates.next(), if is_open => {
+                                (is_stale, is_open) = (true, next.is_ok());
+                            }
+                        }
+                    }
+                    if is_stale {
+                        continue;
+                    }
                 }
                 tracing::info!("Connected to OVSDB at {endpoint}");
                 pause = FIRST_RETRY;

@@ -14,7 +14,7 @@ pub(super) struct Running {
     pub agent: Agent,
     pub cx: StepContext,
     pub started: Instant,
-    /// `None` until OVSDB has been reached.
+    /// `None` until OVSDB has been reached, and the guard passed.
     pub broker: Option<Broker>,
     /// What the guard waits for, while it keeps all inputs from the agent.
     pub takeover_awaits: Option<String>,

@@ -32,7 +32,6 @@ use tokio::sync::mpsc;
 
 use self::broker::Broker;
 use self::effects::Daemon;
-use self::guard::Guard;
 use self::handle::{AdminHandle, Running};
 use self::host::Host;
 use self::inspection::Inspector;
@@ -161,17 +160,13 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
 
     // A refused agent must take no message that was meant for another.
     let mut starting = Box::pin(async {
-        let (netfilter, filters) = Netfilter::start(&settings, sender.clone()).await?;
-        let guard = Guard {
-            settings: &settings,
-            replica: database::start(&settings, sender.clone()).await?,
-            filters: &filters,
-            handle: &handle,
-        };
-        let backlog = guard.pass(&mut inputs).await?;
-        Ok::<_, Error>((netfilter, filters, backlog))
+        let database = database::start(&settings, sender.clone()).await?;
+        let bridges = guard::pass(&settings, &database.replica, &handle, &mut inputs).await?;
+        drop(database);
+        let netfilter = Netfilter::start(&settings, sender.clone()).await?;
+        Ok::<_, Error>((netfilter, bridges))
     });
-    let (netfilter, first_events, backlog) = loop {
+    let ((netfilter, first_events), bridges) = loop {
         tokio::select! {
             started = &mut starting => break started?,
             Some(visit) = visits.recv() => visit(&mut running),
@@ -208,7 +203,7 @@ async fn serve(args: &ConfigArgs, settings: Settings, log: oslo::log::Handle) ->
         journal,
         refusal: None,
     };
-    backlog.into_iter().for_each(|input| daemon.take(input));
+    bridges.into_iter().for_each(|input| daemon.take(input));
 
     let outcome = loop {
         let timer = match daemon.step().await {

@@ -19,35 +19,25 @@ const BRIDGING_POLL: Duration = Duration::from_secs(1);
 const QUEUED_REQUESTS: usize = 2;
 const LONGEST_STOP: Duration = Duration::from_secs(5);
 
-pub(crate) struct Netfilter {
+pub(super) struct Netfilter {
     requests: mpsc::Sender<NetfilterRequest>,
     task: JoinHandle<Result<(), SendError<Input>>>,
 }
 
 impl Netfilter {
-    /// The hybrid driver must know the host's rules before it plans anything, so for that driver
-    /// this also returns the first events.
+    /// Also returns the [`first_events`].
     pub async fn start(
         settings: &Settings,
         inputs: Inputs,
     ) -> Result<(Self, Vec<NetfilterEvent>), Error> {
-        let firewall = &settings.agent.plan.firewall;
-        let is_hybrid = firewall.enforcer() == FirewallDriver::Hybrid;
-        let command = settings.helper_command("netfilter-helper")?;
-        let mut client = Client::new(command, is_hybrid && firewall.ipset);
-
-        let mut first = Vec::new();
-        if is_hybrid {
-            let missing = missing_capabilities();
-            let way = if missing.is_none() {
-                "with the agent's own capabilities"
-            } else {
-                "through root_helper"
+        let is_hybrid = is_hybrid(settings);
+        let mut client = client(settings)?;
+        let first = first_events(settings, &mut client).await?;
+        if let Some(NetfilterEvent::Read(Ok(snapshot))) = first.first() {
+            let way = match missing_capabilities() {
+                None => "with the agent's own capabilities",
+                Some(_) => "through root_helper",
             };
-            let snapshot = client.read().await.map_err(|cause| match missing {
-                None => Error::Netfilter(cause),
-                Some(missing) => Error::Helper { missing, cause },
-            })?;
             tracing::info!("The iptables_hybrid firewall runs iptables {way}");
             // An agent that was killed while someone followed its drops left them.
             if snapshot.has_copies
@@ -55,10 +45,6 @@ impl Netfilter {
             {
                 tracing::warn!("The NFLOG rules that copied dropped packets stay: {cause}");
             }
-            first = vec![
-                NetfilterEvent::Read(Ok(snapshot)),
-                NetfilterEvent::Bridging(bridges_are_filtered()),
-            ];
             tokio::spawn(watch_bridging(inputs.clone()));
         }
         let (requests, queue) = mpsc::channel(QUEUED_REQUESTS);
@@ -79,6 +65,36 @@ impl Netfilter {
             tracing::error!("A request to netfilter was lost");
         }
     }
+}
+
+fn is_hybrid(settings: &Settings) -> bool {
+    settings.agent.plan.firewall.enforcer() == FirewallDriver::Hybrid
+}
+
+pub(crate) fn client(settings: &Settings) -> Result<Client, Error> {
+    let has_sets = is_hybrid(settings) && settings.agent.plan.firewall.ipset;
+    Ok(Client::new(
+        settings.helper_command("netfilter-helper")?,
+        has_sets,
+    ))
+}
+
+/// What the hybrid driver must know before it plans anything. Nothing is written.
+pub(crate) async fn first_events(
+    settings: &Settings,
+    client: &mut Client,
+) -> Result<Vec<NetfilterEvent>, Error> {
+    if !is_hybrid(settings) {
+        return Ok(Vec::new());
+    }
+    let snapshot = (client.read().await).map_err(|cause| match missing_capabilities() {
+        None => Error::Netfilter(cause),
+        Some(missing) => Error::Helper { missing, cause },
+    })?;
+    Ok(vec![
+        NetfilterEvent::Read(Ok(snapshot)),
+        NetfilterEvent::Bridging(bridges_are_filtered()),
+    ])
 }
 
 async fn serve(

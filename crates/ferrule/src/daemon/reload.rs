@@ -15,6 +15,8 @@ use crate::settings::{self, ConfigArgs, Reloaded, Resolved, Settings};
 const LONGEST_READ: Duration = Duration::from_secs(4);
 const TOO_SLOW: &str = "reading the files and looking up this machine's name took over 4 s; \
     if the name server is slow, set [ovs] resource_provider_default_hypervisor";
+/// A takeover is rehearsed with the options that the agent started with.
+const STARTING: &str = "the agent has not taken the switch over yet; restart it instead";
 const PAUSED: &str =
     "repairs are paused, and a reload would make them; run `ferrule pause 0` first";
 
@@ -117,6 +119,9 @@ impl Reloader {
         if let Some(options) = options {
             self.handle
                 .run(|running| {
+                    if running.broker.is_none() {
+                        return Err(STARTING.into());
+                    }
                     if running.cx.repairs_are_paused() {
                         return Err(PAUSED.into());
                     }

@@ -8,7 +8,7 @@ use super::findings::Findings;
 use super::findings::Outcome::{self, Change, NotChecked, Notice};
 use crate::admin::client;
 use crate::admin::protocol::Request;
-use crate::settings::{Resolved, Settings, differences};
+use crate::settings::{Harm, Resolved, Settings, differences};
 
 const SUBJECT: &str = "takeover";
 
@@ -35,9 +35,7 @@ pub(super) fn describe(
             let (column, value) = row.as_object()?.iter().next()?;
             let words = match (column.as_str(), value.as_str()) {
                 ("controller", _) => format!("gets the agent as its only controller, at {target}"),
-                ("datapath_type", Some(kind)) => {
-                    format!("moves to the {kind} datapath, which interrupts its traffic")
-                }
+                ("datapath_type", _) => return None,
                 (_, Some(text)) => format!("gets {column}={text}"),
                 (_, None) => format!("gets {column}={value}"),
             };
@@ -59,6 +57,33 @@ pub(super) fn describe(
             })
         }
         _ => None,
+    }
+}
+
+/// Open vSwitch makes such a bridge anew, and a vhost-user port cannot follow it to the kernel.
+pub(super) fn judge_datapath(
+    settings: &Settings,
+    replica: &Replica,
+    is_takeover: bool,
+    findings: &mut Findings,
+) {
+    let config = &settings.agent.plan;
+    let wanted = config.datapath_type.as_str();
+    for (_, bridge) in config
+        .bridges()
+        .filter_map(|(_, name)| replica.bridge_named(name))
+    {
+        let (name, kind) = (&bridge.name, &bridge.datapath_type);
+        if kind != wanted && !(kind.is_empty() && wanted == "system") {
+            let detail = format!(
+                "bridge {name} moves to the {wanted} datapath, which interrupts its traffic: see \
+                 [ovs] datapath_type"
+            );
+            match is_takeover && !bridge.controller.is_empty() {
+                true => _ = findings.add_harm(Harm::StoppedTraffic, None, detail),
+                false => findings.add(SUBJECT, Change, detail),
+            }
+        }
     }
 }
 

@@ -88,7 +88,9 @@ impl Findings {
         }
     }
 
-    pub fn problems(&self) -> impl Iterator<Item = &Finding> {
-        self.0.iter().filter(|it| it.outcome == Outcome::Problem)
+    /// A part that could not be read, without which the findings about ports are guesses.
+    pub fn obstacle(&self) -> Option<&Finding> {
+        let is_read = |it: &Finding| ["broker", "server", "switch"].contains(&it.subject);
+        (self.0.iter()).find(|it| it.outcome == Outcome::Problem && is_read(it))
     }
 }

@@ -25,7 +25,7 @@ use agent::{
     Agent, DatabaseEvent, Effect, Event, NetfilterEvent, Refusal, ServerEvent, StepContext,
 };
 
-const TIME_LIMIT: Duration = Duration::from_secs(300);
+pub(crate) const TIME_LIMIT: Duration = Duration::from_secs(300);
 
 /// OVSDB, as one reading found it.
 pub(crate) struct Snapshot {
@@ -61,21 +61,22 @@ impl Rehearsal<'_> {
         let (settings, predecessor) = (self.settings, self.predecessor.as_ref());
         ports::judge(&agent, predecessor, findings);
         findings.add_each("takeover", Change, &Vec::from_iter(edits));
+        let is_takeover = predecessor.is_some_and(Predecessor::is_stock);
+        changes::judge_datapath(settings, &self.switch.replica, is_takeover, findings);
         if let Some(bus) = bus {
-            let (listen, replica) = (self.listen, &self.switch.replica);
-            traffic::run(
-                settings,
+            let replica = &self.switch.replica;
+            let traffic = traffic::Traffic {
+                agent: &agent,
                 predecessor,
-                listen,
-                &agent,
                 replica,
                 bus,
-                findings,
-            )
-            .await;
+            };
+            traffic
+                .judge(&settings.agent.host, self.listen, findings)
+                .await;
         }
         // What an operator accepted of a takeover says nothing about a later upgrade.
-        if predecessor.is_some_and(Predecessor::is_stock) {
+        if is_takeover {
             findings.accept(&settings.accept_on_takeover);
         }
         Ok(())
@@ -114,6 +115,7 @@ impl Rehearsal<'_> {
                         let result = pull(bus, &settings.agent.host, &request).await;
                         if let Err(error) = &result {
                             findings.add("server", Problem, format!("a pull failed: {error}"));
+                            return Ok((agent, edits));
                         }
                         events.push(Event::Server(ServerEvent::Answered(id, result)));
                     }

@@ -1,5 +1,11 @@
 //! Which ports the rehearsal would close, move or leave without filters.
 
+use std::collections::BTreeSet;
+
+use plan::DownReason::{
+    AdminDown, BoundElsewhere, LeftSmartNic, LeftTrunk, NetworkGone, Unbound, UnknownToServer,
+};
+use plan::PortState::Closed;
 use plan::{Enforcer, FirewallDriver};
 
 use super::findings::Findings;
@@ -13,6 +19,7 @@ const SUBJECT: &str = "ports";
 
 pub(super) fn judge(agent: &Agent, predecessor: Option<&Predecessor<'_>>, findings: &mut Findings) {
     let (firewall, mut unchanged) = (&agent.planner().config().firewall, 0);
+    let due = due_to_close(agent);
     for it in agent.ports() {
         let (port, reason) = (it.label(), &it.reason);
         let (now, planned) = (agent.vlan_of(&it.name), agent.intended_vlan_of(&it.name));
@@ -21,8 +28,7 @@ pub(super) fn judge(agent: &Agent, predecessor: Option<&Predecessor<'_>>, findin
         let (outcome, detail) = match it.state {
             State::Down if is_open => {
                 let detail = format!("{port} is open and would be closed: {reason}");
-                // Any agent closes a port that was set down since the last one ran.
-                if known.is_none_or(|it| it.admin_state_up) {
+                if !due.contains(&*it.name) {
                     findings.add_harm(Harm::ClosedPorts, it.id, detail);
                     continue;
                 }
@@ -66,6 +72,21 @@ pub(super) fn judge(agent: &Agent, predecessor: Option<&Predecessor<'_>>, findin
         );
         findings.add(SUBJECT, Problem, detail);
     }
+}
+
+/// The ports that any agent would close, for what has become of them since the last one ran.
+fn due_to_close(agent: &Agent) -> BTreeSet<&str> {
+    // If no port is left, the fault is more likely in `host` or `transport_url`.
+    let is_own_host =
+        (agent.port_statuses()).any(|(name, _)| agent.intended_vlan_of(name).is_some());
+    let due = agent
+        .port_statuses()
+        .filter(|(_, status)| match status.state {
+            Closed(AdminDown | LeftTrunk | LeftSmartNic) => true,
+            Closed(UnknownToServer | NetworkGone(_) | Unbound | BoundElsewhere(_)) => is_own_host,
+            _ => false,
+        });
+    due.map(|(name, _)| &**name).collect()
 }
 
 /// What a hybrid driver would filter the port with.

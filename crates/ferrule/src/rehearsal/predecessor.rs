@@ -3,14 +3,13 @@
 use std::path::Path;
 
 use model::PortId;
-use openflow::InstalledFlow;
 use ovsdb::{Controller, Replica};
-use plan::pipeline::COOKIE;
-use plan::pipeline::integration::{EGRESS_BASE, EGRESS_RULES};
+use plan::pipeline::integration::EGRESS_BASE;
 use plan::{Enforcer, FirewallDriver};
 
 use crate::admin::client;
 use crate::admin::protocol::Request;
+use crate::daemon::netfilter;
 use crate::settings::Settings;
 use agent::Mark;
 use agent::report::{FirewallOptions, Flow, FlowFilter, Status};
@@ -44,9 +43,15 @@ pub(crate) fn controllers<'a>(
     rows.filter_map(|&uuid| replica.controller(uuid))
 }
 
+/// A host without security groups need not have iptables, or give the right to read it.
+async fn iptables_filters(settings: &Settings) -> bool {
+    let read = async { netfilter::client(settings).ok()?.read().await.ok() }.await;
+    read.is_some_and(|rules| rules.guarded().into_values().any(|is_filtered| is_filtered))
+}
+
 impl<'a> Predecessor<'a> {
     /// `None` if it is a Ferrule that does not answer.
-    pub fn find(settings: &'a Settings, replica: &Replica) -> Option<Self> {
+    pub async fn find(settings: &'a Settings, replica: &Replica) -> Option<Self> {
         let state_path = &settings.state_path;
         match client::exchange::<Status>(state_path, &Request::Status) {
             Ok(Ok(status)) if !status.takeover_pending => Some(Self {
@@ -59,25 +64,25 @@ impl<'a> Predecessor<'a> {
                 state_path,
             }),
             _ if was_ferrules(settings, replica) => None,
-            _ => Some(Self::stock(settings, replica, None)),
+            _ => Some(Self::stock(settings, replica, None).await),
         }
     }
 
-    /// The stock agent's firewall shows in its `flows` on the integration bridge. Without them, it is
-    /// taken to have read the same files.
-    pub fn stock(
+    /// Where its flows cannot be read, the stock agent is taken to have read the same files.
+    pub async fn stock(
         settings: &'a Settings,
         replica: &Replica,
-        flows: Option<&[InstalledFlow]>,
+        flows_filter: Option<bool>,
     ) -> Self {
-        let is_rule = |it: &InstalledFlow| it.cookie != COOKIE && it.flow.key.table == EGRESS_RULES;
         let own = settings.agent.plan.firewall.enforcer();
         let has_hybrid_plugs = (replica.ports()).any(|(_, it)| plan::is_hybrid_plug(&it.name));
-        let driver = match flows {
-            Some(flows) if flows.iter().any(is_rule) => FirewallDriver::Native,
-            None if own != FirewallDriver::Noop => own,
-            _ if has_hybrid_plugs => FirewallDriver::Hybrid,
-            _ => FirewallDriver::Noop,
+        let driver = match (flows_filter, own) {
+            (Some(true), _) => FirewallDriver::Native,
+            (None, FirewallDriver::Native | FirewallDriver::Hybrid) => own,
+            _ if !has_hybrid_plugs => FirewallDriver::Noop,
+            // A site without security groups can have such plugs too.
+            (_, FirewallDriver::Noop) if !iptables_filters(settings).await => FirewallDriver::Noop,
+            _ => FirewallDriver::Hybrid,
         };
         Self {
             kind: Kind::Stock,

@@ -13,6 +13,8 @@ use crate::own_bus::{reach_broker, start_bus};
 use crate::settings::Settings;
 
 const SERVER_PATIENCE: Duration = Duration::from_secs(30);
+/// A call waits for ever while the broker is away. Otherwise `rpc_response_timeout` ends it.
+const PULL_PATIENCE: Duration = Duration::from_secs(120);
 
 /// Runs `work` with a connection of its own, or with none if the server does not answer.
 pub(crate) async fn with_server<T>(
@@ -24,8 +26,6 @@ pub(crate) async fn with_server<T>(
     let hosts = settings.messaging.url.hosts().len();
     let mut answers = false;
     if findings.judge("broker", reach_broker(&bus, &mut events, hosts).await) {
-        let detail = "whether the queue options agree with the queues that the running agent reads";
-        findings.add("broker", NotChecked, detail);
         answers = findings.judge("server", reach_server(&bus).await);
     } else {
         findings.add("server", NotChecked, "the broker cannot be reached");
@@ -49,6 +49,6 @@ async fn reach_server(bus: &Bus) -> Result<String, String> {
 }
 
 pub(super) async fn pull(bus: &Bus, host: &str, request: &Request) -> Result<Reply, CallError> {
-    let reply = timeout(SERVER_PATIENCE, broker::exchange(bus, host, request)).await;
+    let reply = timeout(PULL_PATIENCE, broker::exchange(bus, host, request)).await;
     reply.unwrap_or(Err(CallError::TimedOut))
 }

@@ -401,3 +401,20 @@ fn local_ip_must_be_on_this_host_only_with_tunnels() {
     );
     check(format!("{foreign}\n[agent]\ntunnel_types =")).unwrap();
 }
+
+#[test]
+fn a_takeover_accepts_only_what_is_named() {
+    let accepted = |value| {
+        let settings = load(&format!("[agent]\naccept_on_takeover = {value}")).unwrap();
+        Vec::from_iter(settings.accept_on_takeover)
+    };
+    assert_eq!(accepted(""), []);
+    assert_eq!(
+        accepted("stopped_traffic, closed_ports,"),
+        [Harm::ClosedPorts, Harm::StoppedTraffic]
+    );
+    assert_refused(
+        "[agent]\naccept_on_takeover = true",
+        "item 1 is none of closed_ports, unfiltered_ports, stopped_traffic",
+    );
+}

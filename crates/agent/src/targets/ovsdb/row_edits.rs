@@ -13,6 +13,8 @@ use crate::support::ovsdb_rows::{sole_interface, tagging};
 
 /// The stock agent needs the first two, and we need the last.
 const PROTOCOLS: [&str; 3] = ["OpenFlow10", "OpenFlow13", "OpenFlow14"];
+/// The least that OVS allows. With its default, a restarted agent would wait up to 8 s for a bridge.
+const MAX_BACKOFF_MS: i64 = 1000;
 const IPTABLES_CLEANED: &str = "iptables_cleaned";
 
 impl RowEditor<'_> {
@@ -88,7 +90,7 @@ impl RowEditor<'_> {
         }
         let controller = Controller {
             target: self.config.controller_target.clone(),
-            max_backoff: Some(mark::MAX_BACKOFF_MS),
+            max_backoff: Some(MAX_BACKOFF_MS),
             inactivity_probe: mark::probe_ms(self.config.inactivity_probe, self.mark),
             ..Controller::default()
         };

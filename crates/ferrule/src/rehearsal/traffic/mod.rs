@@ -14,7 +14,7 @@ use plan::{Enforcer, Planner};
 use super::findings::Outcome::NotChecked;
 use super::findings::{Finding, Findings};
 use super::predecessor::Predecessor;
-use crate::settings::{Harm, Settings};
+use crate::settings::Harm;
 use agent::Agent;
 use agent::report::State;
 
@@ -31,57 +31,65 @@ struct Guest<'a> {
     rules: Vec<(GroupId, &'a RuleSpec)>,
 }
 
-pub(super) async fn run(
-    settings: &Settings,
-    predecessor: Option<&Predecessor<'_>>,
-    listen: Duration,
-    agent: &Agent,
-    replica: &ovsdb::Replica,
-    bus: &Bus,
-    findings: &mut Findings,
-) {
-    let (planner, guests) = (agent.planner(), guests(agent));
-    if guests.is_empty() {
-        return;
-    }
-    let mut watched = Vec::new();
-    if predecessor.is_none() {
-        let detail = "what stateless groups, /0 address pairs and new filters would stop: the \
+pub(super) struct Traffic<'a> {
+    /// As the rehearsal has left it.
+    pub agent: &'a Agent,
+    pub predecessor: Option<&'a Predecessor<'a>>,
+    pub replica: &'a ovsdb::Replica,
+    pub bus: &'a Bus,
+}
+
+impl Traffic<'_> {
+    pub async fn judge(self, host: &str, listen: Duration, findings: &mut Findings) {
+        let Self {
+            agent,
+            predecessor,
+            replica,
+            bus,
+        } = self;
+        let (planner, guests) = (agent.planner(), guests(agent));
+        if guests.is_empty() {
+            return;
+        }
+        let mut watched = Vec::new();
+        if predecessor.is_none() {
+            let detail = "what stateless groups, /0 address pairs and new filters would stop: the \
                       Ferrule that ran here last does not answer, so what it enforced is unknown";
-        findings.add(SUBJECT, NotChecked, detail);
-    }
-    for guest in &guests {
-        if predecessor.is_some_and(|now| now.frees_unaddressed(guest.enforcer)) {
-            guest.check_sources(findings);
+            findings.add(SUBJECT, NotChecked, detail);
         }
-        let is_watched = match predecessor {
-            Some(now) if !now.filters(guest.enforcer) => {
-                guest.check_new_filter(findings);
-                false
+        for guest in &guests {
+            if predecessor.is_some_and(|now| now.frees_unaddressed(guest.enforcer)) {
+                guest.check_sources(findings);
             }
-            Some(now) => {
-                if planner.is_stateless(&guest.name, guest.port) && now.tracks(guest.port.id) {
-                    guest.check_replies(planner, findings);
+            let is_watched = match predecessor {
+                Some(now) if !now.filters(guest.enforcer) => {
+                    guest.check_new_filter(findings);
+                    false
                 }
-                if now.opens_groups() {
-                    guest.check_open_groups(planner, findings);
+                Some(now) => {
+                    if planner.is_stateless(&guest.name, guest.port) && now.tracks(guest.port.id) {
+                        guest.check_replies(planner, findings);
+                    }
+                    if now.opens_groups() {
+                        guest.check_open_groups(planner, findings);
+                    }
+                    !now.filters_multicast()
                 }
-                !now.filters_multicast()
+                None => true,
+            };
+            if is_watched && guest.enforcer == Enforcer::Flows {
+                watched.push(guest);
             }
-            None => true,
+        }
+        let watch = multicast::Watch {
+            planner,
+            replica,
+            bus,
+            host,
+            time: listen,
         };
-        if is_watched && guest.enforcer == Enforcer::Flows {
-            watched.push(guest);
-        }
+        watch.run(&watched, findings).await;
     }
-    let watch = multicast::Watch {
-        planner,
-        replica,
-        bus,
-        host: &settings.agent.host,
-        time: listen,
-    };
-    watch.run(&watched, findings).await;
 }
 
 fn guests(agent: &Agent) -> Vec<Guest<'_>> {

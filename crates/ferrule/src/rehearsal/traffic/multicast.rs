@@ -83,7 +83,7 @@ impl Watch<'_> {
         } else {
             format!(
                 "multicast to {count} port(s) that did not come in these {seconds} s; \
-                 --listen waits longer"
+                 `ferrule check --listen` waits longer"
             )
         };
         findings.add(SUBJECT, NotChecked, detail);

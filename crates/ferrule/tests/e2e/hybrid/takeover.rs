@@ -59,6 +59,10 @@ fn take_over_and_hand_back(cloud: &Cloud, backend: &str, other: &str) -> Result<
         "the stock agent has {before:?}"
     );
 
+    host.set("securitygroup", "firewall_driver", "noop")?;
+    crate::operators::says(&host, "check", 3, &["is filtered now, and would not be"])?;
+    host.set("securitygroup", "firewall_driver", "iptables_hybrid")?;
+
     host.kill_agent();
     choose_default(&host, other)?;
     host.use_agent(Agent::Ferrule);

@@ -12,6 +12,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         Test::shared(a_harmful_takeover_changes_nothing_until_it_is_accepted),
         Test::shared(an_absent_server_holds_up_a_takeover_and_no_restart),
+        Test::shared(a_host_without_security_groups_is_taken_over_unasked),
     ]
 }
 
@@ -55,6 +56,16 @@ fn a_harmful_takeover_changes_nothing_until_it_is_accepted(cloud: &Cloud) -> Res
     is_refused(&host, &[id, "is filtered now, and would not be", option])?;
     host.set("securitygroup", "firewall_driver", "openvswitch")?;
     host.unset("agent", "accept_on_takeover")?;
+
+    let own = host.datapath_type();
+    let other_datapath = if own == "netdev" { "system" } else { "netdev" };
+    host.set("ovs", "datapath_type", other_datapath)?;
+    is_refused(&host, &["bridge br-int moves to", "= stopped_traffic\n"])?;
+    host.set("ovs", "datapath_type", &own)?;
+
+    host.set("DEFAULT", "host", "mistyped")?;
+    is_refused(&host, &[id, "it is bound to host", "= closed_ports\n"])?;
+    host.set("DEFAULT", "host", host.name())?;
     stream.finish()?.ensure_no_loss()?;
 
     let stateless = neutron.create("security_group", json!({"stateful": false}))?;
@@ -67,7 +78,7 @@ fn a_harmful_takeover_changes_nothing_until_it_is_accepted(cloud: &Cloud) -> Res
     says(&host, "check --listen 0", 3, &[command])?;
 
     // The stock agent would have closed this port too.
-    neutron.update_port(other.port(), json!({"admin_state_up": false}))?;
+    neutron.delete_port(other.port())?;
     host.set("agent", "accept_on_takeover", "stopped_traffic")?;
     says(&host, "check --listen 0", 0, &[command, "would be closed"])?;
     let log = Log::from_now(&host);
@@ -91,12 +102,20 @@ fn an_absent_server_holds_up_a_takeover_and_no_restart(cloud: &Cloud) -> Result<
         same("the changes of flows", writes.flow_changes(), [""; 0])?;
         anyhow::Ok(log)
     };
-    let stream = Stream::start(&one, &other)?;
+    let late = host.create_port(&cloud.neutron().network(NetworkType::Vlan)?)?;
     let log = is_held_up()?;
+    // It would go unrehearsed.
+    host.set("ovs", "bridge_mappings", "")?;
+    says(&host, "reload", 1, &["restart it instead"])?;
+    host.set("ovs", "bridge_mappings", "physnet1:br-phys1")?;
+    // The agent must not act on what OVSDB held before its wait.
+    let _late = host.plug(&late)?;
+    let stream = Stream::start(&one, &other)?;
     host.set_management_link(true)?;
     log.wait_for(&[REHEARSING])?;
     log.wait_for(&[&one.port().id, "is up"])?;
     log.wait_for(&[&other.port().id, "is up"])?;
+    log.wait_for(&[&late.id, "is up"])?;
 
     host.kill_agent();
     host.set_management_link(false)?;
@@ -116,5 +135,20 @@ fn an_absent_server_holds_up_a_takeover_and_no_restart(cloud: &Cloud) -> Result<
     wait_until("the agent to write its flows", || {
         let flows = all_flows(&host)?;
         Ok(flows.iter().any(|it| it.contains("cookie=0xfe2201e0")))
+    })
+}
+
+/// The stock agent writes its firewall's tables, or has its ports plugged for iptables, all the same.
+fn a_host_without_security_groups_is_taken_over_unasked(cloud: &Cloud) -> Result<()> {
+    let hosts = lab::start_all(["openvswitch", "iptables_hybrid"].map(|driver| {
+        (cloud.host(Agent::Stock))
+            .set("securitygroup", "firewall_driver", driver)
+            .set("securitygroup", "enable_security_group", "false")
+    }))?;
+    let network = cloud.neutron().network(NetworkType::Vlan)?;
+    hosts.iter().try_for_each(|host| {
+        host.boot(&network)?;
+        crate::support::replace_agent(host, Agent::Ferrule)?;
+        host.wait_for_log(REHEARSING)
     })
 }

@@ -196,9 +196,14 @@ fn an_upgrade_is_kept_only_if_it_is_verified(
     let run = ansible.start(UPGRADE, later.with(patience))?;
     await_the_trial()?;
     let port = &guest.port().id;
-    cloud.sql(&format!(
-        "UPDATE ports SET status = 'ERROR' WHERE id = '{port}'"
-    ))?;
+    // A new agent reports its ports up just after it is ready, which would undo a single change.
+    wait_until("the verification to begin", || {
+        let has_begun = run.has_said("Verify by ferrule fleet")?;
+        cloud.sql(&format!(
+            "UPDATE ports SET status = 'ERROR' WHERE id = '{port}'"
+        ))?;
+        Ok(has_begun)
+    })?;
     run.end(false, &[&format!("{port} is ERROR"), "was swapped back"])?;
     ensure!(rdo.program()? == earlier, "a port that is not ACTIVE");
 

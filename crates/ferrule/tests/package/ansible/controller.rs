@@ -93,6 +93,10 @@ impl Controller {
 }
 
 impl Run {
+    pub fn has_said(&self, words: &str) -> Result<bool> {
+        Ok(fs::read_to_string(&self.log)?.contains(words))
+    }
+
     /// Returns all that it printed.
     pub fn end(mut self, passes: bool, saying: &[&str]) -> Result<String> {
         wait_until_within("ansible-playbook to end", LONGEST_RUN, || {

@@ -177,6 +177,8 @@ pub enum Command {
     NetfilterHelper,
     /// Change network devices for an agent that lacks the rights. The agent starts this by itself
     HostHelper,
+    /// Listen to multicast for a check or an agent that lacks the rights. Those start this by themselves
+    MulticastHelper,
 }
 
 #[derive(Debug, Args)]

@@ -12,6 +12,7 @@ pub mod error;
 mod journal;
 mod own_bus;
 mod rehearsal;
+mod root_helper;
 pub mod settings;
 mod state_dir;
 mod vswitchd;

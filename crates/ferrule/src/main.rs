@@ -15,6 +15,7 @@ fn run(command: Command) -> Result<Verdict, Error> {
         Command::Run(args) => daemon::run(&args).map(|()| true),
         Command::NetfilterHelper => daemon::run_netfilter_helper().map(|()| true),
         Command::HostHelper => daemon::run_host_helper().map(|()| true),
+        Command::MulticastHelper => daemon::run_multicast_helper().map(|()| true),
         Command::Reload(query) => commands::reload(&query),
         Command::Config(query) => commands::config(&query),
         Command::Check { traffic, query } => commands::check(&query, &traffic),

@@ -87,6 +87,11 @@ pub fn run_host_helper() -> Result<(), Error> {
     block_on(host::serve())?.map_err(Error::Request)
 }
 
+/// `ferrule multicast-helper`: the same.
+pub fn run_multicast_helper() -> Result<(), Error> {
+    crate::rehearsal::serve_multicast().map_err(Error::Request)
+}
+
 /// A task that dies must take the agent with it: a half-dead agent would go stale in silence. But
 /// one that serves a single request of a guest dies alone, so that no packet can stop the agent.
 fn abort_on_panic() {

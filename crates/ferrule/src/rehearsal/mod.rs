@@ -19,6 +19,7 @@ use self::findings::Findings;
 use self::findings::Outcome::{Change, Problem};
 use self::predecessor::Predecessor;
 use self::server::pull;
+pub(crate) use self::traffic::capture::serve as serve_multicast;
 use crate::daemon::database;
 use crate::settings::Settings;
 use agent::{
@@ -71,9 +72,7 @@ impl Rehearsal<'_> {
                 replica,
                 bus,
             };
-            traffic
-                .judge(&settings.agent.host, self.listen, findings)
-                .await;
+            traffic.judge(settings, self.listen, findings).await;
         }
         // What an operator accepted of a takeover says nothing about a later upgrade.
         if is_takeover {

@@ -246,7 +246,7 @@ options! {
     OVSDB_MONITOR_RESPAWN_INTERVAL = "ovsdb_monitor_respawn_interval", NUMBER, Is("30"), NoEffect, "Pause before restarting a monitor process";
     QUITTING_RPC_TIMEOUT = "quitting_rpc_timeout", NUMBER, Is("10"), NoEffect, "RPC timeout after SIGTERM";
     GUEST_PACKET_RATE = "guest_packet_rate", Integer(10, 1_000_000), Is("1000"), Works, "Packets a second that one port may send to `dhcp`, `dns_forwarder` and `metadata_path` together; the stock agent has no such option";
-    ROOT_HELPER = "root_helper", Text, Is("sudo"), Works, "Starts the helpers that write iptables and change network devices, if the agent lacks the capabilities";
+    ROOT_HELPER = "root_helper", Text, Is("sudo"), Works, "Starts the helpers that write iptables, change network devices and listen to multicast, if the agent lacks the capabilities";
     ROOT_HELPER_DAEMON = "root_helper_daemon", Text, Unset, NoEffect, "Daemon for privileged commands";
 
     ["dhcp"]

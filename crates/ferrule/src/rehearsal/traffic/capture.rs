@@ -15,7 +15,11 @@ use nix::errno::Errno;
 use nix::libc;
 use nix::sys::socket::{self, AddressFamily, LinkAddr, SockFlag, SockProtocol, SockType, sockopt};
 use openflow::ip_proto::{ICMPV6, SCTP, TCP, UDP};
+use serde::{Deserialize, Serialize};
 use socket2::{SockFilter, Socket};
+
+use crate::root_helper;
+use crate::settings::Settings;
 
 const MOST_FRAMES: usize = 1_000_000;
 const MOST_KINDS_ON_A_DEVICE: usize = 256;
@@ -23,10 +27,13 @@ const HEADER_BYTES: usize = 256;
 /// One broadcast is a frame on each device of its network.
 const BUFFER_BYTES: usize = 4 << 20;
 const PATIENCE: Duration = Duration::from_millis(100);
+/// For the helper to start and to answer.
+const HELPER_PATIENCE: Duration = Duration::from_secs(30);
+const LONGEST_LISTEN: Duration = Duration::from_secs(24 * 3600);
 const IGMP: u8 = 2;
 const DHCP_PORTS: [u16; 4] = [67, 68, 546, 547];
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct CapturedFrame {
     /// The host sent it out of the device.
     pub is_outgoing: bool,
@@ -34,7 +41,7 @@ pub(super) struct CapturedFrame {
     pub packet: Packet,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Capture {
     /// By the device's index, without repeats.
     pub captures: BTreeMap<usize, Vec<CapturedFrame>>,
@@ -42,7 +49,30 @@ pub(super) struct Capture {
     pub is_partial: bool,
 }
 
-pub(super) fn listen(devices: &BTreeSet<usize>, time: Duration) -> io::Result<Capture> {
+/// A container's user has no `CAP_NET_RAW`, but has a root helper.
+pub(super) async fn run(
+    settings: &Settings,
+    devices: BTreeSet<usize>,
+    time: Duration,
+) -> io::Result<Capture> {
+    let own = devices.clone();
+    match tokio::task::spawn_blocking(move || listen(&own, time)).await? {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            let command = settings.helper_command("multicast-helper")?;
+            root_helper::ask(&command, &(devices, time), time + HELPER_PATIENCE).await
+        }
+        outcome => outcome,
+    }
+}
+
+/// `ferrule multicast-helper`.
+pub(crate) fn serve() -> io::Result<()> {
+    let (devices, time): (_, Duration) = root_helper::read_request()?;
+    let capture = listen(&devices, time.min(LONGEST_LISTEN))?;
+    Ok(serde_json::to_writer(io::stdout(), &capture)?)
+}
+
+fn listen(devices: &BTreeSet<usize>, time: Duration) -> io::Result<Capture> {
     // One socket for all devices, since each takes the kernel many milliseconds to close.
     let (family, flags) = (AddressFamily::Packet, SockFlag::SOCK_CLOEXEC);
     let socket = socket::socket(family, SockType::Raw, flags, SockProtocol::EthAll)?;

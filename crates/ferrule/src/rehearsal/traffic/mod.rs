@@ -1,6 +1,6 @@
 //! Traffic that the running agent lets through against the policy, and that this one would stop.
 
-mod capture;
+pub(super) mod capture;
 mod multicast;
 mod rules;
 
@@ -14,7 +14,7 @@ use plan::{Enforcer, Planner};
 use super::findings::Outcome::NotChecked;
 use super::findings::{Finding, Findings};
 use super::predecessor::Predecessor;
-use crate::settings::Harm;
+use crate::settings::{Harm, Settings};
 use agent::Agent;
 use agent::report::State;
 
@@ -40,7 +40,7 @@ pub(super) struct Traffic<'a> {
 }
 
 impl Traffic<'_> {
-    pub async fn judge(self, host: &str, listen: Duration, findings: &mut Findings) {
+    pub async fn judge(self, settings: &Settings, listen: Duration, findings: &mut Findings) {
         let Self {
             agent,
             predecessor,
@@ -85,7 +85,7 @@ impl Traffic<'_> {
             planner,
             replica,
             bus,
-            host,
+            settings,
             time: listen,
         };
         watch.run(&watched, findings).await;

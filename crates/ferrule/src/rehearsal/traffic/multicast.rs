@@ -18,6 +18,7 @@ use super::{Guest, SUBJECT};
 use crate::rehearsal::findings::Findings;
 use crate::rehearsal::findings::Outcome::{NotChecked, Notice};
 use crate::rehearsal::server::pull;
+use crate::settings::Settings;
 
 const LINK_LOCAL: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0), 64);
 const EXAMPLES: usize = 3;
@@ -26,7 +27,7 @@ pub(super) struct Watch<'a> {
     pub planner: &'a Planner,
     pub replica: &'a ovsdb::Replica,
     pub bus: &'a Bus,
-    pub host: &'a str,
+    pub settings: &'a Settings,
     pub time: Duration,
 }
 
@@ -53,13 +54,12 @@ impl Watch<'_> {
             return;
         }
         let (devices, time) = (watched.iter().map(|it| it.1.index).collect(), self.time);
-        let capture = tokio::task::spawn_blocking(move || capture::listen(&devices, time)).await;
-        let capture = match capture.unwrap_or_else(|error| Err(error.into())) {
+        let capture = match capture::run(self.settings, devices, time).await {
             Ok(capture) => capture,
             Err(error) => {
                 let detail = format!(
-                    "the multicast that reaches {} port(s): listening needs CAP_NET_RAW, and \
-                     failed: {error}",
+                    "the multicast that reaches {} port(s): listening needs CAP_NET_RAW or \
+                     root_helper, and failed: {error}",
                     watched.len()
                 );
                 return findings.add(SUBJECT, NotChecked, detail);
@@ -177,7 +177,7 @@ impl Watch<'_> {
             version: None,
             filter: Filter::Ids(subnets.into_iter().collect()),
         };
-        let reply = pull(self.bus, self.host, &request).await;
+        let reply = pull(self.bus, &self.settings.agent.host, &request).await;
         let objects = reply.ok().and_then(Reply::try_as_objects);
         let prefix = |object: Object| Some((object.id, object.body.subnet().value()?.cidr));
         let objects = objects.unwrap_or_default().0.into_iter();

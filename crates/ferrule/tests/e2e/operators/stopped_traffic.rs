@@ -83,6 +83,18 @@ pub fn under_openvswitch(cloud: &Cloud, host: &Hypervisor, guests: [&Guest; 2]) 
         let page = String::from_utf8(deaf.output()?.stdout)?;
         ensure!(page.contains("listening needs CAP_NET_RAW"), "{page}");
 
+        // As in a container: no capability of its own, and a root helper that has them all.
+        let mut helped = host.command("setpriv");
+        helped.env("OS_AGENT__ROOT_HELPER", "setpriv --securebits=-noroot");
+        helped.args([
+            "--securebits=+noroot",
+            "--inh-caps=+setpcap",
+            "--ambient-caps=+setpcap",
+        ]);
+        helped.args([env!("CARGO_BIN_EXE_ferrule"), "check", "--config-file"]);
+        let page = String::from_utf8(helped.arg(host.config_file()).output()?.stdout)?;
+        ensure!(page.contains("--protocol vrrp"), "{page}");
+
         (printed.iter()).try_for_each(|(_, command)| run(neutron, command).map(drop))?;
         says(host, CHECK, 0, &["multicast to 2 port(s)"]).map(drop)
     })?;

@@ -61,14 +61,14 @@ const KERNEL: &[&str] = &[
     "extensions::taas::taps_survive",
     "reliability::migration::",
     "routing::routers_of_every_kind",
-    "trunks::life::",
     "trunks::migration::",
 ];
 
 /// These too, with the real stock agent on the kernel's datapath.
-const KERNEL_TAKEOVERS: &[&str] = &[
+const KERNEL_WITH_STOCK: &[&str] = &[
     "reliability::takeover::what_the_stock_agent_wired",
     "reliability::guard::a_harmful_takeover",
+    "trunks::life::",
     "trunks::restarts::a_trunk_is_taken_from_the_stock_agent",
     "hybrid::bridgeless::",
     "extensions::services::guests_are_served_through_a_takeover",
@@ -76,17 +76,22 @@ const KERNEL_TAKEOVERS: &[&str] = &[
 
 pub fn choose(mut tests: Vec<Test>) -> Vec<Test> {
     let kernel_only = crate::qos::kernel_rates::tests();
-    for start in [SMOKE, ONLY_WITH_ALL, KERNEL, KERNEL_TAKEOVERS].concat() {
+    for start in [SMOKE, ONLY_WITH_ALL, KERNEL, KERNEL_WITH_STOCK].concat() {
         let exists = (tests.iter().chain(&kernel_only)).any(|test| is_in(&[start], test));
         assert!(exists, "no test's name starts with {start}");
     }
     if lab::on_kernel_datapath() {
         tests.extend(kernel_only);
-        tests.retain(|test| is_in(KERNEL, test) || is_in(KERNEL_TAKEOVERS, test));
-        // A flood needs the whole of the machine's one processor, and conntrack's limit is the machine's.
-        let alone = ["qos::", "extensions::log::", "operators::diagnose::hosts::"];
+        tests.retain(|test| is_in(KERNEL, test) || is_in(KERNEL_WITH_STOCK, test));
+        // Floods and many streams need the whole of the one processor, and conntrack's limit is the machine's.
+        let alone = [
+            "qos::",
+            "reliability::migration::",
+            "extensions::log::",
+            "operators::diagnose::hosts::",
+        ];
         let place = |test: Test| match is_in(&alone, &test) {
-            _ if is_in(KERNEL_TAKEOVERS, &test) => test.needing_the_stock_agent().alone(),
+            _ if is_in(KERNEL_WITH_STOCK, &test) => test.needing_the_stock_agent().alone(),
             true => test.alone(),
             false => test,
         };

@@ -29,6 +29,17 @@ fn a_refusal_is_final_and_an_acceptance_lasts_for_one_start(cloud: &Cloud) -> Re
     ensure!(said.contains("nothing was changed"), "{said}");
     ensure_only(&system, Agent::Stock)?;
 
+    let said = system.shell(
+        "mkdir /etc/systemd/system/ferrule.service.d; cd /etc/systemd/system/ferrule.service.d
+         printf '[Service]\\nExecStartPre=/bin/false\\n' >broken.conf; systemctl daemon-reload
+         ferrule-swap in --accept-stopped-traffic || :
+         rm broken.conf; systemctl daemon-reload",
+    )?;
+    ensure!(said.contains("so all is as before"), "{said}");
+    wait_until("the stock agent to be back", || {
+        ensure_only(&system, Agent::Stock).map(|()| true)
+    })?;
+
     // Past the check, and for longer than the unit waits before a restart.
     let state = system.shell(
         "! systemctl start ferrule 2>/dev/null; sleep 4

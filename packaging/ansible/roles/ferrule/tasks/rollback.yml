@@ -35,9 +35,15 @@
       vars:
         ferrule_expected_version: ""
 
-    - name: Require the stock agent to run
-      ansible.builtin.command: systemctl is-active neutron-openvswitch-agent # noqa: command-instead-of-module
-      changed_when: false
+- name: Look for releases
+  ansible.builtin.stat:
+    path: /opt/ferrule/releases
+  register: ferrule_releases
+
+# An earlier run may have removed the drop-in and then failed.
+- name: Keep them unless the stock agent runs
+  ansible.builtin.import_tasks: await_stock.yml
+  when: ferrule_releases.stat.exists
 
 - name: Look for the role's link to the command
   ansible.builtin.stat:

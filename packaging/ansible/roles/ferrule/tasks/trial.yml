@@ -61,6 +61,10 @@
         timeout: "{{ ferrule_timeout_seconds }}"
       when: ferrule_back is changed and ferrule_unit.kept != ''
 
+    - name: Wait for the stock agent # noqa: no-handler
+      ansible.builtin.import_tasks: await_stock.yml
+      when: ferrule_back is changed and ferrule_unit.kept == ''
+
     - name: Verify the swap back by the server # noqa: no-handler
       ansible.builtin.import_tasks: await_server.yml
       vars:

@@ -2,9 +2,10 @@
 //! hear where the guest is.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::time::Duration;
 
-use model::{FdbEntry, Known, Port, PortId};
+use model::{FdbEntries, FdbEntry, Known, Port, PortId};
 use neutron::Notification;
 use plan::{DETOUR_SECONDS, Fact, Migration, MigrationEnd, Planner};
 
@@ -32,6 +33,8 @@ struct Interface {
     expires: Timer,
     /// A subport does not wait for the others: once it is announced, hosts soon drop the source.
     subport_detours: BTreeMap<PortId, Timer>,
+    /// The ports that l2population has placed on this host, which can be seconds before they are ACTIVE.
+    heard_of: BTreeSet<PortId>,
 }
 
 #[derive(Default)]
@@ -55,6 +58,14 @@ fn announced<'a>(port: &'a Port, host: &str) -> Option<(MigrationEnd, &'a str)> 
 
 fn home(port: &Port) -> Option<&str> {
     Some(&port.active_binding()?.host)
+}
+
+/// The endpoints at which these entries have the port.
+fn hosts_of(port: &Port, tables: &[FdbEntries]) -> impl Iterator<Item = IpAddr> {
+    let tables = tables.iter().filter(|it| it.network == port.network);
+    let entries = tables.flat_map(|it| &it.entries);
+    let own = entries.filter(|it| matches!(it.1, FdbEntry::Unicast(mac, _) if mac == port.mac));
+    own.map(|it| it.0)
 }
 
 impl Interface {
@@ -106,7 +117,7 @@ impl Interface {
             is_up &= has_arrived;
             let own_detour = self.subport_detours.entry(id).or_default();
             let is_direct = self.detour.has_expired(cx) || own_detour.has_expired(cx);
-            if is_activated && has_arrived && id != parent_id {
+            if is_activated && (has_arrived || self.heard_of.contains(&id)) && id != parent_id {
                 if !own_detour.is_set() {
                     *own_detour = cx.timer(detour);
                 }
@@ -160,25 +171,40 @@ impl Source for Migrations {
             detour: Timer::default(),
             expires: Timer::default(),
             subport_detours: BTreeMap::new(),
+            heard_of: BTreeSet::new(),
         };
         self.interfaces.insert(id, interface);
     }
 
-    /// A stock agent removes a MAC's entry whichever host the removal names, so the source's down
-    /// report would take the target's entry with it.
     fn notified(&mut self, cast: &Notification, shared: &mut Shared<'_>, _: &mut StepContext) {
-        let Notification::FdbRemove(removals) = cast else {
-            return;
-        };
-        let here = (self.interfaces.values()).filter(|it| it.end == MigrationEnd::Target);
-        let ports = here.flat_map(|it| it.ports.keys());
-        for port in ports.filter_map(|&id| shared.objects.cache.port(id)) {
-            let tables = removals.iter().filter(|it| it.network == port.network);
-            if port.is_active_on(shared.host)
-                && (tables.flat_map(|it| &it.entries))
-                    .any(|it| matches!(it.1, FdbEntry::Unicast(mac, _) if mac == port.mac))
-            {
-                shared.statuses.report_again(port.id);
+        let own = shared
+            .planner
+            .config()
+            .tunnels
+            .as_ref()
+            .map(|it| it.local_ip);
+        let here = (self.interfaces.values_mut()).filter(|it| it.end == MigrationEnd::Target);
+        for Interface {
+            ports, heard_of, ..
+        } in here
+        {
+            for port in ports.keys().filter_map(|&id| shared.objects.cache.port(id)) {
+                match cast {
+                    Notification::FdbAdd(added)
+                        if hosts_of(port, added).any(|it| Some(it) == own) =>
+                    {
+                        heard_of.insert(port.id);
+                    }
+                    // A stock agent removes a MAC's entry whichever host the removal names, so the
+                    // source's down report would take the target's entry with it.
+                    Notification::FdbRemove(removed)
+                        if port.is_active_on(shared.host)
+                            && hosts_of(port, removed).next().is_some() =>
+                    {
+                        shared.statuses.report_again(port.id);
+                    }
+                    _ => {}
+                }
             }
         }
     }

@@ -37,6 +37,7 @@ pub fn flows_filter_them_from_takeover_to_hand_back(cloud: &Cloud) -> Result<()>
     drop(unfiltered);
     let allowed = heartbeats(OPEN)?;
 
+    host.set("agent", "accept_on_takeover", "stopped_traffic")?;
     without_loss(guest, lanes, || replace_agent(host, Agent::Ferrule))?;
     settle(host)?;
     let forbidden = heartbeats(CLOSED + 1)?;

@@ -55,11 +55,11 @@ fn routers_of_every_kind_serve_guests_through_restarts_and_takeovers(cloud: &Clo
     ];
     let mut failures = Vec::new();
     for (name, check) in checks {
-        failures.extend(
-            check(&scene)
-                .err()
-                .map(|error| format!("{name}: {error:#}")),
-        );
+        if let Err(error) = check(&scene) {
+            // At once, since the run may be cut short.
+            eprintln!("{name} failed");
+            failures.push(format!("{name}: {error:#}"));
+        }
     }
     ensure!(failures.is_empty(), "{}", failures.join("\n\n"));
     Ok(())

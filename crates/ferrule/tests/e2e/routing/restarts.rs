@@ -25,7 +25,11 @@ fn undisturbed(scene: &Scene<'_>, action: impl FnOnce() -> Result<()>) -> Result
         (&guests[NATIVE][FLAT], &guests[HYBRID][VLAN]),
         (&guests[NATIVE][VLAN], &scene.outsider),
     ];
-    let streams = all(ways.map(|(from, to)| Stream::start(from, to)))?;
+    // At the usual rate, seven streams leave the agents none of an emulated processor.
+    let streams = all(ways.map(|(from, to)| match lab::on_kernel_datapath() {
+        true => Stream::start_every(Duration::from_millis(100), from, to),
+        false => Stream::start(from, to),
+    }))?;
     let mut wires = all(scene.ferrule_hosts().map(Wires::of))?;
     let (stop, stopped) = channel::<()>();
     thread::scope(|scope| {

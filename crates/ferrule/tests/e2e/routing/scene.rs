@@ -98,6 +98,8 @@ impl Routed {
 impl<'a> Scene<'a> {
     pub fn build(cloud: &'a Cloud) -> Result<Self> {
         let neutron = cloud.neutron();
+        // Emulated, a keepalived can wait seconds for the processor, and its peer would take over.
+        let advert_seconds = if lab::on_kernel_datapath() { "5" } else { "1" };
         let hosts = all([
             (Agent::Ferrule, "openvswitch", "dvr_snat"),
             (Agent::Ferrule, "iptables_hybrid", "dvr_snat"),
@@ -107,7 +109,7 @@ impl<'a> Scene<'a> {
             let host = distributed(cloud, agent, firewall)
                 .ovsdb_over_tcp()
                 .set("DEFAULT", "agent_mode", mode)
-                .set("DEFAULT", "ha_vrrp_advert_int", "1")
+                .set("DEFAULT", "ha_vrrp_advert_int", advert_seconds)
                 .build()?;
             host.spawn_agent()?;
             Ok(host)
